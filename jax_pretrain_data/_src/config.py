@@ -57,6 +57,9 @@ class Keys(TypedDict, total=False):
     packing: Packing | Mapping[str, Any] | None
     transforms: Sequence[Any] | None
     micro_batch: MicroBatch | Mapping[str, Any] | None
+    holdout: float | None
+    vocab_size: int | None
+    allow: Sequence[str]
     bad_records: Literal["raise", "mask"]
     storage: Storage | Mapping[str, Any] | None
     threads: int | None

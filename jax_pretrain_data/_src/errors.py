@@ -49,9 +49,14 @@ class _PrintableError(ValueError):
 class ConfigError(_PrintableError):
     """A setting is wrong. The message gives the key, the value, the rule and the fix."""
 
+    _is_complete = False  # whether `keys_of` leaves it as it is
 
-class RunKeyError(ConfigError):
-    """It starts with a key of the run, such as `tokenizer`, although a source may have met it."""
+
+def run_error(*lines: object) -> ConfigError:
+    """An error that starts with a key of the run, such as `tokenizer`, although a source may have met it."""
+    error = ConfigError(*lines)
+    error._is_complete = True
+    return error
 
 
 class DataError(_PrintableError):
@@ -77,9 +82,9 @@ def keys_of(parent: str) -> Iterator[None]:
     """Completes the key in a `ConfigError` with its `parent`, unless it is one of the run's."""
     try:
         yield
-    except RunKeyError:
-        raise
-    except ConfigError:
+    except ConfigError as error:
+        if error._is_complete:
+            raise
         with prefixed(f"{parent}."):
             raise
 
@@ -92,7 +97,7 @@ def keys_of_run(are_the_runs: bool = True) -> Iterator[None]:
     except ConfigError as error:
         if not are_the_runs:
             raise
-        raise RunKeyError(*error.args).with_traceback(error.__traceback__) from None
+        raise run_error(*error.args).with_traceback(error.__traceback__) from None
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

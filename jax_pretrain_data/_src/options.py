@@ -23,6 +23,8 @@ Size = Annotated[int, pydantic.Field(gt=0, le=2**24)]
 Seed = Annotated[int, pydantic.Field(ge=0, lt=2**64)]
 TokenId = Annotated[int, pydantic.Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, pydantic.Field(ge=0, le=1)]
+Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
+VocabSize = Annotated[int, pydantic.Field(gt=0, le=2**31)]
 # A list or a `pathlib.Path` is accepted wherever a tuple or a string is.
 Paths = str | os.PathLike[str] | tuple[str | os.PathLike[str], ...]
 

@@ -98,9 +98,9 @@ def _prepare_shard(settings: Settings, shard: str) -> dict[str, Any]:
         with keys_of(f"sources.{name}"):
             share = slice((number + offset) % count, None, count)
             if isinstance(source, Source):
-                source._prepare(
-                    source._own_context(dataclasses.replace(context, name=name)), settings.packing, share
-                )
+                own = source._own_context(dataclasses.replace(context, name=name))
+                with own.checks.active():
+                    source._prepare(own, settings.packing, share)
     return {"cache_dir": context.cache.folder, "shard": shard, "rows": {}, "exported": {}}
 
 

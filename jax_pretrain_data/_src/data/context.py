@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.exclude_lists import ExcludeLists
 from jax_pretrain_data._src.data.work import Work
@@ -28,6 +29,9 @@ class Context:
     seed: int = 0
     shuffle: bool = False
     encoder: Encoder | None = None
+    vocab_size: int | None = None  # the run's key, as it was given
+    holdout: float | None = None  # the run's
+    is_validation: bool = False  # whether to give the held-out records in place of the others
     reading: Reading = AS_USUAL
     cache: Cache = dataclasses.field(default_factory=lambda: Cache(FileSystem()))
     bad_records: BadRecords = dataclasses.field(default_factory=BadRecords)
@@ -46,6 +50,10 @@ class Context:
     @property
     def files(self) -> FileSystem:
         return self.cache.files
+
+    @property
+    def checks(self) -> Checks:
+        return self.cache.checks
 
     def key(self, purpose: Purpose) -> np.uint64:
         """This source's random key for one purpose."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import RunKeyError, logger
+from jax_pretrain_data._src.errors import logger, run_error
 from jax_pretrain_data._src.storage.cache import Build, EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File, digest
@@ -62,7 +62,7 @@ def open_manifest(
         if not changes:
             return stored
         if context.cache.mode == "require":
-            raise RunKeyError(
+            raise run_error(
                 f"cache: it is 'require', but the files of {subject} are not those that were prepared. "
                 f"{changes} Restore them, or run `jax-pretrain-data prepare` again."
             )

@@ -40,6 +40,11 @@ class Collection(abc.ABC):
         """A hash of the data that does not depend on where it is stored."""
 
     @property
+    def content_hash(self) -> str | None:
+        """A stronger hash than `identity`, where that costs no further pass over the data."""
+        return None
+
+    @property
     @abc.abstractmethod
     def cache_key(self) -> str:
         """What data derived from the records, or from their lengths, is stored under."""

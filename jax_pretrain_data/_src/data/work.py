@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from jax_pretrain_data._src.errors import RunKeyError
+from jax_pretrain_data._src.errors import run_error
 from jax_pretrain_data._src.storage.cache import Entry, NotBuilt, only_reading
 from jax_pretrain_data._src.storage.overlap import map_overlapping
 
@@ -52,7 +52,7 @@ class Work:
 
 def check_same_entry(entry: Entry | None, key: str, subject: str) -> None:
     if entry is None or entry.key != key:
-        raise RunKeyError(
+        raise run_error(
             f"sources: a worker finds {subject} to be other than this process does. Every machine needs the "
             "same files at the same paths, with the same times, and the same tokenizer."
         )

@@ -12,7 +12,7 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Collection, Records
 from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, RunKeyError
+from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, run_error
 from jax_pretrain_data._src.options import LOCATION, Count, Fraction, Paths, Positive, Size
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
@@ -53,7 +53,7 @@ class FileSource(ChoosingSource):
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         records = self._collection(context)
         if not isinstance(records, Records):
-            raise RunKeyError(
+            raise run_error(
                 f"packing: source {context.name!r} holds sequences of any length, so this key is required. "
                 "For example: packing: {method: concat, length: 2048}"
             )
@@ -84,8 +84,9 @@ class FileSource(ChoosingSource):
     def _standalone(self) -> tuple[Records | Documents, range]:
         context = self._own_context(Context())
         self._refuse_exclude_without_rows()
-        stored = self._collection(context)
-        collection, selection = self._choose(stored, self._select(stored, context), context)
+        with context.checks.active():
+            stored = self._collection(context)
+            collection, selection = self._choose(stored, self._select(stored, context), context)
         return collection, selection.records
 
     def __len__(self) -> int:

@@ -45,7 +45,9 @@ class Fingerprint:
             is_chained = self._settings.weights is None and not self._settings.shuffle
             if is_chained and (repeat := self._settings.repeats[name]) != 1:
                 options["repeat"] = repeat
-            self._sources[name] = as_json({"options": options, "data": rows.identity, "counts": rows.counts})
+            described = {"options": options, "data": rows.identity, "counts": rows.counts}
+            content = rows.content_hash
+            self._sources[name] = as_json(described | ({"content": content} if content else {}))
         return self._sources[name]
 
     def sources(self) -> dict[str, dict[str, Any]]:

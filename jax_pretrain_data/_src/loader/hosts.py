@@ -20,7 +20,7 @@ from jax_pretrain_data._src.packing.source import Source
 from jax_pretrain_data._src.storage.file import digest
 
 # These say where data is, or how fast to read it. The tokenizer and the sources count by their contents.
-_FREE_KEYS = ("storage", "threads", "prefetch", "cache_dir", "cache")
+_FREE_KEYS = ("storage", "threads", "prefetch", "cache_dir", "cache", "allow", "vocab_size")
 _SAMPLED_RECORDS = 8
 _MOST_NAMED = 8  # keys, groups of processes, and processes in a group
 
@@ -41,7 +41,12 @@ def summarise(settings: Settings, fingerprint: Fingerprint, sharding: NamedShard
         own = source.source if isinstance(source, Python) else source
         sample = None if isinstance(own, Source) else _sample(own)
         values[f"sources.{name} (its options)"] = described["options"]
-        values[f"sources.{name} (its data)"] = [described["data"], described["counts"], sample]
+        values[f"sources.{name} (its data)"] = [
+            described["data"],
+            described["counts"],
+            described.get("content"),
+            sample,
+        ]
     return {key: digest(_plain(value))[:16] for key, value in values.items()}
 
 

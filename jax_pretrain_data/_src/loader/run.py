@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.errors import ConfigError, keys_of
@@ -31,12 +32,14 @@ def run_context(settings: Settings) -> Context:
     """What all the sources of a run share."""
     cache_dir = str(settings.cache_dir or default_cache_dir())
     files = FileSystem(settings.storage, cache_dir)
-    cache = open_cache(files, cache_dir, settings.cache)
+    cache = open_cache(files, cache_dir, settings.cache).with_checks(Checks(settings.allow))
     declared = [one for one in settings.transforms if isinstance(one, BatchTransform)]
     return Context(
         seed=settings.seed,
         shuffle=settings.shuffle,
         encoder=load_tokenizer(settings.tokenizer, files) if settings.tokenizer else None,
+        vocab_size=settings.vocab_size,
+        holdout=settings.holdout,
         reading=Reading(image_tokens=settings.image_tokens),
         cache=cache,
         bad_records=BadRecords(mask=settings.bad_records == "mask"),

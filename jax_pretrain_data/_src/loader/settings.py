@@ -9,9 +9,19 @@ from typing import Annotated, Any, Literal, Self
 import grain
 import pydantic
 
+from jax_pretrain_data._src.checks import Check, parse_allow
 from jax_pretrain_data._src.data.preprocess import RecordTransform
 from jax_pretrain_data._src.errors import ConfigError, prefixed, quoted
-from jax_pretrain_data._src.options import OPAQUE, WRITTEN_COUNT, Options, Positive, Seed, Size
+from jax_pretrain_data._src.options import (
+    OPAQUE,
+    WRITTEN_COUNT,
+    Options,
+    Positive,
+    Seed,
+    Share,
+    Size,
+    VocabSize,
+)
 from jax_pretrain_data._src.order.stages import BatchShape, Stage
 from jax_pretrain_data._src.order.weights import Weights, groups_in_use, members
 from jax_pretrain_data._src.packing.source import Packing, Source, is_indexable
@@ -71,6 +81,9 @@ class Settings(Options):
     packing: Packing | None = None
     transforms: tuple[Any, ...] = dataclasses.field(default=(), metadata=OPAQUE)
     micro_batch: MicroBatch | None = None
+    holdout: Share | None = None
+    vocab_size: VocabSize | None = None
+    allow: tuple[Check, ...] = dataclasses.field(default=(), metadata=OPAQUE)
     bad_records: Literal["raise", "mask"] = "raise"
     storage: Storage | None = dataclasses.field(default=None, repr=False)  # Errors must not quote it.
     threads: Threads | None = None
@@ -144,6 +157,7 @@ class Settings(Options):
         return dataclasses.replace(self, stages=tuple(stages))
 
     def _validate(self) -> None:
+        object.__setattr__(self, "allow", parse_allow(self.allow))
         if not isinstance(self.sources, dict) or not self.sources:
             raise ConfigError(
                 f"sources: got {quoted(self.sources)}, but it must map names to sources. "

@@ -84,7 +84,8 @@ class Checkpoints:
         now = self._fingerprint.source(name)
         runs = (saved_settings, self._fingerprint.settings)
         _check_same_options(f"sources.{name}.", saved["options"], now["options"], runs)
-        if saved["data"] != now["data"]:
+        contents = {one["content"] for one in (saved, now) if one.get("content")}  # Old states have none.
+        if saved["data"] != now["data"] or len(contents) > 1:
             raise ConfigError(f"sources.{name}: its data is not what the saved run read. {_ORIGINAL_DATA}")
         for unit, count in (saved.get("counts") or {}).items():
             if count != now["counts"].get(unit, count):

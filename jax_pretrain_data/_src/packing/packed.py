@@ -80,6 +80,10 @@ class PackedRows(Rows):
         return self.documents.identity
 
     @property
+    def content_hash(self) -> str | None:
+        return self.documents.content_hash
+
+    @property
     def counts(self) -> dict[str, int]:
         return self.plan.counts
 

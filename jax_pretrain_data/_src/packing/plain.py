@@ -32,6 +32,10 @@ class PlainRows(Rows):
         return self.records.identity
 
     @property
+    def content_hash(self) -> str | None:
+        return self.records.content_hash
+
+    @property
     def counts(self) -> dict[str, int]:
         return {"records": len(self.records), "rows": len(self)}
 

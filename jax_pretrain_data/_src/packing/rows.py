@@ -81,6 +81,11 @@ class Rows(Reader):
         """A hash of the data that does not depend on where it is stored."""
 
     @property
+    def content_hash(self) -> str | None:
+        """A stronger hash than `identity`, where that costs no further pass over the data."""
+        return None
+
+    @property
     def counts(self) -> dict[str, int]:
         """How many rows there are, and records and tokens where those are known without reading any."""
         return {"rows": len(self)}

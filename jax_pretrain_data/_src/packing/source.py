@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import pydantic
 
+from jax_pretrain_data._src.checks import Check, Checks, parse_allow
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.python.documents import PythonDocuments
 from jax_pretrain_data._src.data.python.records import PythonRecords
@@ -38,26 +39,32 @@ class Source(Options, abc.ABC):
         cache_dir: Likewise, where derived data is kept.
         repeat: Multiplies its size wherever a run's shares follow from sizes.
         max_epochs: A run that would read it more often is refused at the start.
+        allow: Names of checks that are not to refuse it, besides those that the run allows.
     """
 
     storage: Storage | None = dataclasses.field(default=None, repr=False, metadata=LOCATION)
     cache_dir: str | os.PathLike[str] | None = dataclasses.field(default=None, metadata=LOCATION)
     repeat: _Times | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
     max_epochs: _Times | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
+    allow: tuple[Check, ...] = dataclasses.field(default=(), metadata=NOT_IN_STATE | OPAQUE)
+
+    def _validate(self) -> None:
+        object.__setattr__(self, "allow", parse_allow(self.allow))
 
     def _place(self) -> list[Any]:
         """JSON values for the keys that say which files it reads. Its manifest is stored under them."""
         return [type(self).__name__, place_of(self)]
 
     def _own_context(self, context: Context) -> Context:
-        context = dataclasses.replace(context, place=self._place())
+        checks = Checks(context.checks.of_run, (*context.checks.of_source, *self.allow), context.name)
+        context = dataclasses.replace(context, place=self._place(), cache=context.cache.with_checks(checks))
         if self.storage is None and self.cache_dir is None:
             return context
         folder = str(self.cache_dir or context.cache.folder)
         if self.storage and isinstance(self.storage.endpoint, str):
             check_endpoint(self.storage, [*locations([self]), folder])
         files = FileSystem(self.storage or context.files.options, folder, context.files.traffic)
-        cache = open_cache(files, folder, context.cache.mode)
+        cache = open_cache(files, folder, context.cache.mode).with_checks(checks)
         cache.seed = context.cache if context.is_exporting else None
         return dataclasses.replace(context, cache=cache)
 
@@ -90,9 +97,11 @@ class Source(Options, abc.ABC):
 
 def open_rows(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
     if isinstance(source, Source):
-        rows = source._open(source._own_context(context), packing)
+        context = source._own_context(context)
+        with context.checks.active():
+            rows = source._open(context, packing)
     else:
-        with keys_of_run():
+        with keys_of_run(), context.checks.active():
             rows = _open_object(source, context, packing)
     return with_any_rows(rows)
 

@@ -7,7 +7,7 @@ import socket
 import urllib.parse
 from collections.abc import Callable
 
-from jax_pretrain_data._src.errors import RunKeyError, import_extra, quoted
+from jax_pretrain_data._src.errors import import_extra, quoted, run_error
 from jax_pretrain_data._src.prepare.shared import ATTEMPTS, Runner, gave_up
 from jax_pretrain_data._src.prepare.tasks import Task
 from jax_pretrain_data._src.prepare.version import version
@@ -24,7 +24,7 @@ class RayCluster(Runner):
         try:
             ray.init(address, logging_level=logging.ERROR)
         except (ConnectionError, ray.exceptions.RayError) as error:
-            raise RunKeyError(f"--ray: cannot join a cluster at {quoted(address)} ({error}).") from None
+            raise run_error(f"--ray: cannot join a cluster at {quoted(address)} ({error}).") from None
         self.workers = max(1, int(ray.cluster_resources().get("CPU", 1)))
         self._remote = ray.remote(num_cpus=1, max_retries=ATTEMPTS - 1)(_remote_function(version()))
 
@@ -37,7 +37,7 @@ class RayCluster(Runner):
             result = future.result()
         except (errors.WorkerCrashedError, errors.NodeDiedError, errors.OutOfMemoryError):
             return gave_up(task)
-        return RunKeyError(result) if isinstance(result, str) else result
+        return run_error(result) if isinstance(result, str) else result
 
     def close(self) -> None:
         self._ray.shutdown()  # It only leaves the cluster, which then cancels what is left of our tasks.
@@ -53,7 +53,7 @@ def _check_reachable(address: str) -> None:
             raise ValueError("it is not HOST:PORT, ray://HOST:PORT or auto")
         socket.create_connection((parts.hostname, parts.port), _SECONDS_TO_CONNECT).close()
     except (OSError, ValueError) as error:
-        raise RunKeyError(
+        raise run_error(
             f"--ray: cannot reach a cluster at {quoted(address)} ({error}). Start one with `ray start`, and "
             "give the address that it prints."
         ) from None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.work import Job, Work
-from jax_pretrain_data._src.errors import ConfigError, DataError, RunKeyError
+from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.loader.run import open_source, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -71,7 +71,7 @@ def _set_up(briefing: Briefing) -> tuple[Settings, Context]:
     settings: Settings = pickle.loads(briefing.settings)
     for marker in briefing.markers:
         if not FileSystem(settings.storage).file(marker):
-            raise RunKeyError(
+            raise run_error(
                 f"cache_dir: a process on {socket.gethostname()} does not see the files that this one writes "
                 f"to {os.path.dirname(marker)}. Name a bucket, or a folder that every machine mounts."
             )
@@ -85,7 +85,7 @@ def _find_job(briefing: Briefing, source: str, name: str) -> Job:
         open_source(settings, dataclasses.replace(context, work=_Seeker(name)), source)
     except _Found as found:
         return found.args[0]
-    raise RunKeyError(
+    raise run_error(
         f"sources.{source}: the worker on {socket.gethostname()} finds other data there than this process "
         "does. Every machine needs the same files at the same paths."
     )

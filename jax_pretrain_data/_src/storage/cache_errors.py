@@ -4,15 +4,17 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-from jax_pretrain_data._src.errors import RunKeyError
+from jax_pretrain_data._src.errors import ConfigError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 _NO_ACCESS = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP)
 
 
-class CacheError(RunKeyError):
+class CacheError(ConfigError):
     """An entry may not or cannot be stored."""
+
+    _is_complete = True
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def call_helpers() -> None:
     while loop is not None and loop.helpers is None:
         loop.helpers = []
         for _ in range(min(len(loop.items) - len(loop.results) - 1, THREADS)):
-            loop.helpers.append(_pool().submit(contextvars.copy_context().run, loop.work))
+            loop.helpers.append(_pool().submit(loop.context.copy().run, loop.work))
         loop = loop.outer
 
 
@@ -53,6 +53,7 @@ def _pool() -> concurrent.futures.ThreadPoolExecutor:
 class _Loop:
     def __init__(self, function: Callable[[Any], Any], items: list[Any]) -> None:
         self.items, self.outer = items, _innermost.get()
+        self.context = contextvars.copy_context()  # Helpers are called from deep within some other item.
         self.helpers: list[concurrent.futures.Future[None]] | None = None
         self.results: dict[int, Any] = {}
         self._errors: dict[int, Exception] = {}
@@ -89,7 +90,8 @@ class _Loop:
 def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """The same items, each made on another thread while the one before it is in use. No item may be None."""
     with concurrent.futures.ThreadPoolExecutor(1, "jpd-reading") as thread:
-        coming = thread.submit(next, items, None)
+        take = functools.partial(contextvars.copy_context().run, next, items, None)
+        coming = thread.submit(take)
         while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
+            coming = thread.submit(take)
             yield item

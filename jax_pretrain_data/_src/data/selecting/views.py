@@ -35,6 +35,10 @@ class View(Collection):
         return self.inner.identity
 
     @property
+    def content_hash(self) -> str | None:
+        return self.inner.content_hash
+
+    @property
     def cache_key(self) -> str:
         return self.inner.cache_key
 

@@ -9,7 +9,7 @@ import pydantic
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.errors import ConfigError, RunKeyError
+from jax_pretrain_data._src.errors import ConfigError, run_error
 from jax_pretrain_data._src.formats.megatron import sizes
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus, open_corpus, prefix_of
 from jax_pretrain_data._src.formats.megatron.index import Plan
@@ -40,6 +40,7 @@ class BlendKeys(Source):
     version: sizes.Version = "0.16"
 
     def _validate(self) -> None:
+        super()._validate()
         prefixes, weights = self._corpora
         if not self._shares[sizes.PARTS.index(self.part)]:
             raise ConfigError(f"part: split {self.split!r} gives {self.part} no share. Choose another part.")
@@ -91,7 +92,7 @@ class BlendKeys(Source):
 
     def _open_corpora(self, context: Context, packing: PackingKeys | None) -> list[Corpus]:
         if packing:
-            raise RunKeyError(
+            raise run_error(
                 f"sources: {context.name!r} gives Megatron's own rows, which `packing` cannot change. "
                 "Remove `packing`; the source has its own `length`."
             )

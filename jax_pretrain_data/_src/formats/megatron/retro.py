@@ -31,6 +31,7 @@ class _RetroSource(Source):
     workdir: str | os.PathLike[str] | None = dataclasses.field(default=None, metadata=LOCATION)
 
     def _validate(self) -> None:
+        super()._validate()
         if self.samples.length % self.chunk_length:
             raise ConfigError(
                 f"chunk_length: {self.chunk_length} does not divide samples.length, {self.samples.length}, "

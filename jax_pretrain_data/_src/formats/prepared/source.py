@@ -11,7 +11,7 @@ from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Records
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.data.tokens.cached import CachedTokens
-from jax_pretrain_data._src.errors import ConfigError, DataError, RunKeyError
+from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.prepared.description import NAME, Description
@@ -38,7 +38,7 @@ class Prepared(Format):
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         if self.packing is None and packing is None:
-            raise RunKeyError(
+            raise run_error(
                 f"packing: source {context.name!r} holds sequences of any length, so this key is required."
             )
         original, context = self._original(context)
@@ -63,7 +63,7 @@ class Prepared(Format):
                 state = "has another size than it should" if path in listed else "is missing"
                 raise DataError(f"{os.path.join(folder, path)} {state}. Copy the export again, whole.")
         if context.encoder and description.tokenizer not in (None, context.encoder.identity):
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer: source {context.name!r} was tokenised with another one, or with other keys. "
                 "Use those of the export's config.yaml."
             )

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jax_pretrain_data._src.checks import collecting
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.storage.cache.entry_file import EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.cache.folder import CacheFolder
@@ -102,7 +103,9 @@ class Builder:
         while True:
             with contextlib.suppress(StartAgain), contextlib.ExitStack() as cleanup:
                 writer = EntryWriter(out, self._key, scratch, cleanup)
-                writer.finish(self.build(writer) or {}, self._origin)
+                with self._cache.checks.active(), collecting() as findings:
+                    notes = self.build(writer) or {}
+                writer.finish(notes, self._origin, findings)
                 return
             out.seek(0)
             out.truncate()

@@ -142,6 +142,7 @@ class Entry:
     def _loaded(self, file: File) -> EntryReader:
         reader = EntryReader(MemoryFile.copy_of(file), self.key)
         reader.verify()
+        self._cache.checks.report_each(reader.findings)
         return reader
 
     def replace(self) -> EntryReader:
@@ -203,5 +204,6 @@ class Entry:
                 f"{self._path}: {self._builder.subject} came out differently when built again, so this run "
                 "cannot go on with it. Give all hosts the same versions of all packages, and start again."
             )
+        self._cache.checks.report_each(reader.findings)
         self._reader = reader
         return reader

@@ -3,7 +3,8 @@
     stream     checksummed pages (`kernels/ranges.py`), read by range and verified as they are read
     arrays     each aligned to 64 bytes, mapped and verified whole on first use
     tables     arrays that grow with the data, in checksummed pages like the stream's
-    footer     JSON: the key, the origin, the builder's notes, and each array's type, shape, place and CRC-32
+    footer     JSON: the key, the origin, the builder's notes, what checks found, and each array's type,
+               shape, place and CRC-32
     trailer    the footer's size and CRC-32, and a magic number
 
 An entry is one file so that a single rename or upload publishes it.
@@ -20,6 +21,7 @@ from typing import IO, Any, BinaryIO
 import deflate
 import numpy as np
 
+from jax_pretrain_data._src.checks import Findings
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels import ranges
@@ -76,7 +78,7 @@ class EntryWriter:
         self._table_names.add(name)
         self.append(name, chunk)
 
-    def finish(self, notes: dict[str, Any], origin: str) -> None:
+    def finish(self, notes: dict[str, Any], origin: str, findings: Findings) -> None:
         self._seal(len(self._pending))
         self._end = self._pages * ranges.PAGE
         arrays = {
@@ -93,6 +95,7 @@ class EntryWriter:
             "key": self._key,
             "origin": origin,
             "notes": notes,
+            "findings": dict(sorted(findings.items())),
             "stream": self._stream_size,
             "arrays": arrays,
         }
@@ -144,6 +147,7 @@ class EntryReader:
             raise self._damaged()
         self.origin: str = contents.get("origin", "")  # Release 1 did not say.
         self.notes: dict[str, Any] = contents["notes"]
+        self.findings: Findings = contents.get("findings", {})
         self.stream_size, self._arrays = contents["stream"], contents["arrays"]
 
     def has_content_of(self, other: "EntryReader") -> bool:

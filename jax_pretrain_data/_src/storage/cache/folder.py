@@ -1,8 +1,10 @@
 """Where a cache's entries lie."""
 
+import copy
 import os
-from typing import Literal
+from typing import Literal, Self
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.remote.bucket import bucket_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
@@ -18,23 +20,31 @@ class CacheFolder:
 
     Attributes:
         seed: Another cache, from which an entry is copied rather than built.
+        checks: They judge what was found while an entry was built.
     """
 
     seed: "CacheFolder | None" = None
+    checks = Checks()
 
     def __init__(self, files: FileSystem, folder: str | None = None, mode: CacheMode = "auto") -> None:
         self.files, self.mode = files, mode
-        self._room = _MOST_KEPT
+        self._room = [_MOST_KEPT]  # in a list, so that copies share it
         folder = os.path.expanduser(folder or default_cache_dir())
         self.folder = folder.rstrip("/") if "://" in folder else os.path.abspath(folder)
         if "://" in folder:
             bucket_of(folder, "cache_dir")
+
+    def with_checks(self, checks: Checks) -> Self:
+        """The same cache, for a source with an `allow` key of its own."""
+        same = copy.copy(self)
+        same.checks = checks
+        return same
 
     def path_of(self, kind: str, key: str, *, is_released: bool = False) -> str:
         return os.path.join(self.folder, RELEASED_FORMAT if is_released else FORMAT, kind, key)
 
     def may_keep(self, size: int) -> bool:
         """Whether so many bytes of an entry may stay in memory. If so, they count from now on."""
-        if fits := size <= min(_LARGEST_KEPT, self._room):
-            self._room -= size
+        if fits := size <= min(_LARGEST_KEPT, self._room[0]):
+            self._room[0] -= size
         return fits

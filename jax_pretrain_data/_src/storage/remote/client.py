@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax_pretrain_data._src.errors import ConfigError, RunKeyError, import_extra, printable
+from jax_pretrain_data._src.errors import ConfigError, import_extra, printable, run_error
 from jax_pretrain_data._src.storage.overlap import call_helpers
 from jax_pretrain_data._src.storage.remote import credentials, failures
 from jax_pretrain_data._src.storage.remote.throttle import Throttle
@@ -82,7 +82,7 @@ class Client:
                 return self._stores[retries]
             except _library_error() as error:
                 reason = failures.summary(str(error))
-        raise RunKeyError(
+        raise run_error(
             f"storage: cannot set up access to {self._scheme}://{self._bucket} ({reason}). "
             "Check this key and the credentials in the environment."
         )

@@ -6,7 +6,7 @@ import re
 import urllib.parse
 from typing import Any
 
-from jax_pretrain_data._src.errors import RunKeyError, import_extra
+from jax_pretrain_data._src.errors import import_extra, run_error
 from jax_pretrain_data._src.storage.overlap import THREADS
 from jax_pretrain_data._src.storage.remote.endpoints import endpoint_of
 from jax_pretrain_data._src.storage.remote.failures import allow_http_variable
@@ -82,7 +82,7 @@ def azure_account(endpoint: str | None) -> str:
     url = urllib.parse.urlsplit(endpoint or "")
     account = url.path.strip("/") or url.netloc.partition(".")[0]
     if not (account := account or os.environ.get("AZURE_STORAGE_ACCOUNT_NAME", "")):
-        raise RunKeyError(
+        raise run_error(
             "storage.endpoint: az:// paths need the storage account. Set this key to "
             "https://<account>.blob.core.windows.net, or set AZURE_STORAGE_ACCOUNT_NAME."
         )
@@ -105,11 +105,11 @@ def read_sas_token(path: str) -> str:
             content = stream.read(_MAX_TOKEN_BYTES)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise RunKeyError(f"storage.sas_token_files: cannot read {path!r} ({reason}).") from None
+        raise run_error(f"storage.sas_token_files: cannot read {path!r} ({reason}).") from None
     encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     token = content.decode(encoding, "replace").strip().strip("\"'").rpartition("?")[2]
     if not re.fullmatch(r"(\w+=[!-%'-~]*(&|$))+", token, re.ASCII) or not re.search("(^|&)sig=[^&]", token):
-        raise RunKeyError(
+        raise run_error(
             f"storage.sas_token_files: {path} holds no SAS token. Give it one line like sv=...&sig=..."
         )
     return token

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 import deflate
 
-from jax_pretrain_data._src.errors import RunKeyError, logger
+from jax_pretrain_data._src.errors import logger, run_error
 from jax_pretrain_data._src.progress import progress
 from jax_pretrain_data._src.storage.cache_errors import explaining_write_failures
 from jax_pretrain_data._src.storage.disk.atomic import sweep, write_atomically
@@ -37,7 +37,7 @@ class Downloads:
     def path_of(self, file: File) -> str:
         """The path of a sound copy. Open it at once, and ask again rather than keep it."""
         if file.size > self._limit:
-            raise RunKeyError(
+            raise run_error(
                 f"storage.download_gigabytes: {file.path} must be copied to be read, but its "
                 f"{file.size / 1e9:.3g} GB exceed the limit of {self._limit / 1e9:g}. Raise it."
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from jax_pretrain_data._src.errors import RunKeyError
+from jax_pretrain_data._src.errors import run_error
 from jax_pretrain_data._src.storage.settings import SCHEMES, Storage
 
 
@@ -25,7 +25,7 @@ def check_endpoint(options: Storage, paths: Collection[str]) -> None:
     else:
         return
     example = (configured or used)[0]
-    raise RunKeyError(
+    raise run_error(
         f"storage.endpoint: it is one URL, but {doubt}, so one store could get another's credentials. "
         f"Say whose it is, as in endpoint: {{{example}: {options.endpoint!r}}}"
     )

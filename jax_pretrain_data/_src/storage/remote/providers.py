@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src.errors import RunKeyError, import_extra
+from jax_pretrain_data._src.errors import import_extra, run_error
 
 Provider = Callable[[], Any]
 
@@ -48,7 +48,7 @@ def aws_profile(region: str | None) -> Profile:
         return _read_profile(region)
     except Exception as error:
         reason = type(error).__name__
-    raise RunKeyError(f"storage: cannot use the AWS profile ({reason}). {_AWS_ADVICE}.")
+    raise run_error(f"storage: cannot use the AWS profile ({reason}). {_AWS_ADVICE}.")
 
 
 def _read_profile(region: str | None) -> Profile:
@@ -109,7 +109,7 @@ def google_provider() -> Provider | None:
         raise
     except Exception as error:
         reason = type(error).__name__
-    raise RunKeyError(f"storage: cannot use the Google credentials in {path} ({reason}). {advice}.")
+    raise run_error(f"storage: cannot use the Google credentials in {path} ({reason}). {advice}.")
 
 
 def _google_auth(content: dict[str, Any]) -> Provider:

@@ -10,7 +10,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
-from jax_pretrain_data._src.errors import BadContent, RunKeyError, quoted
+from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted, run_error
 from jax_pretrain_data._src.text.chat.sandbox import Sandbox
 from jax_pretrain_data._src.text.chat.template_limits import past_limit, too_deep
 from jax_pretrain_data._src.text.controls import SECRET
@@ -39,7 +39,7 @@ class Template:
             self.variables = frozenset(node.name for node in tree.find_all(jinja2.nodes.Name))
             self._compiled = self._sandbox.counting_template(tree)
         except jinja2.TemplateSyntaxError as error:
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.chat_template: line {error.lineno} is not valid Jinja ({error.message}). "
                 "Correct it."
             ) from None
@@ -47,13 +47,13 @@ class Template:
             raise past_limit(f"it cannot be compiled ({error.args[0]})") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """Raises `BadContent` if the template refuses, and `RunKeyError` if it passes a limit."""
+        """Raises `BadContent` if the template refuses, and `ConfigError` if it passes a limit."""
         try:
             return self._sandbox.run(self._compiled, variables)
-        except RunKeyError:
+        except ConfigError:
             raise
         except (jinja2.sandbox.SecurityError, OverflowError) as error:
-            raise RunKeyError(f"tokenizer.chat_template: the sandbox refused it ({error})") from None
+            raise run_error(f"tokenizer.chat_template: the sandbox refused it ({error})") from None
         except RecursionError:
             raise too_deep() from None
         except _REFUSALS as error:

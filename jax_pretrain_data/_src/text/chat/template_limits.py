@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jax_pretrain_data._src.errors import RunKeyError
+from jax_pretrain_data._src.errors import ConfigError, run_error
 
 MAX_SOURCE = 1_000_000  # characters of a template
 MAX_NESTING = 90  # levels of tags and operators in a template
@@ -31,11 +31,11 @@ _STRETCHING = frozenset(
 GROWING = _STRETCHING | {"format", "format_map", "join", "replace", "round", "tojson"}
 
 
-def past_limit(what: str) -> RunKeyError:
-    return RunKeyError(f"tokenizer.chat_template: {what}. Correct the template.")
+def past_limit(what: str) -> ConfigError:
+    return run_error(f"tokenizer.chat_template: {what}. Correct the template.")
 
 
-def too_deep() -> RunKeyError:
+def too_deep() -> ConfigError:
     return past_limit(f"it nests calls or lists deeper than the limit of {MAX_DEPTH} levels")
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, RunKeyError, quoted
+from jax_pretrain_data._src.errors import BadContent, quoted, run_error
 from jax_pretrain_data._src.kernels.image_marks import image_marks
 from jax_pretrain_data._src.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
 from jax_pretrain_data._src.text.encoding.long_texts import encode_if_long
@@ -82,7 +82,7 @@ def with_placeholders(tokens: RecordTokens, keys: ImageTokens, encoder: Encoder)
 def _id_of(token: str, encoder: Encoder) -> int:
     (ids,) = encoder.encode([encoder.controls.mark(token)], marked=True)
     if len(ids) != 1:
-        raise RunKeyError(
+        raise run_error(
             f"image_tokens.token: {encoder.options.path} makes {len(ids)} tokens of {quoted(token)}. Name "
             "one of its special tokens."
         )

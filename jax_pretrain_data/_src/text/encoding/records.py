@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.errors import BadContent, RunKeyError
+from jax_pretrain_data._src.errors import BadContent, run_error
 from jax_pretrain_data._src.spec import fill_of
 from jax_pretrain_data._src.text.columns import (
     Columns,
@@ -111,7 +111,7 @@ def _parse(
             stored = ids_of_records([record])
             return RecordTokens(stored.ids, stored.labels, stored.per_token, stored.per_record)
         if encoder is None:
-            raise RunKeyError("tokenizer: the data holds text, so this key is required. Set tokenizer.path.")
+            raise run_error("tokenizer: the data holds text, so this key is required. Set tokenizer.path.")
         if kind:
             texts = [text_of(record, kind, encoder, reading)]
         elif illustrated:

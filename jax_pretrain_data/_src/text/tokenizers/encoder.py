@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import RunKeyError, logger, quoted
+from jax_pretrain_data._src.errors import logger, quoted, run_error
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -116,7 +116,7 @@ class Encoder(abc.ABC):
         if eos_id is None:
             eos_id = after[-1] if after else self.special_id("eos")
         if eos_id is None:
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.eos_id: {self.options.path} does not say which token ends a document. "
                 "Set it to that token's id."
             )
@@ -150,7 +150,7 @@ class Encoder(abc.ABC):
         from jax_pretrain_data._src.text.chat.rendering import ChatTemplate
 
         if name not in self._templates:
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.chat_template: the data holds conversations or instructions, but "
                 f"{self.options.path} has no chat template. Set it to a template, or to a file with one."
             )
@@ -172,11 +172,11 @@ def _read_template(value: str, files: FileSystem) -> str:
     if "{{" in value or "{%" in value:
         return value
     if not (file := files.file(os.path.expanduser(value))):
-        raise RunKeyError(
+        raise run_error(
             f"tokenizer.chat_template: {quoted(value)} is neither a Jinja template nor a file. Correct it."
         )
     with open_text(file) as text:
         template = text.stream.read()
     if not is_valid(template) or not ("{{" in template or "{%" in template):
-        raise RunKeyError(f"tokenizer.chat_template: {file.path} must hold a Jinja template, saved as UTF-8.")
+        raise run_error(f"tokenizer.chat_template: {file.path} must hold a Jinja template, saved as UTF-8.")
     return template

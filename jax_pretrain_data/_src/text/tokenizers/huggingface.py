@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from jax_pretrain_data._src.errors import RunKeyError, logger
+from jax_pretrain_data._src.errors import logger, run_error
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import Controls, alias
 from jax_pretrain_data._src.text.tokenizers.encoder import ROLES, Encoder
@@ -33,7 +33,7 @@ class HubEncoder(Encoder):
     def _definition(self) -> dict[str, Any]:
         definition = self._stored.parse("tokenizer.json")
         if not isinstance(definition.get("model"), dict):
-            raise RunKeyError(f"tokenizer.path: {self.options.path} has no 'model'. Name a tokenizer.json.")
+            raise run_error(f"tokenizer.path: {self.options.path} has no 'model'. Name a tokenizer.json.")
         # Preset padding, truncation or dropout would change documents without a word.
         definition.update(padding=None, truncation=None)
         # A character of the alphabet, such as "!" made the pad token, must stay text.
@@ -55,7 +55,7 @@ class HubEncoder(Encoder):
             tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # The library raises nothing narrower.
-            raise RunKeyError(f"tokenizer.path: {self.options.path} is not a tokenizer: {error}") from None
+            raise run_error(f"tokenizer.path: {self.options.path} is not a tokenizer: {error}") from None
 
     @functools.cached_property
     def _original(self) -> Any:
@@ -143,7 +143,7 @@ class HubEncoder(Encoder):
             templates = {str(one.get("name")): one.get("template") for one in templates}
         templates = templates if isinstance(templates, dict) else {"default": templates}
         if not all(isinstance(template, str) for template in templates.values()):
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.chat_template: that of {self.options.path} is neither a template nor a list of "
                 "names with templates. Set this key, or save the tokenizer again with `save_pretrained`."
             )

@@ -3,7 +3,7 @@
 import os
 import re
 
-from jax_pretrain_data._src.errors import RunKeyError
+from jax_pretrain_data._src.errors import run_error
 from jax_pretrain_data._src.storage.contents.signatures import pointer_problem
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.tokenizers.byte_encoder import ByteEncoder
@@ -26,12 +26,12 @@ def load_tokenizer(options: Tokenizer, files: FileSystem | None = None) -> Encod
         if _SENTENCEPIECE.match(head):
             return SentencePieceEncoder(options, files, file)
         if _TIKTOKEN.match(head):
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.path: {path} is a tiktoken file, which lacks the pattern and the special tokens "
                 "that also decide the ids. Name the model's tokenizer.json. To make one, install "
                 "transformers and blobfile, and pass the model's `tiktoken.Encoding` to "
                 "transformers.integrations.tiktoken.convert_tiktoken_to_fast(encoding, 'my_tokenizer')."
             )
         if problem := pointer_problem(head):
-            raise RunKeyError(f"tokenizer.path: {path}: {problem}")
+            raise run_error(f"tokenizer.path: {path}: {problem}")
     return HubEncoder(options, files)

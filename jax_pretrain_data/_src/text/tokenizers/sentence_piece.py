@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import RunKeyError, import_extra
+from jax_pretrain_data._src.errors import import_extra, run_error
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import ALIAS, Controls
@@ -20,7 +20,7 @@ class SentencePieceEncoder(Encoder):
     def __init__(self, options: Tokenizer, files: FileSystem, file: File) -> None:
         super().__init__(options, files)
         if options.revision is not None:
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.revision: it is for a Hub name, but {file.path} is a file. Remove it."
             )
         stored = self._stored = file.read(0, file.size)
@@ -94,6 +94,6 @@ def _load(stored: bytes, path: str) -> Any:
             return library.SentencePieceProcessor(model_proto=stored)
     except (DecodeError, RuntimeError, ValueError):
         pass
-    raise RunKeyError(
+    raise run_error(
         f"tokenizer.path: {path} is a SentencePiece model, but cut off or damaged. Copy it again."
     )

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from jax_pretrain_data._src.errors import ConfigError, RunKeyError, logger
+from jax_pretrain_data._src.errors import ConfigError, logger, run_error
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 
 _DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
@@ -63,9 +63,9 @@ class TokenizerFiles:
         if self._is_hub and (downloaded := self._download(_DEFINITION)):
             self._folder = os.path.dirname(downloaded)
         elif self._revision is not None and not self._is_hub:
-            raise RunKeyError(f"tokenizer.revision: it is for a Hub name, but {path} is not one. Remove it.")
+            raise run_error(f"tokenizer.revision: it is for a Hub name, but {path} is not one. Remove it.")
         if not (file := self._named or self._files.file(os.path.join(self._folder, _DEFINITION))):
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.path: found no {_DEFINITION} at {path!r}. Give a Hub name, a folder "
                 "with that file, the file itself, a SentencePiece model's file, or 'bytes'."
             )
@@ -84,7 +84,7 @@ class TokenizerFiles:
             parsed = None
         if not isinstance(parsed, dict):
             is_named = name == _DEFINITION and self._folder != self._path and not self._is_hub
-            raise RunKeyError(
+            raise run_error(
                 f"tokenizer.path: {self._path if is_named else f'{name} of {self._path}'} is not a JSON "
                 "object. Save the tokenizer again with `save_pretrained`."
             )
@@ -151,7 +151,7 @@ class TokenizerFiles:
                 "Check the name and the network, or download it and name the folder. "
                 "To use only what the Hub's cache has, set HF_HUB_OFFLINE=1."
             )
-        return RunKeyError(
+        return run_error(
             f"tokenizer.path: {self._path!r} is not a file or folder, and the Hub did not give its {name} "
             f"({_status(error) or type(error).__name__}). {fix}"
         )
