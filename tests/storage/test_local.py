@@ -1,4 +1,5 @@
 import errno
+import functools
 import os
 import threading
 from pathlib import Path
@@ -85,16 +86,27 @@ def test_a_failure_while_listing_never_drops_a_file(tmp_path, monkeypatch, call)
         filesystem({}).under(str(tmp_path))
 
 
-def test_links_are_followed_but_not_in_circles(tmp_path, caplog):
+def test_links_are_followed_but_not_in_circles(tmp_path):
     for folder in ("data", "elsewhere"):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "file").touch()
     (tmp_path / "data/link").symlink_to("../elsewhere")
     (tmp_path / "elsewhere/back").symlink_to("../data")
-    (tmp_path / "data/broken").symlink_to("nowhere")
     found = filesystem({}).under(f"{tmp_path}/data")
     assert sorted(file.path for file in found) == [f"{tmp_path}/data/file", f"{tmp_path}/data/link/file"]
-    assert "broken is left out" in caplog.text
+
+
+@pytest.mark.parametrize("target", ["nowhere", "link"])
+def test_a_broken_link_is_listed_and_cannot_be_read(tmp_path, target):
+    (tmp_path / "link").symlink_to(target)
+    storage = filesystem({})
+    for file in (*storage.under(str(tmp_path)), storage.file(f"{tmp_path}/link")):
+        assert file.is_broken_link and file.size == 0
+        for read in (file.open, file.local_path, functools.partial(file.read, 0, 0)):
+            with pytest.raises(jpd.DataError, match=f"/link is a broken link to '{target}'"):
+                read()
+    with pytest.raises(jpd.ConfigError, match=r"(?s)/link is a broken link.*allow: \[unread_files\]"):
+        storage.names(str(tmp_path))
 
 
 def test_a_file_stays_readable_after_a_change_of_directory(path, monkeypatch):

@@ -51,6 +51,7 @@ class File(abc.ABC):
 
     written = 0.0  # when it was last modified, in seconds since 1970, if that is known
     touched = 0  # when it last changed in any way, where that is known and cannot be set back
+    is_broken_link = False  # Such a file has size 0, and reading it is a `DataError`.
 
     def __init__(self, path: str, size: int, version: str, traffic: Traffic) -> None:
         self.path = path
@@ -142,7 +143,7 @@ class MemoryFile(File):
     @classmethod
     def copy_of(cls, file: File) -> "MemoryFile":
         content = np.empty(file.size, np.uint8)
-        if file.size:
+        if file.size or file.is_broken_link:
             file._fetch(np.zeros(1, np.int64), np.array([file.size]), content)
         return cls(file.path, content)
 

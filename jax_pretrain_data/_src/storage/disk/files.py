@@ -5,11 +5,12 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import logger
+from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.errors import DataError, quoted
 from jax_pretrain_data._src.kernels.ranges import copy_ranges
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically
 from jax_pretrain_data._src.storage.disk.maps import MAPPED_FROM, Map
@@ -32,9 +33,9 @@ class Disk(Volume):
 
     def file(self, path: str) -> File | None:
         status = self._status(path)
-        if status is None or not stat.S_ISREG(status.st_mode):
-            return None
-        return LocalFile(path, status, self._options, self._traffic)
+        if status is None:
+            return self._broken_link(path)
+        return LocalFile(path, status, self._options, self._traffic) if stat.S_ISREG(status.st_mode) else None
 
     def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
         listing = Listing([], [])
@@ -42,7 +43,8 @@ class Disk(Volume):
         paths = [os.path.join(folder, name) for name in names]
         for name, path, status in zip(names, paths, map_overlapping(self._status, paths), strict=True):
             if status is None:
-                logger.warning("%s is left out, since it is a broken link or has just been deleted.", path)
+                if link := self._broken_link(path):  # Otherwise it has just been deleted.
+                    listing.files.append(link)
             elif stat.S_ISREG(status.st_mode):
                 listing.files.append(LocalFile(path, status, self._options, self._traffic))
             elif stat.S_ISDIR(status.st_mode) and name != "lost+found" and not _leads_back(path):
@@ -58,10 +60,20 @@ class Disk(Volume):
         if len(plain) == len(entries):
             return plain, []
         others = {entry.name for entry in entries if not entry.name.startswith(".")}.difference(plain)
-        return plain, list(map(os.path.basename, self.children(folder, others.__contains__).folders))
+        listing = self.children(folder, others.__contains__)
+        for file in listing.files:
+            # A name cannot show that it is broken, and the link may stand for a whole folder.
+            if isinstance(file, BrokenLink):
+                checks.report("unread_files", file.problem)
+        return plain, list(map(os.path.basename, listing.folders))
 
     def write(self, path: str, *, overwrite: bool) -> contextlib.AbstractContextManager[BinaryIO]:
         return write_atomically(path, overwrite=overwrite)
+
+    def _broken_link(self, path: str) -> File | None:
+        """What lies at a path that has no status."""
+        status = self._if_present(os.lstat, path)
+        return BrokenLink(path, os.readlink(path)) if status and stat.S_ISLNK(status.st_mode) else None
 
     def _status(self, path: str) -> os.stat_result | None:
         status = self._if_present(os.stat, path)
@@ -89,6 +101,22 @@ def _leads_back(folder: str) -> bool:
         return False
     target, parts = os.path.realpath(folder), os.path.abspath(folder).split("/")
     return any(os.path.realpath("/".join(parts[:end]) or "/") == target for end in range(1, len(parts)))
+
+
+class BrokenLink(File):
+    """A link whose target is missing. It is listed, since it may stand for data."""
+
+    is_broken_link = True
+
+    def __init__(self, path: str, target: str) -> None:
+        super().__init__(path, 0, "", Traffic())
+        fix = "Run `git annex get`." if "annex/objects/" in target else "Restore that, or remove the link."
+        self.problem = f"{path} is a broken link to {quoted(target)}. {fix}"
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise DataError(self.problem)
+
+    read = read_ranges = _fetch = open = local_path = _refuse
 
 
 class LocalFile(File):
