@@ -8,6 +8,9 @@ import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+
+from jax_pretrain_data._src.cores import share_cores_with_other_workers
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.work import Job, Work
 from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
@@ -42,7 +45,9 @@ def run_task(task: Task) -> int | Exception:
 
 
 def use_one_core() -> None:
-    """Each core has a worker of its own."""
+    """Keeps a worker to one thread, since each core has a worker, and off the accelerators."""
+    share_cores_with_other_workers()
+    jax.config.update("jax_platforms", "cpu")  # JAX read its variable when this package was imported.
     os.environ |= {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
     import tokenizers
 
