@@ -32,6 +32,7 @@ Check = Literal[
     "suspect_ids",
     "shifted_labels",
     "dropped_labels",
+    "colliding_labels",
     "restart_epoch",
     "skipped_rows",
     "unchecked_hosts",

@@ -36,6 +36,8 @@ class Context:
     cache: Cache = dataclasses.field(default_factory=lambda: Cache(FileSystem()))
     bad_records: BadRecords = dataclasses.field(default_factory=BadRecords)
     exclude_lists: ExcludeLists = dataclasses.field(default_factory=ExcludeLists)
+    # Each source's classes, by label field and source, so that the sources of a run can compare them.
+    classes: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
     place: Any = None  # JSON values that say where the source's files are
     is_preparing: bool = False  # whether to make sure now of every entry that the run will read
     is_exporting: bool = False  # whether tokens that could be read in place are copied to the cache too

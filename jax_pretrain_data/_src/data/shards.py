@@ -90,6 +90,9 @@ class Shard(abc.ABC):
         """A format may leave out the columns that do not decide the tokens."""
         return in_chunks(self)
 
+    def _watch_every_file(self) -> None:  # noqa: B027
+        """Called before anything is derived from the records, for a shard whose `files` are only a sample."""
+
     def _divided(self, size: int) -> Sequence["Shard"]:
         """Parts of about `size` bytes that give its records between them, if a scan can start midway."""
         return []

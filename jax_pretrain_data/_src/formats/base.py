@@ -99,6 +99,8 @@ class Format(FileSource):
         default = [type(self).__name__, self.version, self._own_keys()]
         by_class = functools.cache(lambda kind: [*default, code_of(type(self)), code_of(kind)])
         for shard in shards:
+            if self.where:
+                shard._watch_every_file()
             if shard.settings is None:
                 shard.settings = by_class(type(shard))
             elif self.version:
@@ -151,6 +153,8 @@ class Format(FileSource):
 
     def _token_caches(self, shards: Sequence[Shard], context: Context) -> list[CachedTokens]:
         context = self._reading_context(context)
+        for shard in shards:
+            shard._watch_every_file()
         if not self.preprocess:
             check_names(self.columns, context.reading)
             return token_caches(shards, self.columns, context)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from jax_pretrain_data._src.data import exclude_lists
 from jax_pretrain_data._src.data.context import Context
@@ -37,6 +37,8 @@ class ChoosingSource(Source):
     exclude: str | os.PathLike[str] | Sequence[Mapping[str, Any]] | None = dataclasses.field(
         default=None, repr=False, metadata=LOCATION | OPAQUE
     )
+
+    _records_can_move: ClassVar[bool] = True  # whether an edit can give a record another number
 
     def _validate(self) -> None:
         super()._validate()

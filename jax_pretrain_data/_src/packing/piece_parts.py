@@ -135,7 +135,11 @@ class PartEntries:
     """The entries of one plan's table. Each is made once, and only when it is needed."""
 
     def __init__(
-        self, builder: PartBuilder, key: Any, context: Context, is_dispensable: Callable[[], bool]
+        self,
+        builder: PartBuilder,
+        key: Any,
+        context: Context,
+        is_dispensable: Callable[[], bool] = lambda: False,
     ) -> None:
         self.builder, self.context, self._is_dispensable = builder, context, is_dispensable
         self.key = [key, _PIECES_A_PART]

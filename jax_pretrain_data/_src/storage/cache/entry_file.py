@@ -1,7 +1,7 @@
 """The file format of one cache entry.
 
     stream     checksummed pages (`kernels/ranges.py`), read by range and verified as they are read
-    arrays     each aligned to 64 bytes, mapped and verified whole on first use
+    arrays     each aligned to 64 bytes, read and verified whole
     tables     arrays that grow with the data, in checksummed pages like the stream's
     footer     JSON: the key, the origin, the builder's notes, what checks found, and each array's type,
                shape, place and CRC-32
@@ -28,7 +28,6 @@ from jax_pretrain_data._src.kernels import ranges
 from jax_pretrain_data._src.kernels.addresses import addresses_in
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.disk.maps import MAPPED_FROM
 from jax_pretrain_data._src.storage.file import File
 
 _MAGIC = b"JPDCACHE"
@@ -179,10 +178,10 @@ class EntryReader:
         place = self._arrays[name]
         if place.get("is_table"):
             return self.take(name, np.zeros(1, np.int64), np.array([self.count(name)]))
-        data = self.file._view(place["offset"], place["size"])
-        if len(data) < MAPPED_FROM:  # It is not worth keeping a map for.
-            data = data.copy()
-            data.flags.writeable = False
+        data = np.empty(place["size"], np.uint8)  # It may be kept for long, so it is not from the pool.
+        if place["size"]:
+            self.file._fetch(np.array([place["offset"]]), np.array([place["size"]]), data)
+        data.flags.writeable = False
         if deflate.crc32(data.data) != place["crc"]:
             raise self._damaged()
         return data.view(place["dtype"]).reshape(place["shape"])
