@@ -40,3 +40,6 @@ __all__ = [
     "Tokens",
     "Webdataset",
 ]
+
+for _name in __all__:  # Subclasses inherit the name, and so resume the same states.
+    globals()[_name].stored_name = _name

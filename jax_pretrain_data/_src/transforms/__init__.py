@@ -21,3 +21,6 @@ __all__ = [
     "SequenceLayout",
     "TokenizeText",
 ]
+
+for _name in __all__:  # Subclasses inherit the name, and so make the same random choices.
+    globals()[_name].stored_name = _name

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.kernels.draws import draws
@@ -53,7 +54,9 @@ class TransformContext:
     encoder: Encoder | None = None
     files: FileSystem = dataclasses.field(default_factory=FileSystem)
     bad_records: BadRecords = dataclasses.field(default_factory=BadRecords)
+    checks: Checks = dataclasses.field(default_factory=Checks)
     example: Callable[[], Batch] = dict  # gives one real row, as it reaches this transform
+    first_rows: Callable[[int, int], Batch] | None = None  # likewise, given a source's id and a count
 
     def uniform(self, batch: Mapping[str, Any], count: int) -> Any:
         """`[rows, count]` random numbers in [0, 1), which depend on the seed, source, epoch and row alone."""
@@ -72,7 +75,9 @@ class TransformContext:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchTransform(Options, abc.ABC):
-    """A frozen dataclass, whose fields are its keys in YAML. Its class's name seeds its randomness."""
+    """A frozen dataclass, whose fields are its keys in YAML. Its name seeds its randomness."""
+
+    stored_name: ClassVar[str | None] = None  # that name, if it is not the class's. Subclasses inherit it.
 
     # Sources are opened before transforms are bound, and need to know these two.
     objective: ClassVar[Objective | None] = None  # what the targets are, if it makes them
