@@ -16,6 +16,11 @@ def classes(package: ModuleType) -> dict[str, type[Options]]:
     return {re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(): getattr(package, name) for name in package.__all__}
 
 
+def stored_name(value: Any) -> str:
+    """The name that salts and states hold: the class's own, unless it has or inherits a `stored_name`."""
+    return getattr(value, "stored_name", None) or type(value).__name__
+
+
 def make_named(value: Any, key: str, selector: str, ours: ModuleType, bases: Mapping[str, type]) -> Any:
     """The object that a mapping stands for. Any other value is one already.
 

@@ -9,6 +9,7 @@ import dataclasses
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.storage import globs
 from jax_pretrain_data._src.storage.file import File, Listing, Volume
 from jax_pretrain_data._src.storage.overlap import map_overlapping
@@ -76,6 +77,12 @@ class Snapshot:
             files, inner = volume.children(folder, lambda name: True)
             found = Folder({file.name: file for file in files}, set(map(posixpath.basename, inner)))
             self._learn({url: found})
+        if url == volume.url and volume.has_leading_slashes and wanted(""):
+            checks.report(
+                "unread_files",
+                f"path: {url} has keys that start with a slash, which cannot be read. Rename them, or name "
+                "the folders that hold the data.",
+            )
         return Listing(
             [file for name, file in found.files.items() if wanted(name)],
             [f"{url}/{name}" for name in sorted(found.folders) if wanted(name)],

@@ -1,0 +1,122 @@
+"""Refuses a source whose files belong to two splits, going by the words in their paths."""
+
+import contextlib
+import contextvars
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from jax_pretrain_data._src import checks
+
+_SPELLINGS = {
+    "train": "train|training|trn",
+    "validation": "validation|validate|valid|val|dev|development",
+    "test": "test|tests|testing|tst|devtest",
+    "evaluation": "evaluation|eval|evals",
+    "holdout": "holdout|heldout",
+}
+_SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words.split("|")}
+_DECORATED = re.compile(f"(?:mini|news)?({'|'.join(_SPLIT_OF)})(?:sets?|data(?:set)?|split|(?<=test)[ab])?")
+_WORD = re.compile(r"(?i:h[eo]ld[ _-]?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_ONE_DIGIT = str.maketrans("123456789", "0" * 9)
+
+_chosen_columns: contextvars.ContextVar[Collection[str]] = contextvars.ContextVar("columns", default=())
+
+
+def _words(text: str) -> list[str]:
+    return [re.sub("[ _-]", "", word).lower() for word in _WORD.findall(text)]
+
+
+def _split_of_word(word: str) -> str | None:
+    return _SPLIT_OF[found[1]] if (found := _DECORATED.fullmatch(word)) else None
+
+
+def split_named(name: str) -> str | None:
+    """The split that a name stands for, if it says nothing else.
+
+    >>> [split_named(name) for name in ("val2017", "Test set", "train_images", "bullet_train", "valley")]
+    ['validation', 'test', 'train', None, None]
+    """
+    words = [word for word in _words(name) if word not in ("set", "data", "split", "images")]
+    return _split_of_word(words[0]) if len(words) == 1 else None
+
+
+def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
+    """The splits that each path mentions. `wikitest` mentions one only where there is a `wikitrain` too.
+
+    >>> [sorted(one) for one in _splits_of(["wikitrain.txt", "wikitest.txt", "contest.txt", "a/myDevSet"])]
+    [['train'], ['test'], [], ['validation']]
+    """
+    # Most paths differ only in their numbers.
+    shapes = "\0".join(paths).translate(_ONE_DIGIT).split("\0")
+    chosen = {f"{column}=" for column in _chosen_columns.get()}
+    words_of_part = {
+        part: [] if part[: part.find("=") + 1] in chosen else _words(part)
+        for part in {part for shape in set(shapes) for part in shape.split("/")}
+    }
+    split_of = {word: _split_of_word(word) for word in set().union(*words_of_part.values())}
+    for word in [word for word in split_of if "train" in word and word != "train"]:
+        for spelling, split in _SPLIT_OF.items():
+            if split != "train" and (sibling := word.replace("train", spelling)) in split_of:
+                split_of |= {word: "train", sibling: split}
+    splits_of_part = {part: {split_of[word] for word in words} for part, words in words_of_part.items()}
+    splits = {
+        shape: frozenset(split for part in shape.split("/") for split in splits_of_part[part] if split)
+        for shape in set(shapes)
+    }
+    return [splits[shape] for shape in shapes]
+
+
+def _below_shared_folder(paths: Sequence[str]) -> list[str]:
+    start = os.path.commonprefix(list(paths)).rfind("/") + 1
+    return [path[start:] for path in paths]
+
+
+def _two_splits(paths: Sequence[str]) -> tuple[str, str] | None:
+    """A held-out path and one of another split, if there are such."""
+    examples: dict[frozenset[str], str] = {}
+    for splits, path in zip(_splits_of(_below_shared_folder(paths)), paths, strict=False):
+        examples.setdefault(splits, path)
+    ranked = sorted(examples, key=lambda splits: len(splits - {"train"}))
+    return (examples[ranked[-1]], examples[ranked[0]]) if ranked[1:] and ranked[-1] - {"train"} else None
+
+
+def report_two_splits(held_out: str, other: str) -> None:
+    checks.report(
+        "held_out_files",
+        f"path: by its name, {held_out} belongs to another split than {other}, so reading both would mix "
+        "training and held-out data. Select one split with a folder or a glob.",
+    )
+
+
+def check_splits(paths: Sequence[str]) -> None:
+    """Reports `held_out_files` if the paths, below the folder that they share, mention different splits."""
+    if found := _two_splits(paths):
+        report_two_splits(*found)
+
+
+def check_entries(paths_by_entry: Mapping[str, Sequence[str]]) -> None:
+    """The same for each entry of `path`, and between entries. A split that an entry spells out is meant."""
+    for paths in paths_by_entry.values():
+        check_splits(paths)
+    if len(paths_by_entry) > 1:
+        firsts = [paths[0] for paths in paths_by_entry.values()]
+        spelt = _splits_of(_below_shared_folder(list(paths_by_entry)))
+        found = _splits_of(_below_shared_folder(firsts))
+        for path, splits, meant in zip(firsts, found, spelt, strict=True):
+            if splits - meant - {"train"}:
+                if other := next(
+                    (one for one, its in zip(firsts, found, strict=True) if its != splits), None
+                ):
+                    report_two_splits(path, other)
+                return
+
+
+@contextlib.contextmanager
+def chosen_by(columns: Collection[str]) -> Iterator[None]:
+    """Within it, a folder such as `split=test` mentions no split if `where` chooses by that column."""
+    reset = _chosen_columns.set(columns)
+    try:
+        yield
+    finally:
+        _chosen_columns.reset(reset)
