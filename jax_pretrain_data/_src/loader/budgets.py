@@ -1,9 +1,11 @@
-"""Holds a run to its sources' `max_epochs`, and says in the log what a change of length passes over."""
+"""Holds a run to its sources' `max_epochs`, and to whole epochs across a change of length."""
 
 import bisect
 import decimal
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.errors import ConfigError, logger, quoted
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Schedule
@@ -76,19 +78,32 @@ def warn_if_max_length_is_idle(rows: Rows) -> None:
     if wants_blocks and not rows.token_blocks:
         logger.warning(
             "Source %r has a shuffle_window, which decides its order in place of packing.max_length. "
-            "A change of length will start its next epoch.",
+            "A later change of length would restart its epoch, and be refused.",
             rows.context.name,
         )
 
 
-def log_restarts(schedule: Schedule, names: list[str]) -> None:
+def check_restarts(schedule: Schedule, sources: Sequence[Rows], checks: Checks) -> None:
+    """Refuses a change of length at which a source would give up the rest of its epoch."""
     for period in schedule.periods_in_run():
-        if restarted := [names[number] for number in schedule.restarted(period)]:
-            logger.warning(
-                "With rows of %d tokens at step %d, the sources %s start their next epoch, so tokens may "
-                "repeat before all have come. Only concat sources under packing.max_length, without a "
-                "shuffle_window, carry on.",
-                period.length,
-                period.step,
-                quoted(restarted),
+        restarted = [sources[number] for number in schedule.restarted(period)]
+        if refused := [rows for rows in restarted if not rows.context.checks.allows("restart_epoch")]:
+            names = quoted([rows.context.name for rows in refused])
+            checks.report(
+                "restart_epoch",
+                f"stages: with rows of {period.length} tokens at step {period.step:,}, {names} would start "
+                "the next epoch, so some tokens would come twice before others have come. "
+                f"{_how_to_carry_on(refused[0], schedule)}, or give such sources a weight of 0 from there.",
             )
+
+
+def _how_to_carry_on(rows: Rows, schedule: Schedule) -> str:
+    name = rows.context.name
+    if not isinstance(rows, PackedRows) or rows.keys.method != "concat":
+        return f"Only concat carries on, under packing.max_length, and {name!r} is not. Keep one length"
+    if rows.locality:
+        return f"A shuffle_window, its own or its format's, decides the order of {name!r}. Keep one length"
+    if rows.keys.max_length:
+        return f"{name!r} has fewer tokens than packing.max_length. Keep one length"
+    longest = math.lcm(*(period.length for period in schedule.periods))
+    return f"To carry on, set packing.max_length to {longest} before the run's first step"

@@ -11,6 +11,7 @@ from typing import Any
 import grain
 import jax
 
+from jax_pretrain_data._src.cores import usable_cores
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.nodes import Element
 
@@ -29,10 +30,6 @@ class _NoteReady(grain.transforms.Map):
     def map(self, element: Element) -> Element:
         self.steps.add(element.step)
         return element
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_read_options(graph: Graph) -> grain.ReadOptions:

@@ -8,7 +8,7 @@ from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.errors import ConfigError, keys_of
-from jax_pretrain_data._src.loader.budgets import check_max_epochs, log_restarts, warn_if_max_length_is_idle
+from jax_pretrain_data._src.loader.budgets import check_max_epochs, check_restarts, warn_if_max_length_is_idle
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.state import Checkpoints
@@ -80,6 +80,8 @@ class Run:
             functools.partial(open_source, settings, self.context), self.names
         )
         self.sources = [versions[0] for versions in opened]
+        if not any(map(len, self.sources)):  # Only a validation set's sources may be empty.
+            raise ConfigError("holdout: no record is held out, so there is nothing to validate on. Raise it.")
         if not is_partial:
             self.context.exclude_lists.check()
         self._length = self._packing_length()
@@ -87,7 +89,7 @@ class Run:
         self.schedule = self._schedule(settings)
         check_max_epochs(settings, self.schedule, self._schedule)
         if settings.changes_length:
-            log_restarts(self.schedule, self.names)
+            check_restarts(self.schedule, self.sources, self.context.checks)
         epochs = [settings.epochs and settings.epochs * int(repeat) for repeat in settings.repeats.values()]
         balance = self._balance()
         self.streams = {
@@ -97,7 +99,7 @@ class Run:
         self.fingerprint = Fingerprint(
             settings, self.context, dict(zip(self.names, self.sources, strict=True))
         )
-        self.checkpoints = Checkpoints(self.fingerprint, self.schedule, self.names)
+        self.checkpoints = Checkpoints(self.fingerprint, self.schedule, self.names, self.context.checks)
 
     def _packing_length(self) -> int:
         """The tokens of a row before any stage changes them, or 0 if rows are not of tokens."""
@@ -167,7 +169,8 @@ class Run:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the sources again, from what this one has built, and checks that they are the same."""
         cache = "auto" if self.settings.cache == "rebuild" else self.settings.cache
-        return Run, (dataclasses.replace(self.settings, cache=cache),), self.fingerprint.sources()
+        settings = dataclasses.replace(self.settings, cache=cache)
+        return _reopened, (settings, self.context.is_validation), self.fingerprint.sources()
 
     def __setstate__(self, sources: dict[str, Any]) -> None:
         self.fingerprint.check_copy(sources)
@@ -194,3 +197,7 @@ class Run:
                 sources, cursors.given.tolist(), cursors.epochs.tolist(), strict=True
             )
         }
+
+
+def _reopened(settings: Settings, is_validation: bool) -> Run:
+    return Run(settings, dataclasses.replace(run_context(settings), is_validation=is_validation))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import grain
@@ -23,7 +24,14 @@ from jax_pretrain_data._src.options import (
     VocabSize,
 )
 from jax_pretrain_data._src.order.stages import BatchShape, Stage
-from jax_pretrain_data._src.order.weights import Weights, groups_in_use, members
+from jax_pretrain_data._src.order.weights import (
+    Weights,
+    groups_in_use,
+    left_out,
+    members,
+    one_line,
+    with_zeros,
+)
 from jax_pretrain_data._src.packing.source import Packing, Source, is_indexable
 from jax_pretrain_data._src.storage.cache import CacheMode
 from jax_pretrain_data._src.storage.settings import Storage
@@ -195,6 +203,7 @@ class Settings(Options):
                 self._validate_weights(stage.weights)
                 self._validate_length(stage.length)
                 self._validate_order(stage, self.stages[number - 1] if number else None)
+        self._validate_all_are_named()
         self._validate_repeats()
 
     def _validate_length(self, length: int | None) -> None:
@@ -213,6 +222,21 @@ class Settings(Options):
             if start is not None and earlier is not None and start <= earlier:
                 raise ConfigError(
                     f"{key}: {start} does not come after {earlier}. List stages in order, one for each step."
+                )
+
+    def _validate_all_are_named(self) -> None:
+        mixtures = {"weights": self.weights}
+        mixtures |= {f"stages.{number}.weights": stage.weights for number, stage in enumerate(self.stages)}
+        if self.weights is None and self.stages and self.stages[0]._is_at_start:
+            del mixtures["weights"]  # No step has them.
+        silent = left_out(list(mixtures.values()), self.sources)
+        for number, (key, names) in enumerate(zip(mixtures, silent, strict=True)):
+            if names:
+                effect = "would stop at this stage" if number else "would never be drawn"
+                raise ConfigError(
+                    f"{key}: it leaves out {quoted(names)}, which {effect}. Give each a weight, or if you "
+                    "mean it, add to it:",
+                    *(one_line({name: 0})[1:-1] for name in names),
                 )
 
     def _validate_repeats(self) -> None:
@@ -243,3 +267,13 @@ class Settings(Options):
         members(weights, self.sources)
         if not any(weights.values()):
             raise ConfigError("weights: all are 0. Give at least one source a positive weight.")
+
+
+def with_zero_weights(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's keys, as read from YAML, with the `name: 0` lines that its weights lack. No row changes."""
+    parts = [keys, *(keys.get("stages") or ())]
+    filled = with_zeros([part.get("weights") for part in parts], keys["sources"])
+    top, *stages = (
+        {**part, "weights": one} if one else dict(part) for part, one in zip(parts, filled, strict=True)
+    )
+    return top | {"stages": stages} if stages else top

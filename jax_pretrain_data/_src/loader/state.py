@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError, logger, quoted
+from jax_pretrain_data._src.checks import Checks
+from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint, as_json
 from jax_pretrain_data._src.loader.history import History
 from jax_pretrain_data._src.order.schedule import Schedule
@@ -38,7 +39,10 @@ _PACKING_DEFAULTS = {"pad_id": 0, "overlong": "error"}
 class Checkpoints:
     """Makes a run's states, and checks that a saved one is of the same run."""
 
-    def __init__(self, fingerprint: Fingerprint, schedule: Schedule, names: list[str]) -> None:
+    def __init__(
+        self, fingerprint: Fingerprint, schedule: Schedule, names: list[str], checks: Checks
+    ) -> None:
+        self._checks = checks
         self._fingerprint, self._schedule, self._names = fingerprint, schedule, names
         self._history = History(schedule)
 
@@ -61,17 +65,12 @@ class Checkpoints:
         for name, source in saved["sources"].items():
             self._check_source(name, source, saved["settings"])
         self._history.check(saved, step)
-        if any(source.get("counts") is None for source in saved["sources"].values()):
-            logger.warning(
-                "This state is from release 1, which saved no counts, so it cannot show whether the sources "
-                "still give the same rows. Some conversations, stored ids and images are now read "
-                "differently: see docs/upgrading.md."
-            )
         if (lost := self._schedule.position_after(step) - state["rows"]) > 0:
-            logger.warning(
-                "The saved run ended in a padded batch, and this one is longer. "
-                "The %d rows that now take the place of that padding are passed over.",
-                lost,
+            self._checks.report(
+                "skipped_rows",
+                f"epochs: the saved run ended in a padded batch and this one is longer, so the {lost:,} rows "
+                "that take the place of that padding would be passed over. Resume from a state before step "
+                f"{step:,}. A run with `remainder: drop` can be made longer at any step.",
             )
         return step
 

@@ -18,7 +18,12 @@ def lowest_terms(weights: Mapping[str, float | Fraction]) -> dict[str, int]:
     >>> lowest_terms({"web": 0.9, "old": 0, "chat": 0.1})
     {'chat': 1, 'web': 9}
     """
-    exact = {name: Fraction(str(weights[name])) for name in sorted(weights) if weights[name]}
+    # A float counts as the decimal that was written. Integers skip that, which is slow.
+    exact = {
+        name: weight if isinstance(weight, int) else Fraction(str(weight))
+        for name, weight in sorted(weights.items())
+        if weight
+    }
     scale = math.lcm(*(weight.denominator for weight in exact.values()))
     whole = {name: int(weight * scale) for name, weight in exact.items()}
     divisor, total = math.gcd(*whole.values()), sum(whole.values())
@@ -55,9 +60,9 @@ class Interleaved:
 class Chained:
     """Each source whole, in the order written, again and again."""
 
-    def __init__(self, sizes: Mapping[str, int]) -> None:
+    def __init__(self, sizes: Mapping[str, int], numbers: Mapping[str, int]) -> None:
         self.shares: Shares = list(sizes)
-        self.sources = np.arange(len(sizes))
+        self.sources = np.array([numbers[name] for name in sizes])
         self._sizes = np.array(list(sizes.values()))
         self._firsts = running_total(self._sizes)
 

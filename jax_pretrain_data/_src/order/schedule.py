@@ -137,7 +137,7 @@ class Schedule:
         weights, sizes = self._weights[stage], self.sizes[length]
         rule: Interleaved | Chained
         if weights is None and not self._shuffle and len(sizes) > 1:
-            rule = Chained(sizes)
+            rule = Chained(sizes, self._numbers)
         else:
             shares = lowest_terms(shared_out(weights, self._numbers, sizes) if weights else sizes)
             # Restating the weights changes nothing, so the mixture does not start afresh.
@@ -205,9 +205,11 @@ class Schedule:
 
     def restarted(self, period: Period) -> list[int]:
         """The sources that lose the rest of their epoch, for lack of blocks that serve both lengths."""
-        losers = np.flatnonzero(self.passed_over(period)).tolist()
-        geometries = self._geometries[period.length]
-        return [source for source in losers if not geometries[self._names[source]].whole_blocks]
+        is_restarted = self.passed_over(period) > 0
+        if self.steps is not None and is_restarted.any():  # One that is never drawn again repeats nothing.
+            is_restarted &= self.cursors_after(self.steps).given > period.mixture.cursors.given
+        geometries, sources = self._geometries[period.length], np.flatnonzero(is_restarted).tolist()
+        return [source for source in sources if not geometries[self._names[source]].whole_blocks]
 
 
 def _first_step(stage: Stage, number: int, before: Period) -> int:

@@ -18,7 +18,7 @@ class Stage(Options):
         batch_size: The new number of rows a step.
         length: The new number of tokens a row.
         accumulation_steps: The new leading axis of every field.
-        weights: The new shares. Each source carries on where it was.
+        weights: The new shares, which must cover every source that had one. Each carries on where it was.
         skip: How many batches, of the new size, to jump over once.
     """
 

@@ -1,11 +1,14 @@
 """The `weights` key, whose names may be patterns, and shares that follow from sizes."""
 
 import fnmatch
-from collections.abc import Collection, Mapping
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
-from typing import Annotated
+from typing import Annotated, Any
 
 import pydantic
+import yaml
 
 from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
 
@@ -21,14 +24,14 @@ def members(weights: Weights, names: Collection[str]) -> dict[str, list[str]]:
     """
     groups: dict[str, list[str]] = {}
     patterns: dict[str, str] = {}
+    all_names = tuple(names)
     for key in weights:
         if key in names:
             groups[key] = [key]
             continue
         if not set(key) & set("*?["):
             raise ConfigError(f"weights: there is no source {quoted(key)}. {suggest(key, names)}")
-        matched = [name for name in names if fnmatch.fnmatchcase(name, key)]
-        if not matched:
+        if not (matched := _matching(key, all_names)):
             raise ConfigError(f"weights: the pattern {quoted(key)} matches no source. {suggest(key, names)}")
         groups[key] = [name for name in matched if name not in weights]
         if not groups[key]:
@@ -45,6 +48,12 @@ def members(weights: Weights, names: Collection[str]) -> dict[str, list[str]]:
     return groups
 
 
+@functools.lru_cache(maxsize=4096)
+def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
+    """Cached, since hundreds of stages may hold the same patterns."""
+    return tuple(name for name in names if fnmatch.fnmatchcase(name, pattern))
+
+
 def groups_in_use(weights: Weights | None, names: Collection[str]) -> list[list[str]]:
     """The sources that are drawn from, in the groups within which shares follow from sizes."""
     if weights is None:
@@ -52,11 +61,56 @@ def groups_in_use(weights: Weights | None, names: Collection[str]) -> list[list[
     return [group for key, group in members(weights, names).items() if weights[key]]
 
 
-def shared_out(weights: Weights, names: Collection[str], sizes: Mapping[str, int]) -> dict[str, Fraction]:
-    """The weight of each source that has any. Only those need a size."""
-    shares: dict[str, Fraction] = {}
-    for key, group in members(weights, names).items():
-        if weights[key]:
-            for_a_row = Fraction(str(weights[key])) / sum(sizes[name] for name in group)
-            shares |= {name: for_a_row * sizes[name] for name in group}
-    return shares
+def left_out(mixtures: Sequence[Weights | None], names: Collection[str]) -> list[list[str]]:
+    """For a run's `weights` and then each stage's, the sources that it stops or never starts in silence.
+
+    >>> left_out([{"web": 4, "code": 1}, None, {"code": 1}], ["web", "code", "books"])
+    [['books'], [], ['web']]
+    """
+    silent: list[list[str]] = [[] for _ in mixtures]
+    in_use = list(names) if mixtures[0] is None else []
+    ever_named = set(in_use)
+    for number, weights in enumerate(mixtures):
+        if weights is not None:
+            groups = members(weights, names)
+            named = {name for group in groups.values() for name in group}
+            silent[number] = [name for name in in_use if name not in named]
+            in_use = [name for key, group in groups.items() if weights[key] for name in group]
+            ever_named |= named
+    silent[0] = [name for name in names if name not in ever_named]
+    return silent
+
+
+def with_zeros(mixtures: Sequence[Weights | None], names: Collection[str]) -> list[Weights | None]:
+    """The same mixtures, with a weight of 0 for each source that they leave out."""
+    return [
+        None if weights is None else weights | dict.fromkeys(silent, 0)
+        for weights, silent in zip(mixtures, left_out(mixtures, names), strict=True)
+    ]
+
+
+def shared_out(weights: Weights, names: Collection[str], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Whole numbers in proportion to the sources' shares. Only sources that share a weight need a size.
+
+    >>> shared_out({"web/*": 0.5, "code": 0.5}, ["web/a", "web/b", "code"], {"web/a": 30, "web/b": 10})
+    {'web/a': 30, 'web/b': 10, 'code': 40}
+    """
+    parts = {
+        key: {name: sizes[name] if len(group) > 1 else 1 for name in group}
+        for key, group in members(weights, names).items()
+        if weights[key]
+    }
+    for_a_row = {key: Fraction(str(weights[key])) / sum(rows.values()) for key, rows in parts.items()}
+    scale = math.lcm(*(weight.denominator for weight in for_a_row.values()))
+    whole = {key: int(weight * scale) for key, weight in for_a_row.items()}
+    return {name: whole[key] * size for key, rows in parts.items() for name, size in rows.items()}
+
+
+def one_line(keys: Mapping[str, Any]) -> str:
+    """Keys as YAML, for a message.
+
+    >>> print(one_line({"web/*": 0.5, "no": 0}))
+    {web/*: 0.5, 'no': 0}
+    """
+    text = yaml.safe_dump(keys, default_flow_style=True, sort_keys=False, allow_unicode=True, width=math.inf)
+    return text.strip()
