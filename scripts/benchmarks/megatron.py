@@ -3,7 +3,7 @@ for 10^7 samples of 2048. Both loaders give the same rows in batches of 256: our
 `jax.Array`s on one CPU device, megatron-core its four as torch tensors, with no attention mask. Rates leave
 out the indices on both sides. A start runs from the settings to the first sample, in a fresh process, and is
 the better of two. It is cold if it has to build the indices, which ours also syncs to disk. Memory is the
-peak resident size, mapped files included, and what the start added to it.
+peak resident size, with the files that Megatron maps, and what the start added to it.
 """
 
 import os

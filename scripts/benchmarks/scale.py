@@ -1,8 +1,7 @@
 """Runs of 10^10 rows, in batches of 256 x 2048 on one CPU device, from documents of about 700 tokens. Each is
 first prepared by the `prepare` command, whose time includes its imports, and whose memory is that of all its
 processes. A start then runs from making the `Loader` to holding the first batch and the state, under
-`cache: require`, and is the better of two fresh processes. Its memory is the process's peak resident size;
-with maps it is the most anonymous memory seen.
+`cache: require`, and is the better of two fresh processes. Its memory is the process's peak resident size.
 
 The large corpora are Megatron files of a million documents, all hard links to one pair whose tokens are a
 hole in a sparse file. So the page cache holds them, as it would not hold real ones. The server is a minimal
@@ -139,8 +138,7 @@ def _starts(data: Path, size: Size, method: str) -> Iterator[Figure]:
         prepared, started, is_largest = {}, {}, count == max(FILE_COUNTS[method])
         with corpus.on_disk(packing=packing) as config:
             prepared["on disk"] = _prepare(config)
-            started["with maps"] = _start(size, config)
-            started["with mmap off"] = _start(size, config | {"storage": {"mmap": False}})
+            started["from disk"] = _start(size, config)
         with corpus.in_bucket(packing=packing) as config:
             prepared["on the server"] = corpus.prepare_in_bucket(config)
             with slow_store(data, DELAY) as store:
@@ -149,9 +147,8 @@ def _starts(data: Path, size: Size, method: str) -> Iterator[Figure]:
             yield Figure(f"Prepare {name}, {place}", cost["seconds"], "s")
             yield Figure("Its peak memory", cost["peak"], "MB", at_most=2000)
         for way, cost in started.items():
-            headline = is_largest and way != "with mmap off"
-            yield Figure(f"Start on {name}, {way}", cost["seconds"], "s", at_most=2, headline=headline)
-            memory.setdefault(way, []).append(cost["private" if way == "with maps" else "peak"])
+            yield Figure(f"Start on {name}, {way}", cost["seconds"], "s", at_most=2, headline=is_largest)
+            memory.setdefault(way, []).append(cost["peak"])
             yield Figure("Its peak memory", memory[way][-1], "MB")
     for way, (small, large) in memory.items():
         yield Figure(

@@ -164,7 +164,7 @@ def _plans(data: Path, size: Size) -> Iterator[Figure]:
     for count in (size.of(10**6), size.of(10**7)):
         cost = call("sft.plan_cost", prefix=_only_lengths(data, count), warm_up=_only_lengths(data, 2000))
         yield Figure(f"Plan for {count:,} records", cost["seconds"], "s")
-        yield Figure("Peak memory of that plan, mapped files included", cost["added"], "MB")
+        yield Figure("Peak memory of that plan", cost["added"], "MB")
         costs.append(cost)
     small, large = costs
     yield Figure("Time for ten times the records", large["seconds"] / small["seconds"], "x", at_most=12)

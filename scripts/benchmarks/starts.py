@@ -7,13 +7,13 @@ import jax
 
 import jax_pretrain_data as jpd
 from benchmarks.loaders import one_device
-from benchmarks.timing import measure, most_of, private_megabytes
+from benchmarks.timing import measure
 
 Config = dict[str, Any]
 
 
 def first_batch(config: Config, state: dict[str, Any] | None = None) -> dict[str, float]:
-    """A start or resume, its first batch and a `get_state()`. `private` is the peak without mapped files."""
+    """A start or resume, its first batch and a `get_state()`."""
     opened = []  # Closing the iterator waits for the batches that it builds ahead, so it outlives the timing.
 
     def start() -> None:
@@ -24,10 +24,9 @@ def first_batch(config: Config, state: dict[str, Any] | None = None) -> dict[str
         jax.block_until_ready(next(batches))
         batches.get_state()
 
-    with most_of(private_megabytes) as most:
-        cost = measure(start)
+    cost = measure(start)
     opened[0].close()
-    return cost | {"private": most()}
+    return cost
 
 
 def state_at(config: Config, step: int) -> dict[str, Any]:

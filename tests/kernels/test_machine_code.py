@@ -151,6 +151,15 @@ def quota(copy):
     return [*results, copy.run(), copy.run()]
 
 
+def other_numba(copy):
+    from numba.core.compiler import CompileResult
+
+    def without(method):
+        return copy.run(after_import=lambda module: delattr(CompileResult, method))
+
+    return [without("_reduce"), copy.run(), without("_rebuild")]
+
+
 def read_only(copy):
     def lose_privileges(module):
         if os.geteuid() == 0:  # Permissions do not bind root.
@@ -174,7 +183,7 @@ def main():
     numba.njit(lambda value: value)(1)  # Numba imports much on first use.
     gc.freeze()
     results = {}
-    for scenario in (upgrades, reordered_fields, race, quota, read_only):
+    for scenario in (upgrades, reordered_fields, race, quota, other_numba, read_only):
         with tempfile.TemporaryDirectory() as folder:
             os.chmod(folder, 0o755)
             results[scenario.__name__] = scenario(Installation(Path(folder)))
@@ -216,6 +225,10 @@ def test_a_quota_or_damage_only_costs_a_compilation(results):
     assert results["quota"] == [
         [1, 7, how] for how in ("compiled", "compiled", "loaded", "compiled", "loaded")
     ]
+
+
+def test_so_does_a_numba_without_the_private_methods(results):
+    assert results["other_numba"] == [[1, 7, "compiled"]] * 3
 
 
 def test_a_read_only_installation_uses_what_was_baked_into_it(results):

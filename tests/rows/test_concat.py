@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.storage.gather import native_reads
 from tests.support import assert_same_batch, causal_loader, joined, numbered_documents, segments, write_corpus
 
 document_lengths = st.lists(st.integers(0, 30), min_size=1, max_size=25).filter(any)
@@ -129,16 +130,17 @@ def test_a_sources_own_packing_overrides_all_but_the_length(tmp_path):
 @pytest.mark.parametrize(
     "packing", [{}, {"method": "best_fit", "overlong": "split"}, {"method": "none", "overlong": "truncate"}]
 )
-def test_a_corpus_that_is_read_in_place_gives_the_rows_of_one_that_is_copied(tmp_path, dtype, packing):
+def test_compiled_reads_give_the_rows_of_pythons(tmp_path, monkeypatch, dtype, packing):
     documents = numbered_documents(np.random.default_rng(0).integers(0, 200, 500))
     source = jpd.sources.Megatron(path=write_corpus(tmp_path / "c", documents, dtype), records=[3, 490])
-    mapped, copied = (
-        iter(causal_loader(source, 64, packing=packing, batch_size=128, epochs=2, storage={"mmap": mmap}))
-        for mmap in (True, False)
+    compiled, plain = (
+        iter(causal_loader(source, 64, packing=packing, batch_size=128, epochs=2)) for _ in range(2)
     )
-    assert_same_batch(joined(mapped), joined(copied))
-    assert mapped.metrics()["sources"] == copied.metrics()["sources"]
-    assert mapped.metrics()["bytes_read"] >= 2 * 400 * 32
+    expected = joined(compiled)
+    monkeypatch.setattr(native_reads, "IS_AVAILABLE", False)
+    assert_same_batch(joined(plain), expected)
+    assert compiled.metrics()["sources"] == plain.metrics()["sources"]
+    assert compiled.metrics()["bytes_read"] >= 2 * 400 * 32
 
 
 @pytest.mark.parametrize("place", [0, 15, 16, 29])

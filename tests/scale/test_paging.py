@@ -1,8 +1,5 @@
 """Paged indexes, plans in parts, and sources read together give the batches that small ones do."""
 
-import os
-import shutil
-
 import grain
 import numpy as np
 import pytest
@@ -11,8 +8,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.data.length_index import HISTOGRAM_TOPS
 from jax_pretrain_data._src.dataset import run_of
 from jax_pretrain_data._src.packing import joined
-from jax_pretrain_data._src.storage.gather import changes, native_reads
-from jax_pretrain_data._src.storage.gather import files as gather
+from jax_pretrain_data._src.storage.gather import native_reads
 from tests.scale.support import as_if_large, assert_same_run, loader, random_files, write_source
 from tests.support import rows_of
 
@@ -41,7 +37,7 @@ def test_a_large_source_gives_the_rows_of_a_small_one(tmp_path, seed):
     keys = random_keys(rng)
     small = loader({"a": source}, **keys)
     with as_if_large(page=int(rng.choice([1, 4, 64])), pieces_a_part=int(rng.choice([3, 16, 99]))):
-        keys |= {"cache_dir": tmp_path / "paged", "storage": {"mmap": seed % 3 > 0}}
+        keys |= {"cache_dir": tmp_path / "paged"}
         for cache in ("auto", "require"):
             large = loader({"a": source}, **keys, cache=cache)
             assert not rows_of(large).documents.lengths.is_held
@@ -96,39 +92,16 @@ def test_a_python_source_is_paged_too(tmp_path):
             assert_same_run(loader({"a": records}, method, cache_dir=tmp_path), small)
 
 
-@pytest.mark.parametrize("mmap", [True, False])
-def test_compiled_reads_give_what_python_reads_and_see_a_change(tmp_path, monkeypatch, mmap):
+def test_compiled_reads_give_what_python_reads_and_see_a_change(tmp_path, monkeypatch):
     files = [[np.full(9000, 10 * file + n) for n in range(5)] for file in range(4)]
     source = {"a": write_source(tmp_path, "<u2", files)}
-    compiled = loader(source, batch_size=64, storage={"mmap": mmap})
+    compiled = loader(source, batch_size=64)
     compiled.batch(0)
     monkeypatch.setattr(native_reads, "IS_AVAILABLE", False)
     expected = [loader(source, batch_size=64).batch(step)["input_ids"] for step in range(4)]
     with monkeypatch.context() as patch:
         patch.delattr("os.preadv")
-        patch.delattr("jax_pretrain_data._src.storage.disk.files.LocalFile._mapped")
         np.testing.assert_array_equal([compiled.batch(step)["input_ids"] for step in range(4)], expected)
     (tmp_path / "2.bin").touch()
     with pytest.raises(jpd.DataError, match="2.bin: the file changed"):
         compiled.batch(1)
-
-
-@pytest.mark.parametrize("change", ["touch", "write", "truncate", "replace", "delete"])
-def test_a_change_to_one_of_many_mapped_files_is_seen_at_the_next_read(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(changes, "_LONGEST_ERA", 1e9)
-    monkeypatch.setattr(gather, "watcher", changes._Watcher())
-    run = loader({"a": write_source(tmp_path, "<u2", [[np.ones(40_000, int)]] * 20)}, batch_size=500)
-    run.batch(0)
-    with monkeypatch.context() as patch:
-        patch.delattr(native_reads, "read_spans")  # Nothing has to be asked again.
-        run.batch(0)
-    path = tmp_path / "7.bin"
-    if change == "replace":
-        shutil.copyfile(path, tmp_path / "new").replace(path)
-    elif change == "write":
-        with path.open("r+b", buffering=0) as stream:
-            stream.write(b"x")
-    else:
-        {"touch": path.touch, "truncate": lambda: os.truncate(path, 9), "delete": path.unlink}[change]()
-    with pytest.raises(FileNotFoundError if change == "delete" else jpd.DataError, match="7.bin"):
-        run.batch(0)

@@ -21,10 +21,9 @@ DATA = noise(200_000)
 @dataclasses.dataclass
 class Folder:
     url: str
-    mmap: bool
 
     def storage(self):
-        return {"mmap": self.mmap}
+        return {}
 
     def put(self, key, data):
         path = Path(self.url, key)
@@ -38,10 +37,10 @@ class Folder:
         Path(self.url, key).unlink()
 
 
-@pytest.fixture(params=["mmap", "pread", "s3", "az"])
+@pytest.fixture(params=["disk", "s3", "az"])
 def place(request, tmp_path):
-    if request.param in ("mmap", "pread"):
-        return Folder(str(tmp_path), request.param == "mmap")
+    if request.param == "disk":
+        return Folder(str(tmp_path))
     return request.getfixturevalue(request.param)
 
 
@@ -55,8 +54,6 @@ def test_ranges_may_overlap_repeat_and_be_empty(place, files):
     ranges = [(150_000, 50_000), (5, 10), (0, 0), (7, 100), (5, 10), (90_000, 1), (200_000, 0)]
     assert read_ranges(file, *ranges) == b"".join(DATA[start : start + size] for start, size in ranges)
     assert read_ranges(file) == b""
-    view = file._view(10, 20)
-    assert view.tobytes() == DATA[10:30] and not view.flags.writeable
     assert Path(file.local_path()).read_bytes() == DATA
     assert pickle.loads(pickle.dumps(file)).read(3, 4) == DATA[3:7]
     assert len(pickle.dumps(file)) < 2000
@@ -101,7 +98,7 @@ def test_a_changed_file_is_a_data_error(place, files, replacement):
 def test_a_deleted_file_is_named(place, files):
     file = files.file(place.put("a", DATA))
     place.delete("a")
-    with pytest.raises(FileNotFoundError, match=file.path):
+    with pytest.raises(jpd.DataError, match=f"{file.path}: the file was deleted"):
         file.read(0, 1)
     assert files.file(file.path) is None
 

@@ -1,16 +1,21 @@
 import errno
 import functools
 import os
+import shutil
 import threading
+import time
+import types
 from pathlib import Path
 
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.disk import maps
+from jax_pretrain_data._src.storage import overlap
+from jax_pretrain_data._src.storage.disk import files as disk
+from jax_pretrain_data._src.storage.disk import mounts
 from jax_pretrain_data._src.storage.gather import native_reads
-from tests.storage.support import filesystem, gpt_loader, noise, read_ranges, write_shards
-from tests.support import assert_same_batch, causal_loader
+from tests.storage.support import filesystem, gpt_loader, in_new_process, noise, read_ranges, write_shards
+from tests.support import assert_same_batch
 
 DATA = noise(100_000)
 
@@ -19,10 +24,6 @@ DATA = noise(100_000)
 def path(tmp_path):
     (tmp_path / "a").write_bytes(DATA)
     return str(tmp_path / "a")
-
-
-def maps_of(folder):
-    return Path("/proc/self/maps").read_text().count(str(folder))
 
 
 def test_failed_and_short_reads_are_retried(path, monkeypatch):
@@ -35,7 +36,7 @@ def test_failed_and_short_reads_are_retried(path, monkeypatch):
         return 0 if fault == "nothing" else preadv(descriptor, [buffers[0][: 3 if fault else None]], offset)
 
     monkeypatch.setattr(os, "preadv", flaky)
-    file = filesystem({"mmap": False}).file(path)
+    file = filesystem({}).file(path)
     assert read_ranges(file, (50, 10), (0, 20)) == DATA[50:60] + DATA[:20]
     assert next(script, None) is None
 
@@ -50,13 +51,13 @@ def test_a_lasting_failure_names_the_path(path, monkeypatch, code, attempts):
 
     monkeypatch.setattr(os, "preadv", broken)
     with pytest.raises(OSError, match=path) as caught:
-        filesystem({"mmap": False, "retries": 3}).file(path).read(0, 1)
+        filesystem({"retries": 3}).file(path).read(0, 1)
     assert (caught.value.errno, len(calls)) == (code, attempts)
 
 
 def test_a_stalled_read_warns_with_file_and_step(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(native_reads, "IS_AVAILABLE", False)  # Only Python's reads can be held up from here.
-    loader = gpt_loader(write_shards(tmp_path), storage={"mmap": False, "timeout": 0.1})
+    loader = gpt_loader(write_shards(tmp_path), storage={"timeout": 0.1})
     expected, preadv, warned = loader.batch(7), os.preadv, threading.Event()
 
     def notice(record):
@@ -117,51 +118,114 @@ def test_a_file_stays_readable_after_a_change_of_directory(path, monkeypatch):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's /proc")
-class TestMaps:
-    @pytest.fixture
-    def few_maps(self, monkeypatch):
-        monkeypatch.setattr(maps, "_MAX_MAPS", 4)
-        for name in ("_alive", "_lent", "_in_order_of_age"):
-            monkeypatch.setattr(maps, name, type(getattr(maps, name))())
-
-    def test_they_are_bounded_however_many_views_are_kept(self, path, tmp_path, few_maps):
-        storage = filesystem({})
-        files = [storage.file(path) for _ in range(50)]
-        views = [file._view(5, 70_000)[:5] for file in files]
-        assert {read_ranges(file, *[(1, 1)] * 5) for file in files} == {DATA[1:2] * 5}
-        assert 2 < maps_of(tmp_path) <= 4
-        del files
-        assert 0 < maps_of(tmp_path) <= 2 and {view.tobytes() for view in views} == {DATA[5:10]}
-        del views
-        assert maps_of(tmp_path) == 0
-
-    def test_a_source_of_many_indexes_keeps_to_the_bound(self, tmp_path, cache_dir, few_maps):
-        for shard in range(8):
-            (tmp_path / f"{shard}.jsonl").write_text(f'{{"input_ids": [{shard}]}}\n' * 9000)
-        loader = causal_loader(jpd.sources.Json(path=tmp_path), 2, "none", batch_size=200)
-        shards = [int(Path(row[0].file).stem) for row in loader.trace(0)]
-        assert loader.batch(0)["input_ids"][:, 0].tolist() == shards and len(set(shards)) == 8
-        assert 0 < maps_of(tmp_path) + maps_of(cache_dir) <= 4
-
-    def test_without_mmap_nothing_is_mapped(self, tmp_path, cache_dir):
-        data = write_shards(tmp_path, shards=2, documents=5000, longest=30)
-        loader = gpt_loader(data, storage={"mmap": False})
-        batch = loader.batch(0)
-        assert maps_of(data) == maps_of(cache_dir) == 0
-        mapped = gpt_loader(data)
-        assert_same_batch(mapped.batch(0), batch)
-        assert maps_of(data)
+def test_a_loader_holds_no_map_or_descriptor_of_data_or_cache(tmp_path, cache_dir):
+    data = write_shards(tmp_path / "data", shards=20, documents=500, longest=300)
+    loader = gpt_loader(data, method="best_fit", packing={"overlong": "split"}, batch_size=512)
+    loader.batch(0)
+    descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    held = " ".join([Path("/proc/self/maps").read_text(), *descriptors])
+    assert str(data) not in held and str(cache_dir) not in held and "inotify" not in held
 
 
-def test_a_file_system_that_cannot_map_is_read_instead(path, monkeypatch):
-    monkeypatch.setattr(maps._libc, "mmap", lambda *arguments: 2**64 - 1)
-    file = filesystem({}).file(path)
-    assert file._view(5, 5).tobytes() == file.read(5, 5) == DATA[5:10]
+def test_the_mmap_key_is_refused_with_its_fix(tmp_path):
+    with pytest.raises(jpd.ConfigError, match="storage.mmap: .* Remove this key"):
+        gpt_loader(write_shards(tmp_path), storage={"mmap": False})
 
 
-def test_a_mapped_file_that_shrinks_is_an_error_not_a_crash(tmp_path):
+def edit(path, at=50_000):
+    """Changes bytes, by default between the samples, and sets the time back."""
+    before = path.stat()
+    with path.open("r+b") as stream:
+        stream.seek(at)
+        stream.write(b"edit")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace(path):
+    edit(copy := shutil.copy2(path, path.with_name("copy")))
+    copy.replace(path)
+
+
+CHANGES = {
+    "touch": Path.touch,
+    "cut": lambda path: os.truncate(path, 9),
+    "delete": Path.unlink,
+    "edit": edit,
+    "replace": replace,
+    "replace with another mode": lambda path: (replace(path), path.chmod(0o400)),
+    "edit a sample and the mode": lambda path: (edit(path, at=0), path.chmod(0o400)),
+    "make a folder": lambda path: (path.unlink(), path.mkdir()),
+}
+
+
+@pytest.fixture(params=["compiled", "python"])
+def running(request, tmp_path, monkeypatch):
+    """A loader that has read from its one file, 0.bin."""
+    if request.param == "python":
+        monkeypatch.setattr(native_reads, "IS_AVAILABLE", False)
     loader = gpt_loader(write_shards(tmp_path))
     loader.batch(0)
-    os.truncate(tmp_path / "0.bin", 10)
-    with pytest.raises(jpd.DataError, match="0.bin: the file changed"):
-        loader.batch(1)
+    return loader
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_change_is_seen_at_the_next_read(running, tmp_path, change):
+    CHANGES[change](tmp_path / "0.bin")
+    for _ in range(2):
+        with pytest.raises(jpd.DataError, match="0.bin: the file (changed|was deleted)"):
+            running.batch(0)
+
+
+def test_a_new_mode_or_link_is_no_change(running, tmp_path, monkeypatch):
+    expected = running.batch(1)
+    for change in (lambda path: path.chmod(0o400), lambda path: os.link(path, tmp_path / "backup")):
+        change(tmp_path / "0.bin")
+        assert_same_batch(running.batch(1), expected)
+    if native_reads.IS_AVAILABLE:
+        monkeypatch.delattr(os, "preadv")  # Compiled reads have taken over again.
+        assert_same_batch(running.batch(1), expected)
+
+
+def test_on_a_network_mount_the_samples_decide_what_a_new_change_time_means(path, monkeypatch):
+    monkeypatch.setattr(disk, "is_on_network", lambda device: True)
+    file = filesystem({}).file(path)
+    assert file.identity
+    os.chmod(path, os.stat(path).st_mode)
+    assert file.read(50_000, 4) == DATA[50_000:50_004]
+    time.sleep(disk._TICK)
+    edit(Path(path), at=0)
+    with pytest.raises(jpd.DataError, match="the file changed"):
+        file.read(50_000, 4)
+
+
+def test_a_fresh_file_is_sampled_only_after_the_tick_in_which_it_was_written(path, monkeypatch):
+    """Where the clock for files is coarse, a second write within that tick leaves all times as they are."""
+    file, pauses = filesystem({}).file(path), []
+    monkeypatch.setattr(
+        disk, "time", types.SimpleNamespace(time=lambda: file.touched / 1e9, sleep=pauses.append)
+    )
+    assert file.identity and sum(pauses) > 0.01
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("dvs", True), ("nfs4", True), ("ext4", False)])
+def test_network_mounts_are_told_by_their_type(monkeypatch, kind, expected):
+    monkeypatch.setattr(
+        Path, "read_text", lambda *_, **keys: f"9 1 0:77 / /data rw shared:2 - {kind} /data rw"
+    )
+    assert mounts.is_on_network.__wrapped__(os.makedev(0, 77)) == expected
+
+
+def overlap_before_and_after_a_fork():
+    def all_meet():
+        together = threading.Barrier(8, timeout=20)
+        overlap.map_overlapping(lambda _: (overlap.call_helpers(), together.wait()), range(8))
+
+    all_meet()
+    if child := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    all_meet()
+    os._exit(0)
+
+
+def test_reads_overlap_in_a_forked_child():
+    assert in_new_process(overlap_before_and_after_a_fork) == 0

@@ -60,16 +60,15 @@ def test_a_stalled_request_warns_with_object_and_step(s3, proxy, tmp_path, caplo
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs Linux's /proc")
-@pytest.mark.parametrize("mmap", [True, False])
-def test_a_thousand_shards_with_few_descriptors(tmp_path, mmap):
-    """The case of Megatron-Bridge issue 3968. Each shard is large enough to be mapped."""
+def test_a_thousand_shards_with_few_descriptors(tmp_path):
+    """The case of Megatron-Bridge issue 3968."""
     write_corpus(tmp_path / "0", [[7] * 40_000])
     for shard, suffix in itertools.product(range(1, 1000), ("bin", "idx")):
         os.link(tmp_path / f"0.{suffix}", tmp_path / f"{shard}.{suffix}")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 32, limits[1]))
     try:
-        loader = gpt_loader(tmp_path, batch_size=512, steps=4, storage={"mmap": mmap})
+        loader = gpt_loader(tmp_path, batch_size=512, steps=4)
         assert [(batch["input_ids"] == 7).all() for batch in loader] == [True] * 4
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

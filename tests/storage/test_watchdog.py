@@ -1,15 +1,20 @@
+import sys
 import time
 
 from jax_pretrain_data._src.storage import watchdog
 
 
-def test_a_read_that_an_interrupt_ended_is_not_taken_for_a_stall(caplog):
-    def interrupted_before_its_exit():
-        watchdog.Watch("ended", patience=0).__enter__()
-
-    interrupted_before_its_exit()
-    with watchdog.Watch("running", patience=0):
-        while "stalled" not in caplog.text:
+def test_only_a_running_read_is_reported_and_no_frame_is_looked_at(caplog, monkeypatch):
+    """On Python 3.11, walking the frames of a running thread can end in a segmentation fault."""
+    monkeypatch.delattr(sys, "_current_frames")
+    # A traceback may keep these two alive, as this test does.
+    ended, interrupted = watchdog.watched("ended", patience=60), watchdog.watched("interrupted", patience=0)
+    with ended:
+        pass
+    with watchdog.watched("running", patience=0):
+        deadline = time.monotonic() + 60
+        while "stalled" not in caplog.text and time.monotonic() < deadline:
             time.sleep(0.01)
-    assert "running: storage has stalled" in caplog.text
-    assert "ended" not in caplog.text
+    assert "running: storage has stalled" in caplog.text and "in progress: 1." in caplog.text
+    del ended, interrupted
+    assert not {"ended", "interrupted"} & {read.path for read in watchdog._reads.copy().values()}

@@ -1,4 +1,4 @@
-"""Memory by its address, so that one kernel can reach into any number of maps and buffers.
+"""Memory by its address, so that one kernel can reach into any number of buffers.
 
 Whoever passes an address keeps what it points into alive until the kernel returns.
 """

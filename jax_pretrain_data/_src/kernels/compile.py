@@ -5,7 +5,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 
-from jax_pretrain_data._src.kernels.machine_code import cache_of
+from jax_pretrain_data._src.kernels.machine_code import keep_machine_code
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,5 +25,5 @@ def brief_kernel(function: Function) -> Function:
 
 def _compile(function: Function, *, nogil: bool) -> Function:
     dispatcher = numba.njit(nogil=nogil)(function)
-    dispatcher._cache = cache_of(function)
+    keep_machine_code(dispatcher, function)
     return cast(Function, dispatcher)

@@ -6,6 +6,8 @@ it does not read a folder that it cannot write.
 
 Here each signature is one file, named by a hash of all that decides its code. It starts with a checksum,
 so a file that is half written or damaged is merely missing, and writers need no lock.
+
+It rests on Numba's private names, so any failure here is passed over, and costs only a compilation.
 """
 
 import contextlib
@@ -24,7 +26,6 @@ from typing import Any, NamedTuple
 import llvmlite
 import numba
 import numpy as np
-from numba.core import caching, compiler, serialize
 
 _CHECKSUM_BYTES = 16
 # Imports within a function are left out, since a kernel sees only its module's globals.
@@ -32,16 +33,26 @@ _FROM_IMPORT = re.compile(r"^from ([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
 _PLAIN_IMPORT = re.compile(r"^import ([\w.]+)", re.MULTILINE)
 
 
-def cache_of(function: Callable[..., Any]) -> caching.NullCache:
-    """What a kernel's dispatcher keeps its code in: nothing, unless sources decide all of that code."""
-    if not function.__closure__:
-        with contextlib.suppress(OSError, TypeError, UnicodeError):  # A module has no source file.
-            return _MachineCode(function)
-    return caching.NullCache()
+def keep_machine_code(dispatcher: Any, function: Callable[..., Any]) -> None:
+    """Has a kernel's dispatcher load and save its code, if source files decide all of that code."""
+    if function.__closure__:
+        return
+    with contextlib.suppress(Exception):
+        code, cache = _MachineCode(function), dispatcher._cache
+        cache.load_overload, cache.save_overload = _forgiving(code.load), _forgiving(code.save)
 
 
-class _MachineCode(caching.NullCache):
-    """One kernel's compiled signatures. Numba calls these methods."""
+def _forgiving(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **keys: Any) -> Any:
+        with contextlib.suppress(Exception):
+            return function(*arguments, **keys)
+        return None
+
+    return call
+
+
+class _MachineCode:
+    """One kernel's compiled signatures."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         code = function.__code__
@@ -50,17 +61,21 @@ class _MachineCode(caching.NullCache):
         # The sources are read now: by the first call, an upgrade may have replaced them.
         self._origin = (function.__module__, code.co_firstlineno, _hashes_of_sources(function.__module__))
 
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
+    def load(self, sig: Any, target_context: Any) -> Any:
+        from numba.core.compiler import CompileResult
+
         target_context.refresh()
         for path in self._paths(sig, target_context.codegen()):
             with contextlib.suppress(OSError):
                 stored = path.read_bytes()
                 checksum, payload = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
                 if checksum == _hash(payload):
-                    return compiler.CompileResult._rebuild(target_context, *pickle.loads(payload))
+                    return CompileResult._rebuild(target_context, *pickle.loads(payload))
         return None
 
-    def save_overload(self, sig: Any, cres: Any) -> None:
+    def save(self, sig: Any, cres: Any) -> None:
+        from numba.core import serialize
+
         if cres.library.has_dynamic_globals:  # The code holds addresses of this process.
             return
         payload = serialize.dumps(cres._reduce())

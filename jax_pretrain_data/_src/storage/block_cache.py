@@ -8,12 +8,13 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
+from jax_pretrain_data._src.cores import usable_cores
 from jax_pretrain_data._src.counting import divide_up
 
 Key = TypeVar("Key", bound=Hashable)
 Block = TypeVar("Block")
 
-_THREADS = min(8, divide_up(os.cpu_count() or 1, 2))  # The other cores build batches.
+_MOST_THREADS = 8
 
 
 class _Slot(Generic[Block]):
@@ -31,6 +32,7 @@ class BlockCache(Generic[Key, Block]):
     def __init__(self, load: Callable[[Key], Block], size: Callable[[Key], int], capacity: int) -> None:
         self._load, self._size_of, self.capacity = load, size, capacity
         self._is_closed = False
+        self._most_threads = min(_MOST_THREADS, divide_up(usable_cores(), 2))  # The others build batches.
         self._reset()
         _caches.add(self)
 
@@ -82,7 +84,7 @@ class BlockCache(Generic[Key, Block]):
 
     def _start_threads(self) -> None:
         with self._lock, contextlib.suppress(RuntimeError):  # Without threads, readers load for themselves.
-            while self._threads < min(_THREADS, len(self._waiting)):
+            while self._threads < min(self._most_threads, len(self._waiting)):
                 # Not daemons: one that is stopped inside compiled code can abort the process.
                 threading.Thread(target=self._work, name="jpd-blocks", daemon=False).start()
                 self._threads += 1

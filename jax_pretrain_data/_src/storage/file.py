@@ -38,12 +38,21 @@ class FileChanged(DataError):
     """A file is no longer the version that was opened."""
 
 
-class Native(NamedTuple):
-    """How compiled code reads a file (`storage/gather/native_reads.py`)."""
+class Stamp(NamedTuple):
+    """What tells one version of a local file from the next. Times are in nanoseconds."""
 
-    path: bytes | None  # None if it cannot change, and so needs no check
-    modified: int
-    memory: np.ndarray | None  # all its bytes, if they are mapped or held
+    size: int
+    modified: int = 0
+    touched: int = 0  # `st_ctime`, which shows a write whose modification time was set back
+    inode: int = 0
+
+
+class Native(NamedTuple):
+    """How compiled code reads a file (`storage/gather/native_reads.py`): by its path, or in memory."""
+
+    stamp: Stamp
+    path: bytes | None = None
+    memory: np.ndarray | None = None
 
 
 class File(abc.ABC):
@@ -51,6 +60,7 @@ class File(abc.ABC):
 
     written = 0.0  # when it was last modified, in seconds since 1970, if that is known
     touched = 0  # when it last changed in any way, where that is known and cannot be set back
+    inode = 0  # where it is known, and the same on every host
     is_broken_link = False  # Such a file has size 0, and reading it is a `DataError`.
 
     def __init__(self, path: str, size: int, version: str, traffic: Traffic) -> None:
@@ -59,6 +69,7 @@ class File(abc.ABC):
         self.version = version  # the modification time or ETag
         self.traffic = traffic
         self._identity: str | None = None
+        self._content_hash: str | None = None  # of all its bytes, for a file that is read whole
 
     @property
     def name(self) -> str:
@@ -76,12 +87,6 @@ class File(abc.ABC):
 
     def read(self, offset: int, size: int) -> bytes:
         return self._read_range(offset, size).tobytes()
-
-    def _view(self, offset: int, size: int) -> np.ndarray:
-        """A read-only range to keep: mapped where that is possible, else a copy in memory."""
-        data = self._read_range(offset, size)
-        data.flags.writeable = False
-        return data
 
     def _read_range(self, offset: int, size: int) -> np.ndarray:
         if not (0 <= offset <= self.size and 0 <= size <= self.size):  # They may not even fit int64.
@@ -107,18 +112,25 @@ class File(abc.ABC):
     def identity(self) -> str:
         """A cheap hash that is the same for every copy: of the size and a few fixed samples."""
         if self._identity is None:  # Python 3.11's `cached_property` would let one file read at a time.
-            self._identity = digest(self.size, hashlib.blake2b(self._samples()).hexdigest())
+            self._identity = self._identity_of(self._samples())
         return self._identity
 
+    def _identity_of(self, samples: bytes) -> str:
+        return digest(self.size, hashlib.blake2b(samples).hexdigest())
+
     def _samples(self) -> bytes:
+        return self.read_ranges(*np.array(self._sampled_ranges()).T.copy()).tobytes()
+
+    def _sampled_ranges(self) -> list[tuple[int, int]]:
         if self.size <= _HASHED_WHOLE:
-            return self.read(0, self.size)
-        offsets = np.arange(_SAMPLES) * (self.size - _SAMPLE_BYTES) // (_SAMPLES - 1)
-        return self.read_ranges(offsets, np.full(_SAMPLES, _SAMPLE_BYTES)).tobytes()
+            return [(0, self.size)]
+        return [(n * (self.size - _SAMPLE_BYTES) // (_SAMPLES - 1), _SAMPLE_BYTES) for n in range(_SAMPLES)]
 
     @property
     def cache_key(self) -> str:
         """What data derived from this file is stored under. An edit between the samples changes it too."""
+        if self._content_hash is not None:
+            return digest(self._content_hash, self.name)
         return digest(self.identity, self.version, self.name)
 
     def _changed(self) -> DataError:
@@ -126,6 +138,9 @@ class File(abc.ABC):
             f"{self.path}: the file changed while it was being read. Put the original back and start "
             "again, or add the new data as a new source in a stage."
         )
+
+    def _gone(self) -> DataError:
+        return FileChanged(f"{self.path}: the file was deleted or moved while it was in use. Put it back.")
 
     def _outside(self) -> DataError:
         return DataError(
@@ -151,7 +166,7 @@ class MemoryFile(File):
         copy_ranges(self._content, offsets, sizes, out)
 
     def _native(self) -> Native:
-        return Native(None, 0, self._content)
+        return Native(Stamp(self.size), memory=self._content)
 
     def open(self) -> BinaryIO:
         return io.BytesIO(self._content.data)

@@ -7,6 +7,7 @@ the cache and the tokenizer may each be local or not.
 import concurrent.futures
 import contextvars
 import functools
+import os
 import resource
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -48,6 +49,10 @@ def _pool() -> concurrent.futures.ThreadPoolExecutor:
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     room = THREADS if descriptors == resource.RLIM_INFINITY else descriptors // _DESCRIPTORS_OF_A_THREAD
     return concurrent.futures.ThreadPoolExecutor(max(1, min(THREADS, room)), "jpd-storage")
+
+
+# A child has none of the pool's threads, though the pool would count them.
+os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 class _Loop:

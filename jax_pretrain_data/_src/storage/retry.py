@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from jax_pretrain_data._src.errors import logger
 from jax_pretrain_data._src.storage.settings import Storage
-from jax_pretrain_data._src.storage.watchdog import Watch
+from jax_pretrain_data._src.storage.watchdog import watched
 
 Result = TypeVar("Result")
 
@@ -39,7 +39,7 @@ def retrying(action: Callable[[], Result], path: str, options: Storage, grace: f
     Args:
         grace: How many seconds longer than a read it may take before it counts as stalled.
     """
-    with Watch(path, options.timeout / 2 + grace):
+    with watched(path, options.timeout / 2 + grace):
         failures, refusals, started = 0, 0, time.monotonic()
         while True:
             try:

@@ -3,7 +3,8 @@
 import dataclasses
 import os
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 import pydantic
 
@@ -28,7 +29,6 @@ class Storage(Options):
         retries: How often a failed read is tried again.
         timeout: Seconds without an answer after which a request has failed. A read that has lasted
             half as long is reported as stalled.
-        mmap: Whether files on local disks are mapped. Those on network mounts never are.
         download_gigabytes: The most disk space for copies of objects whose format needs a local file.
     """
 
@@ -39,8 +39,13 @@ class Storage(Options):
     sas_token_files: Paths | None = dataclasses.field(default=None, repr=False)
     retries: Annotated[int, pydantic.Field(ge=0, le=1000)] = 10
     timeout: Annotated[float, pydantic.Field(ge=0.001, le=86400)] = 30
-    mmap: bool = True
     download_gigabytes: Annotated[float, pydantic.Field(gt=0, le=1e9)] = 100
+
+    @classmethod
+    def _from_mapping(cls, keys: Mapping[Any, Any]) -> Self:
+        if "mmap" in keys:
+            raise ConfigError("mmap: files are always read, never memory-mapped. Remove this key.")
+        return super()._from_mapping(keys)
 
     def _validate(self) -> None:
         # No message here quotes its value, since the mistake may be a secret in the wrong place.

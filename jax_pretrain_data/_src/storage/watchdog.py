@@ -1,12 +1,13 @@
 """Warns of reads that stall. A blocked thread cannot speak for itself, so one other thread watches all."""
 
+import contextlib
 import contextvars
+import dataclasses
 import os
-import sys
 import threading
 import time
-import traceback
-from types import FrameType
+import weakref
+from typing import Any
 
 from jax_pretrain_data._src.errors import logger
 
@@ -16,37 +17,33 @@ _INTERVAL = 0.25
 current_step: contextvars.ContextVar[int | None] = contextvars.ContextVar("current_step", default=None)
 
 
-class Watch:
-    """A block that is reported after `patience` seconds, and again each time its age has doubled."""
-
-    __slots__ = ("frame", "path", "patience", "started", "step")
-
-    def __init__(self, path: str, patience: float) -> None:
-        self.path, self.patience = path, patience
-        self.step, self.started = current_step.get(), time.monotonic()
-
-    def __enter__(self) -> None:
-        self.frame: FrameType | None = sys._getframe(1)
-        _running.add(self)
-        if not _started.locked() and _started.acquire(blocking=False):
-            threading.Thread(target=_watch_forever, name="jpd-watchdog", daemon=True).start()
-
-    def __exit__(self, *error: object) -> None:
-        _running.discard(self)
-        self.frame = None  # It would keep the read's buffers alive.
+@dataclasses.dataclass(slots=True)
+class _Read:
+    path: str
+    patience: float
+    step: int | None
+    started: float
 
 
-_running: set[Watch] = set()
+_reads: dict[weakref.ref[Any], _Read] = {}  # by the lock that is held while the read lasts
 _started = threading.Lock()
+
+
+def watched(path: str, patience: float) -> contextlib.AbstractContextManager[Any]:
+    """A block that is reported after `patience` seconds, and again each time its age has doubled."""
+    if not _started.locked() and _started.acquire(blocking=False):
+        threading.Thread(target=_watch_forever, name="jpd-watchdog", daemon=True).start()
+    # Ctrl-C can cut short an `__exit__` written in Python, and the read would seem to stall for ever.
+    lock = threading.Lock()
+    _reads[weakref.ref(lock, _reads.pop)] = _Read(path, patience, current_step.get(), time.monotonic())
+    return lock
 
 
 def _watch_forever() -> None:
     while True:
         time.sleep(_INTERVAL)
         now = time.monotonic()
-        if any(now - read.started > read.patience for read in _running.copy()):
-            _forget_interrupted()
-        reads = _running.copy()
+        reads = [read for key, read in _reads.copy().items() if (lock := key()) and lock.locked()]
         if not any(now - read.started > read.patience for read in reads):
             continue
         # An outage stalls every read, and one line says it all.
@@ -62,17 +59,9 @@ def _watch_forever() -> None:
         )
 
 
-def _forget_interrupted() -> None:
-    """Ctrl-C can end a block without its `__exit__`. Its function is then on no thread's stack."""
-    reads = _running.copy()
-    stacks = map(traceback.walk_stack, sys._current_frames().values())
-    live = {frame for stack in stacks for frame, _ in stack}
-    _running.difference_update(read for read in reads if read.frame not in live)
-
-
 def _forget_parent() -> None:
     global _started
-    _running.clear()
+    _reads.clear()
     _started = threading.Lock()
 
 

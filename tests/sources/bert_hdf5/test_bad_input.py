@@ -127,7 +127,7 @@ def test_a_truncated_file(tmp_path, layout, kept):
 
 
 @pytest.mark.parametrize("layout", ["dense", "varlen"])
-def test_a_file_truncated_while_it_is_mapped(tmp_path, layout):
+def test_a_file_truncated_while_it_is_read(tmp_path, layout):
     write_shards(tmp_path, [3000], layout)
     source = jpd.sources.BertHdf5(path=tmp_path)
     source[0]

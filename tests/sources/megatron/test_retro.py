@@ -70,10 +70,9 @@ def test_chunks_are_megatrons():
     np.testing.assert_array_equal(rows["dataset_ids"], blend["dataset_ids"].repeat(4))
 
 
-@pytest.mark.parametrize("mmap", [True, False])
-def test_samples_are_megatrons_but_for_missing_neighbours(mmap):
+def test_samples_are_megatrons_but_for_missing_neighbours():
     config = {"sources": {"data": {"format": "retro_samples", **CASE}}, "batch_size": 16}
-    rows = joined(jpd.Loader.from_config(config | {"storage": {"mmap": mmap}}))
+    rows = joined(jpd.Loader.from_config(config))
     assert not PRESENT.all()
     np.testing.assert_array_equal(rows["input_ids"], EXPECTED["text"][:, :-1])
     np.testing.assert_array_equal(rows["targets"], EXPECTED["text"][:, 1:])

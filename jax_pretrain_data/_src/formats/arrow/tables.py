@@ -210,9 +210,9 @@ class _ArrowStream(TableFile):
             # The first block comes after the schema, and a dictionary may be in any earlier message.
             if number and "dictionary<" not in str(self._schema.types):
                 return pyarrow.ipc.read_record_batch(
-                    pyarrow.py_buffer(self.file._view(start, end - start)), self._schema
+                    pyarrow.py_buffer(self.file._read_range(start, end - start)), self._schema
                 )
-            return list(pyarrow.ipc.open_stream(pyarrow.py_buffer(self.file._view(0, end))))[number]
+            return list(pyarrow.ipc.open_stream(pyarrow.py_buffer(self.file._read_range(0, end))))[number]
 
 
 class _Bounded:

@@ -120,9 +120,7 @@ def read_rows(file: File, dataset: Dataset, start: int, stop: int) -> np.ndarray
     dtype = REFERENCE if dataset.ragged else np.dtype(dataset.dtype)
     if dataset.storage == "contiguous":
         row_size = dataset.width * dtype.itemsize
-        # Unlike a view, a read checks the file: touching a map of one that has shrunk would kill the process.
-        file.read(0, 1)
-        rows = file._view(dataset.offsets[0] + start * row_size, (stop - start) * row_size).view(dtype)
+        rows = file._read_range(dataset.offsets[0] + start * row_size, (stop - start) * row_size).view(dtype)
     elif dataset.storage == "chunks":
         rows = _read_chunks(file, dataset, dtype, start, stop)
     else:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO, NoReturn
 
@@ -11,18 +12,16 @@ import numpy as np
 
 from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import DataError, quoted
-from jax_pretrain_data._src.kernels.ranges import copy_ranges
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically
-from jax_pretrain_data._src.storage.disk.maps import MAPPED_FROM, Map
 from jax_pretrain_data._src.storage.disk.mounts import is_on_network
-from jax_pretrain_data._src.storage.file import File, Listing, Native, Traffic, Volume
+from jax_pretrain_data._src.storage.file import File, Listing, Native, Stamp, Traffic, Volume
 from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
 from jax_pretrain_data._src.storage.retry import retrying
 from jax_pretrain_data._src.storage.seekable import open_ranges
 from jax_pretrain_data._src.storage.settings import Storage
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_FEW_RANGES = 4
+_TICK = 0.011  # seconds. Linux's clock for files moves at least a hundred times a second.
 
 
 class Disk(Volume):
@@ -56,7 +55,7 @@ class Disk(Volume):
         if (status := self._if_present(os.stat, folder)) and is_on_network(status.st_dev):
             call_helpers()
         entries = self._if_present(lambda path: list(os.scandir(path)), folder) or ()
-        plain = [entry.name for entry in entries if entry.is_file()]
+        plain = [entry.name for entry in entries if _is_file(entry)]
         if len(plain) == len(entries):
             return plain, []
         others = {entry.name for entry in entries if not entry.name.startswith(".")}.difference(plain)
@@ -95,6 +94,13 @@ class Disk(Volume):
             raise
 
 
+def _is_file(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_file()
+    except OSError:  # A link cannot be followed. `children` finds out why.
+        return False
+
+
 def _leads_back(folder: str) -> bool:
     """Whether `folder` is a link to a folder that it is in."""
     if not os.path.islink(folder):
@@ -120,21 +126,19 @@ class BrokenLink(File):
 
 
 class LocalFile(File):
-    """Holds no descriptor, and only the latest files keep their maps, so a source can have any number."""
+    """Each read opens the path, reads, and then checks that the file is unchanged.
+
+    It holds no descriptor, so a source can have any number of files. It is never memory-mapped, since
+    touching the map of a file that has been cut kills the process.
+    """
 
     def __init__(self, path: str, status: os.stat_result, options: Storage, traffic: Traffic) -> None:
         super().__init__(path, status.st_size, str(status.st_mtime_ns), traffic)
         self._absolute = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
-        self._modified, self._options = status.st_mtime_ns, options
-        self.written = status.st_mtime
-        self.touched, self._is_on_network = status.st_ctime_ns, is_on_network(status.st_dev)
-        # Page faults cannot overlap, and one that the network fails kills the process.
-        is_mapped = options.mmap and self.size >= MAPPED_FROM and not self._is_on_network
-        self._map = Map(self.size) if is_mapped else None
-
-    def _check(self, status: os.stat_result) -> None:
-        if status.st_size != self.size or status.st_mtime_ns != self._modified:
-            raise self._changed()
+        self._options, self._is_on_network = options, is_on_network(status.st_dev)
+        self.written, self.touched = status.st_mtime, status.st_ctime_ns
+        self._known = _stamp(status), _access(status)
+        self.inode = 0 if self._is_on_network else self._known[0].inode
 
     def _fetch(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
         if self._is_on_network:
@@ -142,25 +146,9 @@ class LocalFile(File):
             parts = zip(offsets.tolist(), (target.data for target in targets), strict=True)
             map_overlapping(lambda part: self._fill(*part), parts)
             return
-
-        def attempt() -> None:
-            # A pass over a file, or the samples of thousands, would leave gigabytes resident in maps.
-            if len(offsets) > _FEW_RANGES and (whole := self._mapped()) is not None:
-                copy_ranges(whole, offsets, sizes, out)
-            else:
-                self._read(zip(offsets.tolist(), sizes.tolist(), strict=True), out.data)
-
-        retrying(attempt, self.path, self._options)
+        ranges = list(zip(offsets.tolist(), sizes.tolist(), strict=True))
+        retrying(lambda: self._read(ranges, out.data), self.path, self._options)
         self.traffic.add(len(out))
-
-    def _native(self) -> Native:
-        return Native(os.fsencode(self._absolute), self._modified, self._map_to_keep())
-
-    def _map_to_keep(self) -> np.ndarray | None:
-        if self._map is None or not self._map.can_lend():
-            return None
-        whole = retrying(self._mapped, self.path, self._options)
-        return None if whole is None else self._map.lend(whole)
 
     def _fill(self, offset: int, out: memoryview) -> None:
         if self._is_on_network:
@@ -169,38 +157,60 @@ class LocalFile(File):
         self.traffic.add(len(out))
 
     def _read(self, ranges: Iterable[tuple[int, int]], out: memoryview) -> None:
-        descriptor = os.open(self._absolute, os.O_RDONLY)
+        try:
+            descriptor = os.open(self._absolute, os.O_RDONLY)
+        except OSError as error:
+            raise (self._gone() if error.errno in _ABSENT else error) from None
         try:
             for offset, size in ranges:
                 while size:
                     if not (count := os.preadv(descriptor, [out[:size]], offset)):
-                        self._check(os.fstat(descriptor))
                         raise OSError(errno.EIO, "The file system returned too few bytes")
                     out, offset, size = out[count:], offset + count, size - count
-            self._check(os.fstat(descriptor))
         finally:
-            os.close(descriptor)
+            try:
+                # After the read, since a write moves the file's times before it changes a byte.
+                self._check(descriptor)
+            finally:
+                os.close(descriptor)
 
-    def _mapped(self) -> np.ndarray | None:
-        """The whole file, unless it is not to be mapped or its file system refuses."""
-        if self._map is None or not self._map.is_possible:
-            return None
-        if (whole := self._map.whole) is not None:
-            # Touching a map beyond the end of a file that has shrunk would kill the process.
-            self._check(os.stat(self._absolute))
-            return whole
-        with open(self._absolute, "rb", buffering=0) as stream:
-            self._check(os.fstat(stream.fileno()))
-            return self._map.open(stream.fileno())
+    def _check(self, descriptor: int) -> None:
+        status, (known, access) = os.fstat(descriptor), self._known
+        if (stamp := _stamp(status)) == known:
+            return
+        # `chmod`, `chown` and `ln` move the change time too. So may a network file system when it fetches a
+        # file from a colder tier, and its inode numbers need not last. Then the samples decide.
+        is_explained = self._is_on_network or (stamp.inode == known.inode and _access(status) != access)
+        if (stamp.size, stamp.modified) != (known.size, known.modified) or not is_explained:
+            raise self._changed()
+        if self._identity is not None:
+            samples = b"".join(os.pread(descriptor, size, offset) for offset, size in self._sampled_ranges())
+            if self._identity_of(samples) != self._identity:
+                raise self._changed()
+        self._known = stamp, _access(status)
 
-    def _view(self, offset: int, size: int) -> np.ndarray:
-        if 0 <= offset <= offset + size <= self.size and (kept := self._map_to_keep()) is not None:
-            return kept[offset : offset + size]
-        return super()._view(offset, size)
+    def _samples(self) -> bytes:
+        # A write within the same tick as the last would leave the stamp as it is, so data waits that out.
+        if 0 <= (age := time.time() - self.touched / 1e9) < _TICK:
+            time.sleep(_TICK - age)
+        return super()._samples()
+
+    def _native(self) -> Native:
+        return Native(self._known[0], path=os.fsencode(self._absolute))
 
     def open(self) -> BinaryIO:
         return open_ranges(self.path, self.size, self._fill)
 
     def local_path(self) -> str:
-        self._check(retrying(lambda: os.stat(self._absolute), self.path, self._options))
+        self._fill(0, memoryview(b""))  # It checks the file.
         return self._absolute
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    # The kernels compare int64, which an inode number or a time may exceed.
+    numbers = status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+    return Stamp(status.st_size, *((number + 2**63) % 2**64 - 2**63 for number in numbers))
+
+
+def _access(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_uid, status.st_gid, status.st_nlink

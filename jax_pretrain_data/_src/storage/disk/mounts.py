@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 _NETWORK_TYPES = (
-    *("fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "afs"),
+    *("fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "afs", "dvs"),
     *("lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "glusterfs"),
 )
 

@@ -24,7 +24,7 @@ class Chunks:
 
         def fetch(chunk: tuple[File, int]) -> np.ndarray:
             file, number = chunk
-            return file._view(number * size, size_of(chunk))
+            return file._read_range(number * size, size_of(chunk))
 
         self._cache = BlockCache(fetch, size_of, capacity=_WINDOWS_KEPT * blocks * (block_bytes + 2 * size))
 

@@ -1,6 +1,5 @@
 """Reads a batch's ranges: in compiled code if all their files are local, or else file by file."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,14 +11,10 @@ from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.gather import native_reads
-from jax_pretrain_data._src.storage.gather.changes import watcher
 from jax_pretrain_data._src.storage.gather.chunks import Chunks
 from jax_pretrain_data._src.storage.gather.native_reads import FAILED, FOREIGN, NATIVE, STATE, UNOPENED
 from jax_pretrain_data._src.storage.overlap import THREADS, call_helpers, map_overlapping
-from jax_pretrain_data._src.storage.watchdog import Watch
-
-_ALWAYS_CHECKED = 16  # So few files are asked about at every read.
-_read_marks = itertools.count(-1, -1)  # They tell reads apart, and are negative unlike eras.
+from jax_pretrain_data._src.storage.watchdog import watched
 
 
 class Gathered(NamedTuple):
@@ -38,21 +33,28 @@ class Gather:
         self._open_file, self._file_system = open_file, files
         self._table = np.zeros((count, native_reads.FILE_COLUMNS), np.int64)
         self._files: dict[int, File] = {}
-        self._pointed_to: list[Any] = []  # Nothing leaves it, since another thread may still be reading.
+        self._pointed_to: dict[Any, Any] = {}  # Nothing leaves it, since another thread may still read.
         self.chunks: Chunks | None = None
 
     def read(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> Gathered:
-        """Ranges of mapped files stay where they lie."""
-        state, spans, span_of, buffered, wanted = native_reads.plan_spans(self._table, files, offsets, sizes)
+        order = files.argsort(kind="stable")  # so that each file is opened and checked once
+        state, spans, span_of, buffered, wanted = native_reads.plan_spans(
+            self._table, order, files, offsets, sizes
+        )
         if state == UNOPENED:
             needed = np.unique(files[sizes != 0])
             map_overlapping(self._open, needed[self._table[needed, STATE] == UNOPENED].tolist())
             return self.read(files, offsets, sizes)
         if state == NATIVE:
             buffer = buffers.empty((buffered,), np.uint8)
-            if not wanted or self._read_natively(spans, buffer):
+            if not buffered or self._read_natively(spans, buffer):
                 self._file_system.traffic.add(wanted)
                 return Gathered(native_reads.addresses_of(spans, span_of, offsets, buffer), buffer)
+            # Python retries, or names the cause. It may also accept a new stamp, which the table then needs.
+            gathered = self.read_file_by_file(files, offsets, sizes)
+            for number in np.unique(files[sizes != 0]).tolist():
+                self._enter(number, self._files[number])
+            return gathered
         return self.read_file_by_file(files, offsets, sizes)
 
     def read_joined(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -79,7 +81,7 @@ class Gather:
         return Gathered(addresses, map_overlapping(read_file, groups(files)))
 
     def read_in_bulk(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> Gathered:
-        """For a pass over the files, whose ranges follow each other. It leaves no page of a map resident."""
+        """For a pass over the files, whose ranges follow each other and are read as one."""
         starts_run = np.append(True, (files[1:] != files[:-1]) | (offsets[1:] != (offsets + sizes)[:-1]))
         firsts, run_of = np.flatnonzero(starts_run), starts_run.cumsum() - 1
         runs = self.read_file_by_file(files[firsts], offsets[firsts], np.add.reduceat(sizes, firsts))
@@ -91,33 +93,26 @@ class Gather:
 
     def _open(self, number: int) -> File:
         file = self._open_file(number)
-        row = [FOREIGN, 0, 0, 0, 0, 0, 0]  # in the columns of `native_reads`
-        if native_reads.IS_AVAILABLE and (native := file._native()):
-            path = None if native.path is None else np.frombuffer(native.path + b"\0", np.uint8)
-            self._pointed_to.append((path, native.memory))
-            may_watch = native.memory is not None and len(self._table) > _ALWAYS_CHECKED
-            is_watched = may_watch and native.path is not None and watcher.watch(native.path)
-            row = [NATIVE, _address(path), file.size, native.modified, _address(native.memory), is_watched, 0]
-        self._files[number], self._table[number] = file, row
+        self._enter(number, file)
         return file
 
-    def _read_natively(self, spans: np.ndarray, buffer: np.ndarray) -> bool:
-        marks = watcher.era(), next(_read_marks)
-        if native_reads.is_in_memory(spans, marks[0]):
-            return True
+    def _enter(self, number: int, file: File) -> None:
+        row = [FOREIGN] + [0] * (native_reads.FILE_COLUMNS - 1)
+        if native_reads.IS_AVAILABLE and (native := file._native()):
+            held = native.memory if native.path is None else np.frombuffer(native.path + b"\0", np.uint8)
+            address = self._pointed_to.setdefault(native.path or id(held), held).ctypes.data
+            row = [NATIVE, *((0, address) if native.path is None else (address, 0)), *native.stamp]
+        self._files[number], self._table[number] = file, row
 
+    def _read_natively(self, spans: np.ndarray, buffer: np.ndarray) -> bool:
         def read_share(share: np.ndarray) -> bool:
             call_helpers()
-            return native_reads.read_spans(self._table, share, buffer, marks, False) != FAILED
+            return native_reads.read_spans(share, buffer, False) != FAILED
 
-        with Watch(self._files[native_reads.first_file(spans)].path, self._file_system.options.timeout / 2):
-            done = native_reads.read_spans(self._table, spans, buffer, marks, True)
+        with watched(self._files[native_reads.first_file(spans)].path, self._file_system.options.timeout / 2):
+            done = native_reads.read_spans(spans, buffer, True)
             if done in (FAILED, len(spans)):
                 return done != FAILED
             call_helpers()
             shares = np.array_split(spans[done:], min(THREADS, len(spans) - done))
             return all(map_overlapping(read_share, shares))
-
-
-def _address(array: np.ndarray | None) -> int:
-    return 0 if array is None else array.ctypes.data

@@ -15,9 +15,8 @@ from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
 # Of the calls that give a file's size and time, only `statx` has one layout on every processor.
 IS_AVAILABLE = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "statx")
 
-# The columns of a file. PATH and MEMORY are addresses, or 0 (see `Native`). _CHECKED marks when a mapped
-# one was last found unchanged: by the era (`storage/gather/changes.py`) if it is watched, else by the read.
-STATE, PATH, SIZE, MODIFIED, MEMORY, IS_WATCHED, _CHECKED = range(7)
+# The columns of a file. Of PATH and MEMORY, one is an address and the other 0. Its `Stamp` follows.
+STATE, PATH, MEMORY, SIZE, _MODIFIED, _TOUCHED, _INODE = range(7)
 FILE_COLUMNS = 7
 # A span joins neighbouring ranges. It has its file's columns, then these. _PLACE is in the buffer.
 _FILE, _OFFSET, _BYTES, _PLACE = range(FILE_COLUMNS, FILE_COLUMNS + 4)
@@ -32,21 +31,21 @@ _statx = numba.types.ExternalFunction("statx", _int(_int, _long, _int, _int, _lo
 _clock_gettime = numba.types.ExternalFunction("clock_gettime", _int(_int, _long))
 
 _READ_ONLY_AND_CLOSE_ON_EXEC, _CLOCK_MONOTONIC = 0o2000000, 1
-_AT_FDCWD, _AT_EMPTY_PATH, _STATX_SIZE_AND_MTIME = -100, 0x1000, 0x240
-_STATX_WORDS, _SIZE_WORD, _MTIME_WORD = 32, 5, 14
+_AT_EMPTY_PATH, _STATX_STAMP = 0x1000, 0x3C0
+_STATX_WORDS, _INODE_WORD, _SIZE_WORD, _CTIME_WORD, _MTIME_WORD = 32, 4, 5, 12, 14
 
 # Reads that take longer than this are waiting for a device, and had better overlap. In nanoseconds.
-_PATIENCE, _PATIENCE_A_SPAN = 2_000_000, 50_000
+_PATIENCE, _PATIENCE_PER_SPAN = 2_000_000, 50_000
 
 
 @brief_kernel
 def plan_spans(
-    table: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
+    table: np.ndarray, order: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
 ) -> tuple[int, np.ndarray, np.ndarray, int, int]:
     """NATIVE if all the files are; the spans; each range's span; the bytes to buffer, and those wanted."""
     spans, span_of = np.empty((len(files), _PLACE + 1), np.int64), np.empty(len(files), np.int64)
     state, count, last_file, wanted = NATIVE, 0, -1, 0
-    for i in range(len(files)):
+    for i in order:
         file, offset, size, span_of[i] = files[i], offsets[i], sizes[i], -1
         if not size:
             continue
@@ -88,15 +87,6 @@ def first_file(spans: np.ndarray) -> int:
     return int(spans[0, _FILE])
 
 
-@brief_kernel
-def is_in_memory(spans: np.ndarray, era: int) -> bool:
-    """Whether there is nothing for `read_spans` to do."""
-    for span in spans:  # noqa: SIM110  # Numba has no generator expressions.
-        if not span[MEMORY] or (span[PATH] and span[_CHECKED] != era):
-            return False
-    return True
-
-
 @kernel
 def _nanoseconds(scratch: np.ndarray) -> int:
     _clock_gettime(_CLOCK_MONOTONIC, np.int64(scratch.ctypes.data))
@@ -105,38 +95,28 @@ def _nanoseconds(scratch: np.ndarray) -> int:
 
 @kernel
 def _is_unchanged(span: np.ndarray, descriptor: int, scratch: np.ndarray) -> bool:
-    """Asks of the open file, or without a descriptor of whatever now has its path."""
     status = np.int64(scratch.ctypes.data)
-    if descriptor < 0:
-        failed = _statx(_AT_FDCWD, span[PATH], 0, _STATX_SIZE_AND_MTIME, status)
-    else:
-        scratch[_STATX_WORDS] = 0
-        empty_path = status + 8 * _STATX_WORDS
-        failed = _statx(descriptor, empty_path, _AT_EMPTY_PATH, _STATX_SIZE_AND_MTIME, status)
-    modified = scratch[_MTIME_WORD] * 10**9 + array_at(status + 8 * (_MTIME_WORD + 1), 1, np.uint32)[0]
-    return not failed and scratch[_SIZE_WORD] == span[SIZE] and modified == span[MODIFIED]
+    scratch[_STATX_WORDS] = 0
+    empty_path = status + 8 * _STATX_WORDS
+    if _statx(descriptor, empty_path, _AT_EMPTY_PATH, _STATX_STAMP, status):
+        return False
+    halves = array_at(status, 2 * _STATX_WORDS, np.uint32)  # A time is a word of seconds, then half a word.
+    return (
+        scratch[_SIZE_WORD] == span[SIZE]
+        and scratch[_MTIME_WORD] * 10**9 + halves[2 * _MTIME_WORD + 2] == span[_MODIFIED]
+        and scratch[_CTIME_WORD] * 10**9 + halves[2 * _CTIME_WORD + 2] == span[_TOUCHED]
+        and scratch[_INODE_WORD] == span[_INODE]
+    )
 
 
 @kernel
-def read_spans(
-    table: np.ndarray, spans: np.ndarray, buffer: np.ndarray, marks: tuple[int, int], gives_up_if_slow: bool
-) -> int:
-    """Checks the mapped files, and reads the others. Returns how many spans are done, or FAILED.
-
-    Args:
-        marks: The era, and a negative number that no other read has.
-    """
+def read_spans(spans: np.ndarray, buffer: np.ndarray, gives_up_if_slow: bool) -> int:
+    """Reads the spans that are on disk, and checks their files. Returns how many are done, or FAILED."""
     scratch = np.zeros(_STATX_WORDS + 1, np.int64)
     deadline, descriptor = _nanoseconds(scratch) + _PATIENCE, -1
     for i in range(len(spans)):
         span, path = spans[i], spans[i, PATH]
-        if span[MEMORY]:
-            # Touching a map beyond the end of a file that has shrunk would kill the process.
-            mark = marks[0] if span[IS_WATCHED] else marks[1]
-            if path and table[span[_FILE], _CHECKED] != mark:
-                if not _is_unchanged(span, -1, scratch):
-                    return FAILED
-                table[span[_FILE], _CHECKED] = mark
+        if not path:
             continue
         if descriptor < 0:
             descriptor = _open(path, _READ_ONLY_AND_CLOSE_ON_EXEC)
@@ -144,7 +124,7 @@ def read_spans(
             return FAILED
         target = np.int64(buffer.ctypes.data) + span[_PLACE]
         is_read = _pread(descriptor, target, span[_BYTES], span[_OFFSET]) == span[_BYTES]
-        deadline += _PATIENCE_A_SPAN + span[_BYTES]
+        deadline += _PATIENCE_PER_SPAN + span[_BYTES]
         gives_up = gives_up_if_slow and _nanoseconds(scratch) > deadline
         if is_read and not gives_up and i + 1 < len(spans) and spans[i + 1, PATH] == path:
             continue

@@ -31,7 +31,7 @@ _LARGEST_RESERVE = 10e9
 class Downloads:
     def __init__(self, folder: str, gigabytes: float) -> None:
         self._folder, self._limit = Path(folder), gigabytes * 1e9
-        self._verified: dict[Path, tuple[int, int]] = {}
+        self._verified: dict[Path, tuple[int, ...]] = {}
         self._has_warned = False
 
     def path_of(self, file: File) -> str:
@@ -82,7 +82,7 @@ class Downloads:
             out.truncate(file.size)  # Other downloads count the whole of it from now on.
             self._make_room()
             for offset in range(0, file.size, _BLOCK):
-                block = file._view(offset, min(_BLOCK, file.size - offset)).data
+                block = file._read_range(offset, min(_BLOCK, file.size - offset)).data
                 out.write(block)
                 crc = deflate.crc32(block, crc)
                 report(offset + len(block))
@@ -133,6 +133,6 @@ def _note(copy: Path) -> Path:
     return copy.with_name(f".{copy.name}.crc")
 
 
-def _version(copy: Path) -> tuple[int, int]:
+def _version(copy: Path) -> tuple[int, ...]:
     status = copy.stat()
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
