@@ -1,11 +1,12 @@
 """Records that are already tokenised, checked many at a time."""
 
 import struct
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.spec import IGNORE
 from jax_pretrain_data._src.storage import buffers
@@ -95,6 +96,32 @@ def ids_of_table(table: "pyarrow.Table | pyarrow.RecordBatch") -> Encoded | None
         return _checked(columns) if "input_ids" in columns else None
     except BadContent:
         return None
+
+
+def check_labels(
+    ids: np.ndarray,
+    labels: np.ndarray | None,
+    ends: np.ndarray,
+    locate: Callable[[int], object],
+    checks: Checks,
+) -> None:
+    """For a causal run, refuses a trained label that is another token than its id.
+
+    Args:
+        ends: Where each record ends among the joined `ids`.
+        locate: Where a record is stored, given its place in `ends`.
+    """
+    if labels is None or checks.allows("shifted_labels"):
+        return
+    if (differs := (labels >= 0) & (labels != ids)).any():
+        at = int(differs.argmax())
+        checks.report(
+            "shifted_labels",
+            f"{locate(int(ends.searchsorted(at, side='right')))}: the id {ids[at]} has the label "
+            f"{labels[at]}, but next_token shifts `labels` itself, so each must be its own id or {IGNORE}. "
+            "Store them unshifted, or train every token with `columns: {unused: labels}`. If they are a "
+            "masked model's, remove next_token.",
+        )
 
 
 def _joined(name: str, cells: list[Any]) -> _Lists:
