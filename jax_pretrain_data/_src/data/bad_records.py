@@ -25,11 +25,13 @@ class BadRecords:
         self._seen_lists: set[str] = set()
         self._lock = threading.Lock()
 
-    def report(self, location: Location | None, problem: BadContent | str) -> None:
+    def report(
+        self, location: Location | None, problem: BadContent | str, *, are_all_bad: bool = False
+    ) -> None:
         """Raises, unless bad records are masked: then the caller leaves the record's place empty."""
         if location is None:  # a row in a user's own Grain pipeline
             raise DataError(str(problem))
-        self.refuse_unless_masked(location, problem)
+        self.refuse_unless_masked(location, problem, are_all_bad=are_all_bad)
         block, within = divmod(location.record, _RECORDS_A_MASK)
         with self._lock:
             if self._seen[location.file, block] >> within & 1:
@@ -44,11 +46,13 @@ class BadRecords:
         count: int,
         first: Sequence[tuple[Location, str]],
         every: Iterable[tuple[Location, str]],
+        *,
+        are_all_bad: bool = False,
     ) -> None:
         """`report` for all of a source's. `every` is costly, so only `keep` looks beyond the `first`."""
         if not count:
             return
-        self.refuse_unless_masked(*first[0])
+        self.refuse_unless_masked(*first[0], are_all_bad=are_all_bad)
         with self._lock:
             if key in self._seen_lists:
                 return
@@ -59,9 +63,13 @@ class BadRecords:
         if self.count > LOGGED:
             logger.warning("Masked %s bad records so far. `verify` lists them.", f"{self.count:,}")
 
-    def refuse_unless_masked(self, location: Location, problem: BadContent | str) -> None:
+    def refuse_unless_masked(
+        self, location: Location, problem: BadContent | str, *, are_all_bad: bool = False
+    ) -> None:
+        """`are_all_bad` says that the caller has seen no good record, so masking would leave nothing."""
         if not self.mask:
-            raise DataError(f"{location}: {problem} To pass over such records, set bad_records to mask.")
+            advice = "" if are_all_bad else " If only a few records are like this, set bad_records to mask."
+            raise DataError(f"{location}: {problem}{advice}")
 
     def _note(self, number: int, location: Location, problem: str) -> None:
         if self.problems is not None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from jax_pretrain_data._src.data.shards import Chunk, DerivedShard, Shard, in_chunks
 from jax_pretrain_data._src.errors import BadContent, ConfigError, prefixed, quoted
-from jax_pretrain_data._src.named_classes import code_of
+from jax_pretrain_data._src.named_classes import code_of, stored_name
 from jax_pretrain_data._src.options import Options, Seed
 from jax_pretrain_data._src.text.columns import Columns, Record, as_record, renamed
 from jax_pretrain_data._src.text.encoding.spliced import Vocabulary
@@ -68,7 +68,7 @@ def describe(transform: Any) -> dict[str, Any]:
             f"preprocess: {type(transform).__name__} has {quoted(fields)}, but a cache key can hold only "
             "JSON values. Start the names of other attributes with an underscore."
         ) from None
-    return {"kind": type(transform).__name__, "version": getattr(transform, "version", 0), **plain}
+    return {"kind": stored_name(transform), "version": getattr(transform, "version", 0), **plain}
 
 
 def _private_arguments(transform: Any) -> dict[str, Any]:
@@ -169,7 +169,7 @@ def _call_grains(transform: Any, record: dict[str, Any]) -> Any:
 def _generator(transform: Any, record: Record) -> np.random.Generator:
     """The same record gives the same numbers, in whichever file, place or format it is stored."""
     present = {name: value for name, value in record.items() if value is not None}
-    content = [type(transform).__name__, getattr(transform, "seed", 0), present]
+    content = [stored_name(transform), getattr(transform, "seed", 0), present]
     key = hashlib.blake2b(json.dumps(content, sort_keys=True, default=_as_json).encode(), digest_size=16)
     return np.random.Generator(np.random.Philox(key=np.frombuffer(key.digest(), "<u8")))
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src.checks import Check
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.spec import IGNORE, fill_of
 
@@ -22,6 +23,8 @@ class Encoded(NamedTuple):
     are_documents: bool = False  # whether all are text between the tokenizer's `document_ends`
     per_token: Mapping[str, np.ndarray] = _NOTHING  # kept columns, and the `TOKEN_FIELDS` that a record has
     per_record: Mapping[str, np.ndarray] = _NOTHING  # likewise, with a value for each record
+    # The first good record that each check objects to, by its place, and the problem.
+    findings: Mapping[Check, tuple[int, str]] = MappingProxyType({})
 
     def token_field(self, name: str) -> np.ndarray:
         stored = self.per_token.get(name)
@@ -43,6 +46,7 @@ class Encoded(NamedTuple):
             lengths=spread(self.lengths),
             bad={places[place]: problem for place, problem in self.bad.items()},
             per_record={name: spread(values) for name, values in self.per_record.items()},
+            findings={check: (places[place], problem) for check, (place, problem) in self.findings.items()},
         )
 
     @property

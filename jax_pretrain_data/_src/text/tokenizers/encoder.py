@@ -77,6 +77,15 @@ class Encoder(abc.ABC):
         return digest(self._contents, self._templates, self.options._fingerprint())
 
     @property
+    def former_identity(self) -> str:
+        """The `identity` in release 2, which read fewer of the files beside a tokenizer."""
+        return self.identity
+
+    def gives_tokens_of(self, identity: str) -> bool:
+        """Whether a state that holds this identity was saved with the same tokens."""
+        return identity == self.identity
+
+    @property
     @abc.abstractmethod
     def _contents(self) -> list[Any]:
         """JSON values for the tokenizer itself."""

@@ -17,7 +17,10 @@ _SENTENCEPIECE = re.compile(rb"(?!\s*\{)\n.\n", re.DOTALL)  # the protobuf tags 
 _TIKTOKEN = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* [0-9]+\r?\n")  # a token in base64, and its rank
 
 
-def load_tokenizer(options: Tokenizer, files: FileSystem | None = None) -> Encoder:
+def load_tokenizer(
+    options: Tokenizer, files: FileSystem | None = None, *, for_images: bool = False
+) -> Encoder:
+    """With `for_images`, the chat template of the model's processor wins over the tokenizer's."""
     files, path = files or FileSystem(), os.path.expanduser(options.path)
     if path == "bytes":
         return ByteEncoder(options, files)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from typing import Any
 
 import pydantic
 
@@ -24,6 +25,7 @@ class Tokenizer(Options):
         bos_id: A token to start every document with, if the tokenizer does not add it.
         eos_id: The token that ends every document, if it is not the tokenizer's own.
         parse_special_tokens: Whether text such as `<|im_end|>` in the data becomes that control token.
+            Unset, it stays text, but a record that starts or ends in such text is refused.
     """
 
     path: str | os.PathLike[str] = dataclasses.field(metadata=LOCATION)
@@ -32,7 +34,7 @@ class Tokenizer(Options):
     chat_template: str | None = dataclasses.field(default=None, metadata=LOCATION)
     bos_id: TokenId | None = None
     eos_id: TokenId | None = None
-    parse_special_tokens: bool = False
+    parse_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, pydantic.JsonValue] | None = None
 
     def _validate(self) -> None:
@@ -41,3 +43,9 @@ class Tokenizer(Options):
                 raise ConfigError(f"chat_template_kwargs.{name}: this cannot be set. Remove it.")
         if not self.chat_template_kwargs:  # An empty mapping changes no token, and so no identity.
             object.__setattr__(self, "chat_template_kwargs", None)
+
+    def _fingerprint(self) -> dict[str, Any]:
+        keys = super()._fingerprint()
+        if not self.parse_special_tokens:  # False gives the tokens that no value gives.
+            keys.pop("parse_special_tokens", None)
+        return keys
