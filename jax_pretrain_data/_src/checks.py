@@ -33,6 +33,8 @@ Check = Literal[
     "shifted_labels",
     "dropped_labels",
     "colliding_labels",
+    "dark_images",
+    "joined_rows",
     "restart_epoch",
     "skipped_rows",
     "unchecked_hosts",

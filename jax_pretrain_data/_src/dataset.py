@@ -1,5 +1,6 @@
 """`Loader`, which joins a config, its run, and this host's graph."""
 
+import dataclasses
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import MeshPlacement, Placement
 from jax_pretrain_data._src.loader.run import Run
+from jax_pretrain_data._src.loader.validation import validation_run, validation_settings
 from jax_pretrain_data._src.packing.rows import Span
 
 
@@ -54,6 +56,23 @@ class Loader(Batches):
         """A loader from a YAML file or a mapping, with overrides of the form `dotted.key=value`."""
         with prefixed("" if isinstance(config, Mapping) else f"{config}: "):
             return cls(sharding=sharding, **make_settings(read_keys(config, overrides))._keys())
+
+    def validation(self, overrides: Sequence[str] = ()) -> "Loader":
+        """A loader of the records that `holdout` keeps from training: each once, in stored order.
+
+        It has this loader's sharding, filters and `source_ids`, but none of its weights, budgets or stages.
+
+        Args:
+            overrides: Of the form `dotted.key=value`, such as `batch_size=8`.
+        """
+        settings = validation_settings(self._graph.run.settings)
+        if settings.cache == "rebuild":  # This loader has done that.
+            settings = dataclasses.replace(settings, cache="auto")
+        settings = make_settings(read_keys(settings._keys(), overrides))
+        _placement(self._sharding).check_batch_sizes(settings)
+        loader = Loader.__new__(Loader)
+        loader.__setstate__((validation_run(settings), self._sharding))
+        return loader
 
     def __getstate__(self) -> tuple[Run, NamedSharding | None]:
         return self._graph.run, self._sharding

@@ -111,9 +111,22 @@ def suggest(word: object, choices: Iterable[str]) -> str:
         return "There is nothing to choose from, so remove it."
     spelling = word[:_LONGEST_QUOTE] if isinstance(word, str) else quoted(word)
     by_lower_case = {name.lower(): name for name in names}
-    if close := difflib.get_close_matches(spelling.lower(), by_lower_case, n=1):
-        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    for close in difflib.get_close_matches(spelling.lower(), by_lower_case):
+        if _is_slip(spelling.lower(), close):
+            return f"Did you mean {by_lower_case[close]!r}?"
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def _is_slip(given: str, name: str) -> bool:
+    """Whether the words in which two names differ are alike too.
+
+    >>> _is_slip("pad_idx", "pad_id"), _is_slip("pad_side", "pad_id")
+    (True, False)
+    """
+    ours, theirs = given.split("_"), name.split("_")
+    shared = {*ours} & {*theirs}
+    one, other = ("".join(word for word in words if word not in shared) for words in (ours, theirs))
+    return not (shared and one and other) or difflib.SequenceMatcher(None, one, other).ratio() >= 0.7
 
 
 _repr = reprlib.Repr()

@@ -7,8 +7,9 @@ from typing import Any
 from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import print_lines
+from jax_pretrain_data._src.data.exclude_lists import entry_for
 from jax_pretrain_data._src.errors import ConfigError, prefixed, quoted
-from jax_pretrain_data._src.loader.find import find
+from jax_pretrain_data._src.loader.find import find, record_hash
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 
@@ -21,9 +22,10 @@ def run(settings: Settings, source: str, file: str, record: str, stop: int | Non
     opened = Run(settings)
     with prefixed("--"):
         found = find(opened, source, file, int(digits), stop)
+    rows = opened.sources[opened.names.index(source)]
     return {
         "source": source,
-        "exclude": {"file": found.file, "record": int(digits)},
+        "exclude": entry_for(found.file, int(digits), record_hash(rows, found.stored)),
         "selected": found.is_selected,
         "stop": found.stop,
         "places": [{"step": step, "row": row} for step, row in found.places],

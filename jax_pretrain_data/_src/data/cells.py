@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import pyarrow
 
 ABSENT, BAD = -1, -2  # the codes of a record without a value, and of one that cannot be read
+PASSES, FAILS = -3, -4  # those of a record whose cell an export withholds, by what `where` made of it
 _RECORDS_A_CHUNK, _BYTES_A_CHUNK = 1 << 16, 16 << 20
 
 
@@ -47,6 +48,14 @@ def _columns(rows: list[list[Any]], bad: list[int]) -> list[Cells]:
     for cells in columns:
         cells.codes[bad] = BAD
     return columns
+
+
+def filled(cells: Cells, value: Any) -> Cells:
+    """`cells` with `value` for the records that have none."""
+    if value is None or not (is_absent := cells.codes == ABSENT).any():
+        return cells
+    values = cells.values if isinstance(cells.values, list) else cells.values.tolist()
+    return Cells(np.where(is_absent, np.int32(len(values)), cells.codes), [*values, value])
 
 
 def split_name(name: str, has: Callable[[str], bool]) -> tuple[str, str] | None:

@@ -30,7 +30,8 @@ class Context:
     shuffle: bool = False
     encoder: Encoder | None = None
     vocab_size: int | None = None  # the run's key, as it was given
-    holdout: float | None = None  # the run's
+    holdout: float | None = None  # the source's, or else the run's
+    scans_records: bool = False  # whether `holdout` or `where` goes through all the source's records
     is_validation: bool = False  # whether to give the held-out records in place of the others
     reading: Reading = AS_USUAL
     cache: Cache = dataclasses.field(default_factory=lambda: Cache(FileSystem()))

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jax_pretrain_data._src.data.content_hash import hash_of_ids
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.records import Collection
 from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IMAGE_COUNT
+
+_HASHED_TOKENS = 1 << 16  # A record may have 2^30, and these tell it from the others.
 
 
 class Tokens(NamedTuple):
@@ -60,6 +63,14 @@ class Documents(Collection):
     def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
         """Those of one of `record_fields`."""
         return self.read(self.whole(records)).per_piece[name]
+
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        pieces = self.whole(records)
+        tokens = self.read(pieces._replace(counts=np.minimum(pieces.counts, _HASHED_TOKENS)))
+        ids = tokens.ids
+        if "targets" in tokens.per_token:  # BERT's shards hold each text several times, under other masks.
+            ids = np.where(tokens.per_token["loss_weights"] > 0, tokens.per_token["targets"], ids)
+        return np.fromiter(map(hash_of_ids, np.split(ids, tokens.bounds[1:-1])), np.uint64)
 
     @property
     def has_pairs(self) -> bool:

@@ -5,13 +5,17 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from jax_pretrain_data._src.counting import groups
+from jax_pretrain_data._src.data.exclude_hashes import NO_HASH, check_entries
 from jax_pretrain_data._src.data.origins import Origins, tidy
+from jax_pretrain_data._src.data.records import Collection
 from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.storage.cache import Cache, EntryWriter
 from jax_pretrain_data._src.storage.contents.decoding import open_text
@@ -22,7 +26,8 @@ Given = str | tuple[dict[str, Any], ...]  # a file's path, or the entries
 
 _LONGEST_LINE, _NAMES_COMPARED = 1 << 20, 10_000
 _CACHED_FROM = 1 << 20  # bytes. Parsing a shorter file is about as quick as asking a bucket for an entry.
-_EXAMPLE = '{"file": "part-7.jsonl", "record": 12}'
+_EXAMPLE = '{"file": "part-7.jsonl", "record": 12}, and any "record_hash" as `find` prints it'
+_RECORD_HASH = re.compile("[0-7][0-9a-f]{15}")
 
 
 def checked(given: Any) -> Given | None:
@@ -37,25 +42,34 @@ def checked(given: Any) -> Given | None:
     for number, entry in enumerate(given):
         if not (parsed := _parsed(entry)):
             raise ConfigError(f"exclude.{number}: got {quoted(entry)}, but an entry has the form {_EXAMPLE}.")
-        entries.append({"file": parsed[0], "record": parsed[1]})
+        file, record, record_hash = parsed
+        entries.append(entry_for(file, record, record_hash))
     return tuple(entries) or None
 
 
-def _parsed(entry: Any) -> tuple[str, int] | None:
+def entry_for(file: str, record: int, record_hash: int) -> dict[str, Any]:
+    return {"file": file, "record": record} | ({"record_hash": f"{record_hash:016x}"} if record_hash else {})
+
+
+def _parsed(entry: Any) -> tuple[str, int, int] | None:
     """Other keys, such as a reason, are the user's own."""
     if type(entry) is not dict and not isinstance(entry, Mapping):
         return None
     file, record = entry.get("file"), entry.get("record")
     if not file or not isinstance(file, (str, os.PathLike)):
         return None
+    written = entry.get("record_hash")
+    if written is not None and not (isinstance(written, str) and _RECORD_HASH.fullmatch(written)):
+        return None
     if (type(record) is int or isinstance(record, np.integer)) and 0 <= record < 2**53:
-        return os.fspath(file), int(record)
+        return os.fspath(file), int(record), int(written, 16) if written else NO_HASH
     return None
 
 
-def _numbers_by_name(given: Given, cache: Cache) -> dict[str, np.ndarray]:
+def _entries_by_name(given: Given, cache: Cache) -> dict[str, np.ndarray]:
+    """For each file, a row for each entry: its `record` and its `record_hash`."""
     if not isinstance(given, str):
-        return _grouped((entry["file"], entry["record"]) for entry in given)
+        return _grouped(filter(None, map(_parsed, given)))
     if not (file := cache.files.file(os.path.expanduser(given))):
         raise ConfigError(f"exclude: there is no file {given}. Correct the path, or create it, even empty.")
     if file.size < _CACHED_FROM:
@@ -63,24 +77,26 @@ def _numbers_by_name(given: Given, cache: Cache) -> dict[str, np.ndarray]:
 
     def build(writer: EntryWriter) -> dict[str, Any]:
         by_name = _grouped(_read(file))
-        writer.add("numbers", np.concatenate([np.zeros(0, np.int64), *by_name.values()]))
+        writer.add("entries", np.concatenate([np.zeros((0, 2), np.int64), *by_name.values()]))
         return {"counts": {name: len(numbers) for name, numbers in by_name.items()}}
 
     # A take-down must not wait for `prepare`.
-    entry = cache.entry("exclude", file.cache_key, build, of=given, is_dispensable=lambda: True)
+    entry = cache.entry(
+        "exclude", [file.cache_key, file.touched], build, of=given, is_dispensable=lambda: True
+    )
     counts = entry.notes["counts"]
     stops = np.cumsum(list(counts.values()), dtype=int)
-    return dict(zip(counts, np.split(entry.array("numbers"), stops), strict=False))
+    return dict(zip(counts, np.split(entry.array("entries"), stops), strict=False))
 
 
-def _grouped(entries: Iterable[tuple[str, int]]) -> dict[str, np.ndarray]:
+def _grouped(entries: Iterable[tuple[str, int, int]]) -> dict[str, np.ndarray]:
     by_name = collections.defaultdict[str, list[int]](list)
-    for name, record in entries:
-        by_name[name].append(record)
-    return {name: np.array(records, np.int64) for name, records in by_name.items()}
+    for name, *row in entries:
+        by_name[name] += row
+    return {name: np.array(rows, np.int64).reshape(-1, 2) for name, rows in by_name.items()}
 
 
-def _read(file: File) -> Iterator[tuple[str, int]]:
+def _read(file: File) -> Iterator[tuple[str, int, int]]:
     with open_text(file) as text:
         for number, line in enumerate(iter(lambda: text.stream.readline(_LONGEST_LINE), ""), 1):
             if not (line := line.removeprefix("\ufeff").strip()):
@@ -99,22 +115,22 @@ def _read(file: File) -> Iterator[tuple[str, int]]:
 
 class _List:
     def __init__(self, as_written: Mapping[str, np.ndarray]) -> None:
-        self.numbers: dict[str, np.ndarray] = {}
-        for name, numbers in zip(map(tidy, as_written), as_written.values(), strict=True):
-            self.numbers[name] = np.append(self.numbers[name], numbers) if name in self.numbers else numbers
+        self.entries: dict[str, np.ndarray] = {}
+        for name, rows in zip(map(tidy, as_written), as_written.values(), strict=True):
+            self.entries[name] = np.concatenate([self.entries[name], rows]) if name in self.entries else rows
         # What the sources that name it have found.
-        self.is_stored = {name: np.zeros(len(numbers), bool) for name, numbers in self.numbers.items()}
+        self.is_stored = {name: np.zeros(len(rows), bool) for name, rows in self.entries.items()}
         self.paths = collections.defaultdict[str, set[str]](set)
         self.origins: dict[str, Origins] = {}
 
     def problem(self) -> str | None:
-        for name, numbers in self.numbers.items():
+        for name, rows in self.entries.items():
             if len(paths := sorted(self.paths[name])) > 1:
                 return two_files(name, paths)
             if not paths:
                 return no_file(name, self.origins)
             if not self.is_stored[name].all():
-                return no_record(paths[0], int(numbers[self.is_stored[name].argmin()]))
+                return no_record(paths[0], int(rows[self.is_stored[name].argmin(), 0]))
         return None
 
 
@@ -145,21 +161,26 @@ class ExcludeLists:
         self._lock = threading.Lock()
         self._by_source: dict[str, np.ndarray] = {}
 
-    def records(self, given: Given, origins: Origins, source: str, cache: Cache) -> np.ndarray:
+    def records(self, given: Given, stored: Collection, source: str, cache: Cache) -> np.ndarray:
         """The ascending numbers of the source's records that a list names."""
         key = absolute(given) if isinstance(given, str) else digest(given)
-        found = [np.zeros(0, np.int64)]
+        found, origins = [np.zeros((0, 3), np.int64)], stored.origins.as_traced
         with self._lock:
             if key not in self._lists:
-                self._lists[key] = _List(_numbers_by_name(given, cache))
+                self._lists[key] = _List(_entries_by_name(given, cache))
             listed = self._lists[key]
             listed.origins[source] = origins
-            for name, shards in origins.named(listed.numbers).items():
-                is_stored, records = origins.records_at(shards, listed.numbers[name])
-                listed.is_stored[name] |= is_stored
+            for name, shards in origins.named(listed.entries).items():
+                places, records = origins.records_at(shards, listed.entries[name][:, 0])
+                listed.is_stored[name][places] = True
                 listed.paths[name].update(absolute(origins.paths[shard]) for shard in shards)
-                found.append(records)
-            ascending = np.sort(np.concatenate(found))  # It is many times as quick as `np.unique`.
+                found.append(np.column_stack([listed.entries[name][places], records]))
+            entries = np.concatenate(found)
+            if origins is stored.origins:  # Otherwise each record is a file, which no edit renumbers.
+                readable = entries[~np.isin(entries[:, 2], stored.withheld)]
+                shard_of = groups(origins.parts.holding(readable[:, 2]))
+                check_entries(stored, {shard: readable[own] for shard, own in shard_of}, cache)
+            ascending = np.sort(entries[:, 2])  # It is many times as quick as `np.unique`.
             self._by_source[source] = ascending[np.diff(ascending, prepend=-1) > 0]
             return self._by_source[source]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import Parts
+from jax_pretrain_data._src.counting import Parts, running_total
 from jax_pretrain_data._src.storage.paths.locations import absolute
 
 
@@ -21,6 +21,10 @@ class Origins(abc.ABC):
     @abc.abstractmethod
     def identity(self, shard: int) -> Any:
         """JSON values that are the same for every copy of a shard, as saved states know it."""
+
+    def version(self, shard: int) -> Any:
+        """JSON values that change whenever a shard's records do, or None if nothing shows that."""
+        return self.identity(shard)
 
     def listed(self, shard: int) -> np.ndarray | None:
         """Each record's number in its file, unless those simply count up."""
@@ -54,18 +58,23 @@ class Origins(abc.ABC):
         return by_ending | exactly
 
     def records_at(self, shards: Iterable[int], numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of these numbers in a file its `shards` hold, and the source's records that have them."""
-        is_held, records = np.zeros(len(numbers), bool), []
+        """For each record of a file's `shards` with one of these numbers in the file: the number's index, and
+        the record's number in the source.
+        """
+        places, records = [], []
         for shard in shards:
             start, stop = self.parts.bounds[shard : shard + 2].tolist()
             if (listed := self.listed(shard)) is None:
                 within = numbers - self.firsts[shard]
-                is_held |= (is_inside := (within >= 0) & (within < stop - start))
-                records.append(start + within[is_inside])
+                places.append(np.flatnonzero((within >= 0) & (within < stop - start)))
+                records.append(start + within[places[-1]])
             else:
-                is_held |= np.isin(numbers, listed)
-                records.append(start + np.flatnonzero(np.isin(listed, numbers)))
-        return is_held, np.concatenate(records)
+                order = listed.argsort(kind="stable")
+                low, high = (listed[order].searchsorted(numbers, side) for side in ("left", "right"))
+                places.append(np.arange(len(numbers)).repeat(high - low))
+                nth = np.arange(len(places[-1])) - running_total(high - low)[places[-1]]
+                records.append(start + order[low[places[-1]] + nth])
+        return np.concatenate(places), np.concatenate(records)
 
 
 class FileOrigins(Origins):

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.origins import Origins
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.text.columns import Record
@@ -53,6 +54,15 @@ class Collection(abc.ABC):
     @abc.abstractmethod
     def origins(self) -> Origins: ...
 
+    @abc.abstractmethod
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        """A uint64 hash of what each of these records gives. It reads them."""
+
+    @property
+    def withheld(self) -> np.ndarray:
+        """The ascending numbers of records whose content an export left out. They are always excluded."""
+        return np.zeros(0, np.int64)
+
     @property
     def stored(self) -> Self:
         """All the records, before any selection."""
@@ -76,3 +86,6 @@ class Records(Collection):
 
     @abc.abstractmethod
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]: ...
+
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        return ContentRule().hashes(self.read(records))

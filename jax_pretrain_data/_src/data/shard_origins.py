@@ -7,9 +7,11 @@ from typing import Any
 
 from jax_pretrain_data._src.counting import Parts
 from jax_pretrain_data._src.data.cached_columns import CachedColumns
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.origins import FileOrigins, Origins
 from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.storage.cache import Entry
 
 
 class ColumnOrigins(Origins):
@@ -17,11 +19,19 @@ class ColumnOrigins(Origins):
     def columns(self, shard: int, names: Sequence[str], context: Context) -> CachedColumns: ...
 
     @abc.abstractmethod
+    def content_hashes(self, shard: int, rule: ContentRule, context: Context) -> Entry:
+        """The entry whose table "hashes" has the hash of each record of a shard."""
+
+    @abc.abstractmethod
     def records(self, shard: int) -> Iterable[Any]:
         """As they are stored. It serves to suggest a column's name."""
 
     def content_key(self, names: Sequence[str]) -> Any:
         """What these columns depend on, beyond the source's `cache_key`."""
+        return None
+
+    def hashes_key(self, rule: ContentRule) -> Any:
+        """What the records' hashes depend on, beyond the source's `cache_key`."""
         return None
 
 
@@ -47,6 +57,16 @@ class ShardOrigins(ColumnOrigins):
 
     def columns(self, shard: int, names: Sequence[str], context: Context) -> CachedColumns:
         return self._shards[shard]._cached_columns(names, context)
+
+    def content_key(self, names: Sequence[str]) -> Any:
+        partitions = [dict(shard._partition) for shard in self._shards]
+        return partitions if any(partitions) else None
+
+    def version(self, shard: int) -> Any:
+        return self._shards[shard].cache_key
+
+    def content_hashes(self, shard: int, rule: ContentRule, context: Context) -> Entry:
+        return self._shards[shard]._content_hashes(rule, context)
 
     def records(self, shard: int) -> Iterable[Any]:
         return self._shards[shard]._records()

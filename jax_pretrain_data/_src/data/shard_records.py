@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.counting import Parts, running_total
 from jax_pretrain_data._src.data.cached_columns import CachedColumns
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.image_paths import ImagePaths
 from jax_pretrain_data._src.data.manifest import open_manifest
@@ -22,7 +23,7 @@ from jax_pretrain_data._src.data.shards import (
 )
 from jax_pretrain_data._src.data.work import Call
 from jax_pretrain_data._src.errors import BadContent
-from jax_pretrain_data._src.storage.cache import EntryWriter
+from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.text.columns import Columns, Record, renamed
 
@@ -150,6 +151,10 @@ class _NumberedOrigins(ShardOrigins):
     def columns(self, shard: int, names: Sequence[str], context: Context) -> CachedColumns:
         self._opened(shard)
         return super().columns(shard, names, context)
+
+    def content_hashes(self, shard: int, rule: ContentRule, context: Context) -> Entry:
+        self._opened(shard)
+        return super().content_hashes(shard, rule, context)
 
     def records(self, shard: int) -> Iterable[Any]:
         self._opened(shard)

@@ -1,17 +1,21 @@
 """What a format turns its files into."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.cached_columns import CachedColumns
-from jax_pretrain_data._src.data.cells import Scan, cells_of_records
+from jax_pretrain_data._src.data.cells import Scan, cells_of_records, filled
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.text.columns import Columns, Record
 from jax_pretrain_data._src.text.encoded import Encoded
@@ -73,6 +77,7 @@ class Shard(abc.ABC):
     # JSON values for all that decides the records, besides the file. By default, its format's keys and code.
     settings: list[Any] | None = None
     _has_a_file_a_record = False  # which `locate` then names
+    _partition: Mapping[str, Any] = MappingProxyType({})  # the columns that folders `key=value` give `where`
     _line_count = 0  # so far, blank ones included, in a part that `_divided` gave
 
     def __init__(self, file: File) -> None:
@@ -117,9 +122,29 @@ class Shard(abc.ABC):
 
     def _cached_columns(self, names: Sequence[str], context: Context) -> CachedColumns:
         """All that `where` needs of a shard."""
-        return CachedColumns.of(
-            self._scan_cells, names, [self.cache_key, self.settings], self.file.path, context
-        )
+        partition = {name: self._partition[name] for name in names if name in self._partition}
+
+        def scan(listed: Sequence[str]) -> Scan:
+            for chunk in self._scan_cells(listed):
+                yield [filled(cells, partition.get(name)) for name, cells in zip(listed, chunk, strict=True)]
+
+        key = [self.cache_key, self.settings, *([partition] if partition else [])]
+        return CachedColumns.of(scan, names, key, self.file.path, context)
+
+    def _content_hashes(self, rule: ContentRule, context: Context) -> Entry:
+        """All that `holdout` needs of a shard: the entry whose table "hashes" has each record's hash."""
+
+        def build(writer: EntryWriter) -> None:
+            hashes = self._scan_hashes(rule)
+            writer.append_to_table("hashes", np.zeros(0, np.uint64))
+            while len(chunk := np.fromiter(itertools.islice(hashes, CHUNK_RECORDS), np.uint64)):
+                writer.append_to_table("hashes", chunk)
+
+        key = [self.cache_key, [file.cache_key for file in self.files], self.settings, rule]
+        return context.cache.entry("content-hashes", key, build, of=self.file.path)
+
+    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        return map(rule.hash, self._records())
 
     def _scan_cells(self, names: Sequence[str]) -> Scan:
         return cells_of_records(self._records(), names)

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, cast
 
 from jax_pretrain_data._src import transforms
 from jax_pretrain_data._src.data import preprocess
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.partitions import with_partitions
 from jax_pretrain_data._src.data.records import Records
 from jax_pretrain_data._src.data.shard_records import ShardRecords, by_number
 from jax_pretrain_data._src.data.shards import Shard
@@ -31,7 +33,7 @@ from jax_pretrain_data._src.packing.source import Packing
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
+from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix, splits
 from jax_pretrain_data._src.text.columns import check_names
 from jax_pretrain_data._src.text.kept import check_kept_names
 from jax_pretrain_data._src.text.reading import Reading, TrainOn
@@ -95,7 +97,9 @@ class Format(FileSource):
         return [*super()._place(), {key: value for key, value in self._fingerprint().items() if key in own}]
 
     def _shards(self, context: Context) -> Sequence[Shard]:
-        shards = self.shards(context.files)
+        compared = self._choice().names
+        with splits.chosen_by(compared):
+            shards = self.shards(context.files)
         default = [type(self).__name__, self.version, self._own_keys()]
         by_class = functools.cache(lambda kind: [*default, code_of(type(self)), code_of(kind)])
         for shard in shards:
@@ -105,7 +109,7 @@ class Format(FileSource):
                 shard.settings = by_class(type(shard))
             elif self.version:
                 shard.settings = [*shard.settings, self.version]
-        return shards
+        return with_partitions(shards, compared, {*self.keep_columns, *(self.columns or {}).values()})
 
     @property
     def _reading(self) -> Reading:
@@ -198,6 +202,10 @@ class Format(FileSource):
             describe_each(self._token_caches(shards, context), context)
         else:
             context.files.map(lambda shard: by_number(shard, context), shards)
+        if context.holdout:
+            has_images = not (packing or self.packing) or bool(context.reading.image_tokens)
+            rule = ContentRule(self.columns, has_images)
+            context.files.map(lambda shard: shard._content_hashes(rule, context).ensure(), shards)
         if names := self._choice().names:
             context.files.map(lambda shard: len(shard._cached_columns(names, context)), shards)
 

@@ -1,19 +1,16 @@
 """`format: python`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.python.documents import PythonDocuments
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import ConfigError, keys_of_run, quoted
+from jax_pretrain_data._src.data.exclude_lists import Given
+from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.options import NOT_IN_STATE, OPAQUE
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
-from jax_pretrain_data._src.packing.packed import pack
-from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import is_indexable, python_records
+from jax_pretrain_data._src.packing.source import is_indexable, open_object
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,10 +30,5 @@ class Python(ChoosingSource):
         return self._fingerprint()
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        records = python_records(self.source, context)
-        whole, check = Selection(range(len(records))), records.origins.check_of(self._choice().where)
-        if packing is None:
-            return PlainRows(*self._choose(records, whole, context, check), context)
-        chosen, selection = self._choose(PythonDocuments(records, context), whole, context, check)
-        with keys_of_run():
-            return pack(chosen, selection, packing, context)
+        self._check_sample(context)
+        return open_object(self.source, self._choice(), cast(Given | None, self.exclude), context, packing)

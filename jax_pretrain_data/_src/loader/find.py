@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.counting import divide_up, groups
+from jax_pretrain_data._src.data.exclude_hashes import NO_HASH, record_hashes
 from jax_pretrain_data._src.data.exclude_lists import no_file, no_record, two_files
 from jax_pretrain_data._src.data.origins import tidy
+from jax_pretrain_data._src.data.selecting.views import unselected
 from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period
@@ -21,6 +23,7 @@ _MOST_EPOCHS = 10**7
 
 class Found(NamedTuple):
     file: str  # as traces give it
+    stored: int  # the record's number in its source
     is_selected: bool
     stop: int
     places: list[tuple[int, int]]  # each one's step and row
@@ -30,7 +33,7 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
     if source not in run.names:
         raise ConfigError(f"source: there is no source {quoted(source)}. {suggest(source, run.names)}")
     number = run.names.index(source)
-    path, records = _records(run.sources[number], file, record)
+    path, stored, records = _records(run.sources[number], file, record)
     stop = _stop(run, number, stop)
     places: set[tuple[int, int]] = set()
     periods = [period for period in run.schedule.periods if period.step < stop]
@@ -46,11 +49,21 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
                 draws = draws_of(rows, *holders_at(period.length)(epochs))
                 in_period = draws[(first_draw <= draws) & (draws < stop_draw)]
                 places.update(_places(run, period, number, in_period, last))
-    return Found(path, bool(records), stop, sorted(places))
+    return Found(path, stored, bool(records), stop, sorted(places))
 
 
-def _records(rows: Rows, file: str, record: int) -> tuple[str, list[int]]:
-    """The file's whole path, and the numbers by which the plan knows the record, if it uses it."""
+def record_hash(rows: Rows, stored: int) -> int:
+    """What an `exclude` entry needs to tell a record from another that takes its number."""
+    made_of = records_of(rows)
+    assert made_of
+    collection = unselected(made_of[0])
+    if (origins := collection.origins).as_traced is not origins:
+        return NO_HASH
+    return int(record_hashes(collection, origins.parts.find(stored)[0], np.array([stored]))[0])
+
+
+def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
+    """The file's whole path, the record's number in the source, and its numbers in the plan, if any."""
     if not (made_of := records_of(rows)):
         raise ConfigError(
             f"source: {rows.context.name!r} has Megatron's own order, which `find` cannot invert. Look "
@@ -62,10 +75,10 @@ def _records(rows: Rows, file: str, record: int) -> tuple[str, list[int]]:
         raise ConfigError(f"file: {no_file(name, {rows.context.name: origins})}")
     if len(paths := sorted({origins.paths[shard] for shard in shards})) > 1:
         raise ConfigError(f"file: {two_files(name, paths)}")
-    is_stored, stored = origins.records_at(shards, np.array([min(max(record, -1), MAX_POSITION)]))
-    if not is_stored.all():
+    _, stored = origins.records_at(shards, np.array([min(max(record, -1), MAX_POSITION)]))
+    if not len(stored):
         raise ConfigError(f"record: {no_record(paths[0], record)}")
-    return paths[0], [one for one in collection.numbers_of(stored).tolist() if one in used]
+    return paths[0], int(stored[0]), [one for one in collection.numbers_of(stored).tolist() if one in used]
 
 
 def _stop(run: Run, source: int, given: int | None) -> int:

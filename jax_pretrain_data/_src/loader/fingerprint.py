@@ -20,6 +20,7 @@ def as_json(value: dict[str, Any]) -> dict[str, Any]:
 class Fingerprint:
     def __init__(self, settings: Settings, context: Context, rows: dict[str, Rows]) -> None:
         self._settings, self._encoder, self._rows = settings, context.encoder, rows
+        self._is_validation = context.is_validation
         self._sources: dict[str, dict[str, Any]] = {}
 
     @functools.cached_property
@@ -34,6 +35,7 @@ class Fingerprint:
                 "packing": settings.packing and settings.packing._fingerprint(),
             }
             | ({"image_tokens": settings.image_tokens._fingerprint()} if settings.image_tokens else {})
+            | ({"validation": True} if self._is_validation else {})
         )
 
     def source(self, name: str) -> dict[str, Any]:
@@ -45,6 +47,8 @@ class Fingerprint:
             is_chained = self._settings.weights is None and not self._settings.shuffle
             if is_chained and (repeat := self._settings.repeats[name]) != 1:
                 options["repeat"] = repeat
+            if rows.context.holdout:
+                options["holdout"] = rows.context.holdout
             described = {"options": options, "data": rows.identity, "counts": rows.counts}
             content = rows.content_hash
             self._sources[name] = as_json(described | ({"content": content} if content else {}))

@@ -11,12 +11,10 @@ from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Records
 from jax_pretrain_data._src.data.selecting import conditions
 from jax_pretrain_data._src.data.selecting.choice import Choice, Lengths
-from jax_pretrain_data._src.data.selecting.excluding import excluding
-from jax_pretrain_data._src.data.selecting.kept import Kept
-from jax_pretrain_data._src.data.selecting.selected import Check, selected
+from jax_pretrain_data._src.data.selecting.choose import choose
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import ConfigError, quoted
-from jax_pretrain_data._src.options import LOCATION, OPAQUE, Fraction
+from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Fraction, Share
 from jax_pretrain_data._src.packing.source import Source
 
 
@@ -25,12 +23,15 @@ class ChoosingSource(Source):
     """`docs/selecting.md` describes these keys.
 
     Attributes:
+        holdout: The share of its records that is never trained on, in place of the run's.
         sample: `[start, stop]`, as shares of a fixed hash of each record's place.
         where: Stored columns, mapped to a value, a list of values, `{min, max}` or `{not: ...}`.
         lengths: `{min, max}` in tokens.
         exclude: A list of `{file, record}`, or a JSON Lines file of them. They are blanked, and no row moves.
     """
 
+    # A state holds the share that is in force, whether the run or the source gave it.
+    holdout: Share | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
     sample: tuple[Fraction, Fraction] | None = None
     where: Mapping[str, Any] | None = dataclasses.field(default=None, metadata=OPAQUE)
     lengths: Lengths | None = None
@@ -38,6 +39,7 @@ class ChoosingSource(Source):
         default=None, repr=False, metadata=LOCATION | OPAQUE
     )
 
+    _can_hold_out: ClassVar[bool] = True
     _records_can_move: ClassVar[bool] = True  # whether an edit can give a record another number
 
     def _validate(self) -> None:
@@ -59,23 +61,31 @@ class ChoosingSource(Source):
         if self.exclude is not None:
             object.__setattr__(self, "exclude", exclude_lists.checked(self.exclude))
 
+    def _own_context(self, context: Context) -> Context:
+        context = super()._own_context(context)
+        holdout = context.holdout if self.holdout is None else self.holdout
+        return dataclasses.replace(context, holdout=holdout, scans_records=bool(holdout or self.where))
+
     def _choice(self) -> Choice:
         return Choice(self.sample, self.where, self.lengths, getattr(self, "columns", None))
 
     def _choose(
-        self, stored: Records | Documents, selection: Selection, context: Context, check: Check | None = None
+        self, stored: Records | Documents, selection: Selection, context: Context
     ) -> tuple[Any, Selection]:
         """What is left of the `selection` of `stored`: records of records, and documents of documents."""
-        chosen = stored
-        if self.exclude:
-            given = cast(exclude_lists.Given, self.exclude)
-            origins = stored.origins.as_traced
-            excluded = context.exclude_lists.records(given, origins, context.name, context.cache)
-            chosen = excluding(chosen, excluded) if len(excluded) else chosen
-        if (choice := self._choice()).applies_to(stored):
-            chosen = selected(chosen, Kept(stored, selection.records, choice, context), check)
-            selection = selection.narrowed_to(len(chosen))
-        return chosen, selection
+        self._check_sample(context)
+        exclude = cast(exclude_lists.Given | None, self.exclude)
+        return choose(stored, selection, self._choice(), exclude, context)
+
+    def _check_sample(self, context: Context) -> None:
+        if self.sample and self.sample[0] > 0 and self._records_can_move:
+            context.checks.report(
+                "split_by_place",
+                f"`sample: {list(self.sample)}` splits records by their place, so any edit of a file draws "
+                "the split again, and copies of a text fall on both sides. For a new run, use `holdout`. A "
+                "model that was trained on the other share must keep `sample`, or it would be tested on its "
+                "training data.",
+            )
 
     def _refuse_exclude_without_rows(self) -> None:
         if self.exclude:

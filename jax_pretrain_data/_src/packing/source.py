@@ -1,20 +1,27 @@
 """The base of every source, and how any source, ours or a Python object, becomes rows."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import os
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import pydantic
 
 from jax_pretrain_data._src.checks import Check, Checks, parse_allow
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.exclude_lists import Given
 from jax_pretrain_data._src.data.python.documents import PythonDocuments
 from jax_pretrain_data._src.data.python.records import PythonRecords
+from jax_pretrain_data._src.data.selecting.choice import Choice
+from jax_pretrain_data._src.data.selecting.choose import choose
+from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut, content_rule
 from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import DataError, keys_of_run
+from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of_run
+from jax_pretrain_data._src.named_classes import stored_name
 from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Options
+from jax_pretrain_data._src.packing.idle import IdleRows
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.plain import PlainRows
@@ -48,6 +55,8 @@ class Source(Options, abc.ABC):
     max_epochs: _Times | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
     allow: tuple[Check, ...] = dataclasses.field(default=(), metadata=NOT_IN_STATE | OPAQUE)
 
+    _can_hold_out: ClassVar[bool] = False
+
     def _validate(self) -> None:
         object.__setattr__(self, "allow", parse_allow(self.allow))
 
@@ -76,7 +85,7 @@ class Source(Options, abc.ABC):
         """Builds the caches of a share of the files. What needs all of them is left to `_open`."""
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
-        return {"format": type(self).__name__} | self._fingerprint()
+        return {"format": stored_name(self)} | self._fingerprint()
 
     @functools.cached_property
     def _rows(self) -> Rows:
@@ -96,14 +105,28 @@ class Source(Options, abc.ABC):
 
 
 def open_rows(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
-    if isinstance(source, Source):
-        context = source._own_context(context)
-        with context.checks.active():
-            rows = source._open(context, packing)
-    else:
+    if not context.is_validation:
+        return with_any_rows(_open(source, context, packing))
+    with contextlib.suppress(NoneHeldOut):
+        if len(rows := _open(source, context, packing)):
+            return rows
+    # It keeps its place, so that `source_ids` and the fields are those of training.
+    rows = _open(source, dataclasses.replace(context, is_validation=False), packing)
+    return IdleRows(rows, rows.spec.length or 0)
+
+
+def _open(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
+    if not isinstance(source, Source):
         with keys_of_run(), context.checks.active():
-            rows = _open_object(source, context, packing)
-    return with_any_rows(rows)
+            return open_object(source, Choice(), None, context, packing)
+    if context.holdout and not source._can_hold_out:
+        raise ConfigError(
+            "format: its order is Megatron's own, from which `holdout` cannot take records. Use the blend's "
+            "`split`, or read its corpora with format megatron."
+        )
+    context = source._own_context(context)
+    with context.checks.active():
+        return source._open(context, packing)
 
 
 def with_any_rows(rows: Rows) -> Rows:
@@ -121,19 +144,20 @@ def is_indexable(source: Any) -> bool:
     )
 
 
-def python_records(source: Any, context: Context) -> PythonRecords:
+def open_object(
+    source: Any, choice: Choice, exclude: Given | None, context: Context, packing: PackingKeys | None
+) -> Rows:
+    """The rows of any object with `__len__` and `__getitem__`."""
     records = PythonRecords(source, context.name, context.reading)
     if not len(records):
         raise DataError(f"Source {context.name!r} is empty. Give it records, or remove it.")
-    return records
-
-
-def _open_object(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
-    records = python_records(source, context)
-    selection = Selection(range(len(records)))
+    stored = records if packing is None else PythonDocuments(records, context)
+    check = records.origins.check_of(choice.where, content_rule(stored, None, context), context)
+    chosen, selection = choose(stored, Selection(range(len(records))), choice, exclude, context, check)
     if packing is None:
-        return PlainRows(records, selection, context)
-    return pack(PythonDocuments(records, context), selection, packing, context)
+        return PlainRows(chosen, selection, context)
+    with keys_of_run():
+        return pack(chosen, selection, packing, context)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -171,6 +195,8 @@ class PackedSource(Source):
     source: Any = dataclasses.field(metadata=OPAQUE)
     packing: Packing
     tokenizer: Tokenizer | None
+
+    _can_hold_out: ClassVar[bool] = True
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         encoder = load_tokenizer(self.tokenizer, context.files) if self.tokenizer else context.encoder

@@ -87,6 +87,13 @@ class PythonDocuments(Documents):
         return self._records.identity
 
     @property
+    def content_hash(self) -> str:
+        return self._records.content_hash
+
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        return self._records.record_hashes(records)
+
+    @property
     def origins(self) -> PythonOrigins:
         return self._records.origins
 

@@ -33,6 +33,10 @@ class PythonRecords(Records):
     def identity(self) -> str:
         return digest(self._name, self._count)
 
+    @functools.cached_property
+    def content_hash(self) -> str:
+        return self.origins.sample_hash()
+
     @property
     def cache_key(self) -> str:
         return self.identity

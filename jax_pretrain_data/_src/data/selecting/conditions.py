@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.data.cells import Cells
+from jax_pretrain_data._src.data.cells import PASSES, Cells
 from jax_pretrain_data._src.data.records import Collection, Location, Records
 from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
 
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
+_DEEPEST = 100  # as in a config file
 _QUOTES = "YAML reads no, yes, on and off as booleans, so put quotes around text."
 
 
@@ -39,11 +40,11 @@ class Condition(NamedTuple):
             passes = self._admits_each(values) if kind == self.kind else is_alike
         # Nothing else has read a bad record that is a row. It is kept, so that `bad_records` decides.
         keeps_bad = isinstance(source, Records)
-        # The codes BAD and ABSENT are -2 and -1, so they index the two values that are appended.
-        if not is_alike.all() and not (compared := np.append(is_alike, [True, True])[codes]).all():
+        # The codes FAILS, PASSES, BAD and ABSENT are -4 to -1, so they index the values that are appended.
+        if not is_alike.all() and not (compared := np.append(is_alike, [True] * 4)[codes]).all():
             place = int(compared.argmin())
             raise self._mismatch(values[codes[place]], source.locate(records[place]))
-        return np.append(np.not_equal(passes, self.is_negated), [keeps_bad, False])[codes]
+        return np.append(np.not_equal(passes, self.is_negated), [False, True, keeps_bad, False])[codes]
 
     def _admits(self, value: Any, choices: frozenset[Any]) -> bool:
         if choices:
@@ -85,15 +86,19 @@ class Condition(NamedTuple):
 
 
 def is_present(cells: Cells) -> bool:
-    return bool((cells.codes >= 0).any())
+    return bool(((cells.codes >= 0) | (cells.codes <= PASSES)).any())
 
 
-def plain(given: Any) -> Any:
+def plain(given: Any, depth: int = 0) -> Any:
     """A condition as JSON values, for states and cache keys."""
+    if depth > _DEEPEST:
+        raise ConfigError(
+            f"where: it nests more than {_DEEPEST} levels deep. One `not` is all that is needed."
+        )
     if isinstance(given, Mapping):
-        return {key: plain(value) for key, value in given.items()}
+        return {key: plain(value, depth + 1) for key, value in given.items()}
     if isinstance(given, list | tuple | np.ndarray):
-        return [plain(value) for value in given]
+        return [plain(value, depth + 1) for value in given]
     return given.item() if isinstance(given, np.generic) else given
 
 

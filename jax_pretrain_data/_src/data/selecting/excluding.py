@@ -36,13 +36,14 @@ class ExcludingDocuments(DocumentsView):
 
     def __init__(self, inner: Documents, excluded: np.ndarray) -> None:
         super().__init__(inner)
+        self.excluded = excluded  # ascending
         self._excluded, self.has_excluded_records = _NumberSet(excluded, len(inner)), True
 
     @classmethod
     def joined(cls, several: Sequence[Self]) -> Self:
         inners = [one.inner for one in several]
         firsts = running_total([len(one) for one in several])
-        excluded = [first + one._excluded.members for first, one in zip(firsts, several, strict=False)]
+        excluded = [first + one.excluded for first, one in zip(firsts, several, strict=False)]
         return cls(inners[0].joined(inners), np.concatenate(excluded))
 
     def read(self, pieces: Pieces) -> Tokens:
@@ -58,6 +59,7 @@ class ExcludingRecords(View, Records):
     inner: Records
 
     def __init__(self, inner: Records, excluded: np.ndarray) -> None:
+        self.excluded = excluded  # ascending
         self.inner, self._excluded = inner, _NumberSet(excluded, len(inner))
 
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:

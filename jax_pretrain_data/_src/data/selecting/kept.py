@@ -41,13 +41,26 @@ class Kept:
         self._index = stored.lengths if isinstance(stored, Documents) else None
         self.line_bytes = 16 if self._index else 8
         self._page = page_size(len(stored))
-        source = [stored.cache_key, stored.identity, self._index and self._index.overview.checksum]
-        key = [source, choice.cache_key(stored), records.start, records.stop, _RECORDS_A_PART, self._page]
+        source = [
+            stored.cache_key,
+            stored.identity,
+            stored.content_hash,
+            self._index and self._index.overview.checksum,
+        ]
+        key = [
+            source,
+            choice.cache_key(stored, context),
+            records.start,
+            records.stop,
+            _RECORDS_A_PART,
+            self._page,
+        ]
         self._subject = f"source {context.name!r}"
         entry = context.cache.entry("selection", key, self._summarise, of=self._subject)
         self.key = entry.key
         self.parts = [_Part(self, number) for number in range(divide_up(len(records), _RECORDS_A_PART))]
         self._column_job = EntryJob(context.work, context.name, "columns", self._columns_entry)
+        self._hash_job = EntryJob(context.work, context.name, "hashes", self._hashes_entry)
         self._part_job = EntryJob(
             context.work, context.name, "kept-records", lambda part: self.parts[part].entry
         )
@@ -71,9 +84,14 @@ class Kept:
 
     def _build_part(self, records: range, writer: EntryWriter) -> dict[str, Any]:
         lengths = np.concatenate(list(self._index.scan(records))) if self._index else None
-        keeps, passed, present = self.choice.judge(self.stored, records, lengths, self.context)
+        keeps, passed, present, lacking = self.choice.judge(self.stored, records, lengths, self.context)
         places = np.flatnonzero(keeps)
-        notes: dict[str, Any] = {"count": len(places), "passed": passed, "present": present}
+        notes: dict[str, Any] = {
+            "count": len(places),
+            "passed": passed,
+            "present": present,
+            "lacking": lacking,
+        }
         if (blocks := self.stored.blocks) is not None:
             inner = blocks[slice(*blocks.searchsorted([records.start, records.stop]))]
             notes["blocks"] = places.searchsorted(inner - records.start).tolist()
@@ -104,14 +122,20 @@ class Kept:
     def _columns_entry(self, shard: int) -> Entry:
         return self.choice.columns(self.stored, shard, self.context).entry
 
+    def _hashes_entry(self, shard: int) -> Entry:
+        return self.choice.content_hashes(self.stored, shard, self.context)
+
     def _summarise(self, writer: EntryWriter) -> dict[str, Any]:
-        if self.choice.names and self.context.work.workers:
+        if self.context.work.workers:
             shares = self.stored.origins.overlapping(self.records)
             calls = [Call(shard, _BYTES_A_SCANNED_RECORD * len(own)) for shard, own in shares]
-            self._column_job.share([(call, self._columns_entry(call.argument)) for call in calls])
+            if self.choice.names:
+                self._column_job.share([(call, self._columns_entry(call.argument)) for call in calls])
+            if self.context.holdout:
+                self._hash_job.share([(call, self._hashes_entry(call.argument)) for call in calls])
         notes = self._build_parts()
         counts = np.array([part["count"] for part in notes], np.int64)
-        self.choice.check(self.stored, self.records, notes, self.context.name)
+        self.choice.check(self.stored, self.records, notes, self.context)
         writer.add("counts", counts)
         if self.stored.blocks is not None:
             bounds = running_total(counts)

@@ -92,6 +92,11 @@ class DocumentsView(View, Documents):
         return self.inner.unused_columns()
 
 
+def unselected(collection: Collection) -> Collection:
+    """The source's own records, behind all views."""
+    return unselected(collection.inner) if isinstance(collection, View) else collection
+
+
 def innermost(documents: Documents) -> Documents:
     """The source's own documents, behind all views."""
     return innermost(documents.inner) if isinstance(documents, DocumentsView) else documents

@@ -109,6 +109,7 @@ class CachedTokens(DerivedShard, TokenShard):
             sealed_size(self.entry.stream_size),
             BadList(self.entry).count,
             self.entry.checksum("lengths"),
+            largest_id=notes.get("largest_id", 0),
         )
 
     def tokens_file(self) -> File:

@@ -60,6 +60,7 @@ class Facts(NamedTuple):
     checksum: int = 0  # of the lengths, where they are derived data
     tokens_at: int = 0  # the offset in `tokens_file`
     mask_at: int = 0  # the offset in `mask_file`
+    largest_id: int = 0  # among its ids and labels, where they have all been seen
 
 
 class TokenShard(Shard):

@@ -59,6 +59,7 @@ class TokenWriter:
             "labels": False,
             "documents": True,
             "own_targets": False,
+            "largest_id": 0,
         }
         bad, checksum = BadListWriter(writer), 0
         writer.append("lengths", np.zeros(0, np.int32))
@@ -81,6 +82,9 @@ class TokenWriter:
                 notes["labels"] |= encoded.labels is not None
                 notes["documents"] &= encoded.are_documents
                 notes["own_targets"] |= self._width is Width.WIDE and encoded.has_own_targets
+                for ids in (encoded.ids, encoded.labels):
+                    if ids is not None:
+                        notes["largest_id"] = max(notes["largest_id"], int(ids.max(initial=0)))
                 report(chunk.progress)
         bad.flush()
         if self._expected not in (None, checksum):

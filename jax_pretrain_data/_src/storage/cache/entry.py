@@ -94,6 +94,10 @@ class Entry:
             self._kept[name] = self.array(name).reshape(-1)
         return self._kept[name][indices]
 
+    def read_run(self, name: str, run: range) -> np.ndarray:
+        """Consecutive values of a table, for a pass over it. Nothing is kept."""
+        return self._use(lambda reader: reader.take(name, np.array([run.start]), np.array([len(run)])))
+
     def take_pairs(self, name: str, indices: np.ndarray) -> np.ndarray:
         """The same for a table with two values for each index."""
         return self.take(name, (2 * indices[:, None] + np.arange(2)).reshape(-1)).reshape(-1, 2)
