@@ -5,6 +5,7 @@ Our formats import them from here, since the public module imports this package.
 
 from collections.abc import Callable
 
+from jax_pretrain_data._src.checks import report
 from jax_pretrain_data._src.data.shards import Scanned, Shard
 from jax_pretrain_data._src.data.tokens.ranges import TokenRangeShard
 from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
@@ -18,6 +19,7 @@ from jax_pretrain_data._src.storage.contents.decoding import open_text
 from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.paths.splits import check_splits
 from jax_pretrain_data._src.text.json_values import load_json
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 
@@ -36,12 +38,14 @@ __all__ = [
     "Scanned",
     "Shard",
     "TokenRangeShard",
+    "check_splits",
     "find_files",
     "load_json",
     "open_decompressed",
     "open_text",
     "quoted",
     "refuse_other_kind",
+    "report",
 ]
 
 
