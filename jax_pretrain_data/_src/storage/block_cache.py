@@ -42,6 +42,10 @@ class BlockCache(Generic[Key, Block]):
         self._waiting: collections.deque[Key] = collections.deque()
         self._size = self._threads = 0
 
+    def __contains__(self, key: Key) -> bool:
+        """Whether the block is there, or has been asked for."""
+        return key in self._slots
+
     def get(self, keys: Sequence[Key]) -> list[Block]:
         """The blocks with these distinct keys. The caller loads alongside the background threads."""
         with self._lock:

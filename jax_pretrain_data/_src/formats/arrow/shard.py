@@ -119,9 +119,16 @@ class _Blocks(NumberedRecords):
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
         found: dict[int, Record | BadContent] = {}
         for number, where, rows in self._parts.split(records):
-            (block,) = self._cache.get([(self, number)])
-            found.update(zip(where.tolist(), records_of(block, rows.tolist()), strict=True))
+            found.update(zip(where.tolist(), self._records(number, rows), strict=True))
         return [found[i] for i in range(len(records))]
+
+    def _records(self, number: int, rows: np.ndarray) -> list[Record | BadContent]:
+        if (self, number) not in self._cache:  # Only a shuffle window comes back to a block.
+            table = self.table.rows(number, self.block_table, self.is_used, rows)
+            if table is not None:
+                return records_of(table)
+        (block,) = self._cache.get([(self, number)])
+        return records_of(block, rows.tolist())
 
 
 def _token_ids(batch: pyarrow.RecordBatch, columns: Columns, reading: Reading) -> Encoded | None:

@@ -3,7 +3,6 @@
 import abc
 import collections
 import contextlib
-import functools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ import pyarrow.parquet
 
 from jax_pretrain_data._src.data.shards import CHUNK_BYTES, CHUNK_RECORDS
 from jax_pretrain_data._src.errors import DataError, printable
+from jax_pretrain_data._src.formats.arrow.messages import Batches
 from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
 
@@ -48,6 +48,12 @@ class TableFile(abc.ABC):
     @abc.abstractmethod
     def block(self, number: int, block_table: BlockTable, is_used: IsUsed) -> pyarrow.Table:
         """Columns that are not used hold nulls."""
+
+    def rows(
+        self, number: int, block_table: BlockTable, is_used: IsUsed, rows: np.ndarray
+    ) -> pyarrow.Table | None:
+        """Some rows of a block, if reading just those is cheaper than reading and keeping the block."""
+        return None
 
     def scans_apart(self) -> int:
         """How many row groups there are that a scan can start at."""
@@ -180,9 +186,10 @@ class _ArrowFile(TableFile):
 
 
 class _ArrowStream(TableFile):
-    """What Hugging Face's `save_to_disk` writes. Blocks of a local file are mapped, not copied."""
+    """What Hugging Face's `save_to_disk` writes."""
 
     must_decode = False
+    _stored: Batches | None = None
 
     def batches(self, select: Select) -> Iterator[tuple[pyarrow.RecordBatch, int]]:
         with self.checked(), self.file.open() as stream:
@@ -195,24 +202,22 @@ class _ArrowStream(TableFile):
             if stream.tell() == end or stream.tell() != self.file.size:
                 raise self._damaged("the end-of-stream marker is not at its end")
 
-    @functools.cached_property
-    def _schema(self) -> pyarrow.Schema:
-        with self.file.open() as stream:
-            return pyarrow.ipc.open_stream(stream).schema
-
     def block(self, number: int, block_table: BlockTable, is_used: IsUsed) -> pyarrow.Table:
-        batch = self._batch(number, block_table)
+        with self.checked():
+            batch = self._batches(block_table).whole(number)
         return _only_used(batch, batch.schema, is_used)
 
-    def _batch(self, number: int, block_table: BlockTable) -> pyarrow.RecordBatch:
-        start, end = int(block_table.ends[number - 1]) if number else 0, int(block_table.ends[number])
+    def rows(
+        self, number: int, block_table: BlockTable, is_used: IsUsed, rows: np.ndarray
+    ) -> pyarrow.Table | None:
+        if "://" in self.file.path:  # It would take several requests, one after another.
+            return None
         with self.checked():
-            # The first block comes after the schema, and a dictionary may be in any earlier message.
-            if number and "dictionary<" not in str(self._schema.types):
-                return pyarrow.ipc.read_record_batch(
-                    pyarrow.py_buffer(self.file._read_range(start, end - start)), self._schema
-                )
-            return list(pyarrow.ipc.open_stream(pyarrow.py_buffer(self.file._read_range(0, end))))[number]
+            return self._batches(block_table).rows(number, rows, is_used)
+
+    def _batches(self, block_table: BlockTable) -> Batches:
+        self._stored = self._stored or Batches(self.file, block_table.ends)
+        return self._stored
 
 
 class _Bounded:
