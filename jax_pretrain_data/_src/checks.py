@@ -35,11 +35,15 @@ Check = Literal[
     "colliding_labels",
     "dark_images",
     "joined_rows",
+    "endless_answers",
+    "images_in_answers",
+    "templated_text",
     "restart_epoch",
     "skipped_rows",
     "unchecked_hosts",
 ]
-NAMES: tuple[Check, ...] = typing.get_args(Check)
+# Those that `allow` takes. For the other, `tokenizer.parse_special_tokens` says what is meant.
+NAMES: tuple[Check, ...] = tuple(name for name in typing.get_args(Check) if name != "templated_text")
 Findings = dict[Check, str]  # the first problem that each check found
 
 
@@ -61,9 +65,10 @@ class Checks:
     of_run: Sequence[Check] = ()
     of_source: Sequence[Check] = ()
     source: str | None = None  # the name of a source that has an `allow` key to add to
+    by_keys: Sequence[Check] = ()  # those that another key settles
 
     def allows(self, check: Check) -> bool:
-        return check in self.of_run or check in self.of_source
+        return check in (*self.of_run, *self.of_source, *self.by_keys)
 
     def report(self, check: Check, problem: str) -> None:
         """Raises a `ConfigError` unless `check` is allowed.
@@ -76,6 +81,8 @@ class Checks:
             held.setdefault(check, problem)
             return
         if not self.allows(check):
+            if check not in NAMES:  # The problem ends in the key to set.
+                raise run_error(problem)
             owner = "the config" if self.source is None else f"source {self.source!r}"
             names = [*(self.of_run if self.source is None else self.of_source), check]
             raise run_error(f"{problem} If you mean it, add this to {owner}:", f"allow: [{', '.join(names)}]")

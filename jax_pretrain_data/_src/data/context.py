@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.checks import Checks
+from jax_pretrain_data._src.checks import Check, Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.exclude_lists import ExcludeLists
 from jax_pretrain_data._src.data.work import Work
@@ -16,6 +16,8 @@ from jax_pretrain_data._src.storage.cache import Cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
+from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
 # These words go into random keys, so they decide the order for a seed and can never change.
 Purpose = Literal["order", "blocks", "windows", "rotation", "partners", "rows", "records"]
@@ -57,6 +59,14 @@ class Context:
     @property
     def checks(self) -> Checks:
         return self.cache.checks
+
+    def with_tokenizer(self, tokenizer: Tokenizer | None) -> Self:
+        if tokenizer is None:
+            return self
+        encoder = load_tokenizer(tokenizer, self.files, for_images=bool(self.reading.image_tokens))
+        by_keys: list[Check] = [] if tokenizer.parse_special_tokens is None else ["templated_text"]
+        cache = self.cache.with_checks(dataclasses.replace(self.checks, by_keys=by_keys))
+        return dataclasses.replace(self, encoder=encoder, cache=cache)
 
     def key(self, purpose: Purpose) -> np.uint64:
         """This source's random key for one purpose."""

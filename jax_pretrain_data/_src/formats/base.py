@@ -103,12 +103,12 @@ class Format(FileSource):
         default = [type(self).__name__, self.version, self._own_keys()]
         by_class = functools.cache(lambda kind: [*default, code_of(type(self)), code_of(kind)])
         for shard in shards:
-            if self.where:
-                shard._watch_every_file()
             if shard.settings is None:
                 shard.settings = by_class(type(shard))
             elif self.version:
                 shard.settings = [*shard.settings, self.version]
+        if self.where:
+            context.files.map(lambda shard: shard._watch_every_file(), shards)
         return with_partitions(shards, compared, {*self.keep_columns, *(self.columns or {}).values()})
 
     @property
@@ -157,8 +157,7 @@ class Format(FileSource):
 
     def _token_caches(self, shards: Sequence[Shard], context: Context) -> list[CachedTokens]:
         context = self._reading_context(context)
-        for shard in shards:
-            shard._watch_every_file()
+        context.files.map(lambda shard: shard._watch_every_file(), shards)
         if not self.preprocess:
             check_names(self.columns, context.reading)
             return token_caches(shards, self.columns, context)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 
 import pydantic
 
-from jax_pretrain_data._src.checks import Check, Checks, parse_allow
+from jax_pretrain_data._src.checks import Check, parse_allow
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.exclude_lists import Given
 from jax_pretrain_data._src.data.python.documents import PythonDocuments
@@ -31,7 +31,6 @@ from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.locations import locations, place_of
 from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
 from jax_pretrain_data._src.storage.settings import Storage
-from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
 _Times = Annotated[float, pydantic.Field(gt=0, le=10**6)]
@@ -65,7 +64,8 @@ class Source(Options, abc.ABC):
         return [type(self).__name__, place_of(self)]
 
     def _own_context(self, context: Context) -> Context:
-        checks = Checks(context.checks.of_run, (*context.checks.of_source, *self.allow), context.name)
+        allowed = (*context.checks.of_source, *self.allow)
+        checks = dataclasses.replace(context.checks, of_source=allowed, source=context.name)
         context = dataclasses.replace(context, place=self._place(), cache=context.cache.with_checks(checks))
         if self.storage is None and self.cache_dir is None:
             return context
@@ -199,8 +199,7 @@ class PackedSource(Source):
     _can_hold_out: ClassVar[bool] = True
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        encoder = load_tokenizer(self.tokenizer, context.files) if self.tokenizer else context.encoder
-        return open_rows(self.source, dataclasses.replace(context, encoder=encoder), self.packing)
+        return open_rows(self.source, context.with_tokenizer(self.tokenizer), self.packing)
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         encoder = rows.context.encoder if self.tokenizer else None

@@ -101,8 +101,8 @@ class PythonOrigins(ColumnOrigins):
         def refuse_unless(passes: np.ndarray, numbers: Sequence[int], key: str) -> None:
             if not passes.all():
                 raise DataError(
-                    f"{self._records.locate(numbers[int(passes.argmin())])}: it fails {key}, but passed when the "
-                    "source was selected. If the data has changed, run once with `cache: rebuild`."
+                    f"{self._records.locate(numbers[int(passes.argmin())])}: it fails {key}, but passed when "
+                    "the source was selected. If the data has changed, run once with `cache: rebuild`."
                 )
 
         def check(records: np.ndarray) -> None:

@@ -54,7 +54,10 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Describ
         for shard, record, line, problem in notes["bad"]
     ]
     every_bad = (bad for shard in shards if shard.facts.bad_count for bad in shard.bad_records())
-    context.bad_records.report_list(notes["cache_key"], int(bad_counts.sum()), first_bad, every_bad)
+    count = int(bad_counts.sum())
+    context.bad_records.report_list(
+        notes["cache_key"], count, first_bad, every_bad, are_all_bad=count == record_counts.sum()
+    )
     index = load_index(manifest, record_counts, lengths_at, shards, context.files)
     return Described(index, notes["identity"], notes["cache_key"])
 
@@ -71,7 +74,10 @@ def describe_each(shards: Sequence[TokenShard], context: Context, job: TokenJob 
     for shard in shards:
         shard.facts = shard.describe()
         if shard.facts.bad_count and not context.bad_records.mask:
-            context.bad_records.refuse_unless_masked(*next(iter(shard.bad_records())))
+            context.bad_records.refuse_unless_masked(
+                *next(iter(shard.bad_records())),
+                are_all_bad=shard.facts.bad_count == shard.facts.record_count,
+            )
 
 
 def _build(

@@ -76,6 +76,10 @@ class TokenWriter:
                     writer.append_to_table("lines", np.array(chunk.lines, np.int64))
                 for place, problem in encoded.bad.items():
                     bad.add(notes["records"] + place, str(problem))
+                for check, (place, finding) in encoded.findings.items():
+                    line = chunk.lines[place] if chunk.lines else None
+                    location = self._shard.locate(notes["records"] + place, line)
+                    self._context.checks.report(check, f"{location}: {finding}")
                 notes["records"] += len(encoded.lengths)
                 if not isinstance(chunk.records, Encoded):
                     notes["dropped"] += chunk.records.count(None)
@@ -115,7 +119,8 @@ class TokenWriter:
             encoded = encoded.spread(places, len(records))
         for i, problem in encoded.bad.items():
             location = self._shard.locate(records_before + i, chunk.lines[i] if chunk.lines else None)
-            self._context.bad_records.refuse_unless_masked(location, problem)
+            are_all_bad = not records_before and len(encoded.bad) == len(kept)
+            self._context.bad_records.refuse_unless_masked(location, problem, are_all_bad=are_all_bad)
         return encoded
 
     def _stored(self, encoded: Encoded, *, is_first: bool) -> np.ndarray:
