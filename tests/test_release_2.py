@@ -9,6 +9,12 @@ from tests import release_2
 from tests.support import assert_same_batch
 
 EXPECTED = json.loads((release_2.STORED / "expected.json").read_text())
+# The changelog's upgrade steps, for the runs that need any.
+UPGRADES = {
+    "sample": {"allow": ["split_by_place"]},
+    "length stages": {"allow": ["restart_epoch"]},
+    "export": {"allow": ["restart_epoch"]},
+}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +33,7 @@ def assert_same_run(loader, expected):
 @pytest.mark.parametrize("name", release_2.RUNS)
 def test_its_runs_give_the_same_batches_and_its_states_resume(data, monkeypatch, name):
     monkeypatch.chdir(data)
-    assert_same_run(jpd.Loader(**release_2.config(name)), EXPECTED[name])
+    assert_same_run(jpd.Loader(**release_2.config(name) | UPGRADES.get(name, {})), EXPECTED[name])
 
 
 def test_its_export_stands_alone(tmp_path, monkeypatch):

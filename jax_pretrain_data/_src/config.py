@@ -1,5 +1,6 @@
 """From YAML, overrides and plain mappings to `Settings`."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -11,8 +12,9 @@ import grain
 from jax_pretrain_data._src import formats, transforms
 from jax_pretrain_data._src.errors import ConfigError, DataError, prefixed, quoted
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.loader.settings import MicroBatch, Settings
-from jax_pretrain_data._src.named_classes import make_named
+from jax_pretrain_data._src.formats.prepared import format_1
+from jax_pretrain_data._src.loader.settings import MicroBatch, Settings, with_zero_weights
+from jax_pretrain_data._src.named_classes import classes, make_named
 from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.order.stages import Stage
 from jax_pretrain_data._src.packing.source import Packing
@@ -31,6 +33,13 @@ from jax_pretrain_data._src.transforms.base import BatchTransform
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
 _OWN_FOLDER = "${config}/"
+_KEYS_OF_SETTINGS = ("tokenizer", "storage", "transforms", "preprocess")
+_KEYS_OF_PATHS = {"sas_token_files"} | {
+    field.name
+    for options in (Tokenizer, *classes(formats).values(), *classes(transforms).values())
+    for field in dataclasses.fields(options)
+    if field.metadata.get("location")
+}
 _TRANSFORM_BASES = {
     "ext.BatchTransform": BatchTransform,
     "Grain's Map": grain.transforms.Map,
@@ -135,19 +144,45 @@ def _with_value(node: Any, path: list[str], value: Any) -> Any:
 
 
 def _with_folder(node: Any, folder: str) -> Any:
-    """A copy in which paths that start with `${config}/` start with `folder`."""
-    if isinstance(node, Mapping):
-        return {key: _with_folder(value, folder) for key, value in node.items()}
+    """A copy of some settings, in which the paths that start with `${config}/` start with `folder`."""
     if isinstance(node, list):
-        return [_with_folder(value, folder) for value in node]
+        return [_with_folder(item, folder) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    # Any key that a class of the user's own adds may be a path.
+    is_foreign = "." in str(node.get("format") or node.get("kind"))
+
+    def replaced(key: str, value: Any) -> Any:
+        if key == "sources" and isinstance(value, Mapping):
+            return {name: _with_folder(source, folder) for name, source in value.items()}
+        if key in _KEYS_OF_SETTINGS:
+            return _with_folder(value, folder)
+        if key in _KEYS_OF_PATHS or (is_foreign and key not in Format.__dataclass_fields__):
+            return _as_paths(value, folder, is_glob=str(key).endswith("path"))
+        return value
+
+    return {key: replaced(key, value) for key, value in node.items()}
+
+
+def _as_paths(node: Any, folder: str, *, is_glob: bool) -> Any:
+    if isinstance(node, Mapping):
+        return {key: _as_paths(value, folder, is_glob=is_glob) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_as_paths(value, folder, is_glob=is_glob) for value in node]
     if not isinstance(node, str) or not node.startswith(_OWN_FOLDER):
         return node
     rest = node.removeprefix(_OWN_FOLDER)
-    return f"{(glob.escape(folder) if has_wildcard(rest) else folder).rstrip('/')}/{rest}"
+    path = os.path.join(folder, "") + rest
+    if is_glob and has_wildcard(folder):
+        # A path is a glob only if nothing has that very name or prefix. The folder's name is never one.
+        is_literal = not has_wildcard(rest) if "://" in path else glob.glob(f"{glob.escape(path)}*")
+        return path if is_literal else os.path.join(glob.escape(folder), "") + rest
+    return path
 
 
 def _read_yaml(path: str) -> Any:
-    if not (file := FileSystem().file(os.path.expanduser(path))):
+    files = FileSystem()
+    if not (file := files.file(os.path.expanduser(path))):
         raise ConfigError("there is no such config file.")
     try:
         with open_text(file) as text:
@@ -156,7 +191,10 @@ def _read_yaml(path: str) -> Any:
         raise ConfigError(str(error).removeprefix(f"{file.path}: ")) from None
     if len(content) > MAX_CHARACTERS:
         raise ConfigError("it is too large for a config. Is it a data file?")
-    return _parse_yaml(content)
+    keys = _parse_yaml(content)
+    if format_1.is_its_config(file.path, content, keys, files):
+        return with_zero_weights(format_1.upgraded_config(keys))
+    return keys
 
 
 def _parse_yaml(text: str) -> Any:

@@ -10,6 +10,7 @@ from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.data.tokens import writer as tokenising
 from jax_pretrain_data._src.prepare import export
 from jax_pretrain_data._src.prepare.processes import Processes
+from jax_pretrain_data._src.storage.cache import FORMAT
 from tests.prepare.support import entries_in
 from tests.support import ROOT, assert_same_batch, state_after, write_corpus
 
@@ -77,19 +78,20 @@ def test_tokens_are_stored_once_and_selections_stay_keys(config, tmp_path, cache
 def test_sound_entries_of_the_cache_are_copied_and_damaged_ones_built(
     config, tmp_path, cache_dir, monkeypatch
 ):
+    (tmp_path / "raw/takedowns.list").write_text("")
     assert main(["prepare", f"--config={config}"]) == 0
-    sound = entries_in(cache_dir / "v2/tokens")
-    damaged = next(cache_dir.glob("v2/tokens/*"))
+    sound = entries_in(cache_dir / FORMAT / "tokens")
+    damaged = next(cache_dir.glob("*/tokens/*"))
     damaged.write_bytes(b"x" + damaged.read_bytes()[1:])
     built, build = [], tokenising.TokenWriter.build
     monkeypatch.setattr(tokenising.TokenWriter, "build", lambda *given: built.append(1) or build(*given))
     assert run_export(config) == 0
-    assert entries_in(tmp_path / "out/web_edu/v2/tokens") == sound and len(built) == 1
+    assert entries_in(tmp_path / "out/web_edu" / FORMAT / "tokens") == sound and len(built) == 1
 
 
 def test_a_half_written_export_is_refused_and_then_finished(config, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(export, "_describe", lambda *given: 1 / 0)
+        patch.setattr(export, "describe", lambda *given: 1 / 0)
         run_export(config)
     with pytest.raises(jpd.ConfigError, match="the export did not finish"):
         len(jpd.sources.Prepared(path=tmp_path / "out/web_edu"))
@@ -112,17 +114,23 @@ def test_an_export_never_replaces_anothers_files(config, tmp_path, capsys):
     assert whole.items() <= entries_in(tmp_path / "out").items()
 
 
-def test_any_file_that_is_missing_or_damaged_is_named(config, tmp_path):
-    assert run_export(config) == 0
-    for path in (tmp_path / "out/web_edu").rglob("*"):
-        if path.is_file():
-            content = path.read_bytes()
-            is_read = path.parent.name in ("web_edu", "manifest", "plan", "pieces")
-            for damaged in [content[:-1], *([bytes([content[0] ^ 1]) + content[1:]] if is_read else [])]:
-                path.write_bytes(damaged)
+def test_a_missing_or_damaged_file_is_named_unless_it_can_be_built_again(config, tmp_path):
+    assert run_export(config, "--set=holdout=0.1") == 0
+    expected = jpd.Loader.from_config(config, ["holdout=0.1"]).batch(0)
+    indexes = json.loads((tmp_path / "out/web_edu/source.json").read_text())["indexes"]
+    assert {path.split("/")[1] for path in indexes} >= {"manifest", "selection", "plan", "pieces"}
+    for name, content in entries_in(tmp_path / "out/web_edu").items():
+        path = tmp_path / "out/web_edu" / name
+        is_read = name in indexes or name == "source.json"
+        for damaged in [content[:-1], *([bytes([content[0] ^ 1]) + content[1:]] if is_read else [])]:
+            path.write_bytes(damaged)
+            if name in indexes:
+                loader = jpd.Loader.from_config(tmp_path / "out/config.yaml", ["cache=require"])
+                assert_same_batch(loader.batch(0), expected)
+            else:
                 with pytest.raises(jpd.DataError, match=f"{path}.* Copy the export again"):
-                    jpd.Loader.from_config(tmp_path / "out/config.yaml").batch(0)
-            path.write_bytes(content)
+                    jpd.Loader.from_config(tmp_path / "out/config.yaml")
+        path.write_bytes(content)
 
 
 def test_the_reader_in_the_docs_gives_the_tokens_and_labels(tmp_path):

@@ -78,6 +78,7 @@ def stages_with_sentencepiece(raw):
         "tokenizer": {"path": str(train(raw / "tokenizer.model"))},
         "packing": CONCAT | {"max_length": 32},
         "stages": [{"step": 2, "length": 32}],
+        "allow": ["restart_epoch"],
     }
 
 

@@ -12,10 +12,11 @@ from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import print_lines, print_table, without_warnings
 from jax_pretrain_data._src.errors import ConfigError, DataError, prefixed
+from jax_pretrain_data._src.formats.prepared.description import NAME
 from jax_pretrain_data._src.loader.run import run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.storage.cache import FORMAT, RELEASED_FORMAT, Cache, EntryReader, noting_keys
+from jax_pretrain_data._src.storage.cache import Cache, EntryReader, noting_keys
 from jax_pretrain_data._src.storage.cache_errors import CacheError
 from jax_pretrain_data._src.storage.file import File
 
@@ -26,6 +27,9 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
     if prune != (days is not None) or (yes and not prune):
         raise ConfigError("--prune: it goes with --days, the age from which to delete; --yes goes with both.")
     cache = run_context(next(iter(configs.values()))).cache
+    layouts = _layouts(cache)
+    if prune:
+        _refuse_an_export(layouts, cache)
     needed, unprepared = set[str](), []
     for path, settings in configs.items():
         with prefixed(f"{path}: "), noting_keys() as keys:
@@ -37,7 +41,7 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
             f"--prune: {unprepared[0]} is not fully prepared, so it is not known what it needs. Run "
             "`jax-pretrain-data prepare` with it first."
         )
-    entries = _entries(cache)
+    entries = _entries(layouts, cache)
     for entry in entries:
         entry["needed"] = os.path.basename(entry["path"]) in needed
         entry["prunable"] = days is not None and not entry["needed"] and entry["days"] >= days
@@ -52,6 +56,23 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
     }
 
 
+def _layouts(cache: Cache) -> list[str]:
+    """The folders of entries: that of the present layout, and those of earlier releases."""
+    names = cache.files.names(cache.folder)[1]
+    return [os.path.join(cache.folder, name) for name in names if re.fullmatch("v[0-9]+", name)]
+
+
+def _refuse_an_export(layouts: Sequence[str], cache: Cache) -> None:
+    """The folder of an exported source looks like a cache, and `cache_dir` or a link may lead to one."""
+    for layout in layouts:
+        source = os.path.dirname(layout if "://" in layout else os.path.realpath(layout))
+        if cache.files.file(os.path.join(source, NAME)):
+            raise ConfigError(
+                f"--prune: {source} is part of an export, which may be the only copy of its data, so nothing "
+                "in it is deleted. Name another cache_dir."
+            )
+
+
 def _is_prepared(settings: Settings) -> bool:
     """Preparing asks for every entry. Under `require`, that writes nothing."""
     try:
@@ -62,7 +83,7 @@ def _is_prepared(settings: Settings) -> bool:
     return True
 
 
-def _entries(cache: Cache) -> list[dict[str, Any]]:
+def _entries(layouts: Sequence[str], cache: Cache) -> list[dict[str, Any]]:
     """Only a file that lies where an entry does, and whose footer holds its own name, is one."""
 
     def describe(file: File) -> dict[str, Any] | None:
@@ -77,7 +98,7 @@ def _entries(cache: Cache) -> list[dict[str, Any]]:
         return None
 
     found = []
-    for folder in (os.path.join(cache.folder, name) for name in (RELEASED_FORMAT, FORMAT)):
+    for folder in layouts:
         place = re.compile(re.escape(folder) + r"/[\w-]+/[0-9a-f]{32}")
         found += [file for file in cache.files.under(folder) if place.fullmatch(file.path)]
     return sorted(

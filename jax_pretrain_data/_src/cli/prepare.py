@@ -11,9 +11,9 @@ import numpy as np
 from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import print_lines
-from jax_pretrain_data._src.errors import ConfigError, keys_of, logger, quoted
+from jax_pretrain_data._src.cores import usable_cores
+from jax_pretrain_data._src.errors import ConfigError, keys_of, quoted
 from jax_pretrain_data._src.formats import Megatron
-from jax_pretrain_data._src.loader.iterator import usable_cores
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.packed import PackedRows
@@ -112,9 +112,13 @@ def _tokenised(rows: Rows) -> PackedRows:
             f"--output: source {rows.context.name!r} has pairs or images, but Megatron's format holds single "
             "texts. Leave it out."
         )
-    if rows.documents.has_labels or rows.documents.token_fields or rows.documents.record_fields:
-        logger.warning(
-            "Megatron's format holds token ids only: %r is exported without labels.", rows.context.name
+    documents = rows.documents
+    lost = [*(["labels"] if documents.has_labels else []), *documents.token_fields, *documents.record_fields]
+    if lost:
+        rows.context.checks.report(
+            "dropped_labels",
+            f"--output: Megatron's format holds token ids only, so source {rows.context.name!r} would lose "
+            f"{', '.join(map(quoted, lost))}. Use --export, which keeps everything.",
         )
     return rows
 

@@ -1,32 +1,37 @@
-"""`prepare --export`: a folder that holds a run's tokens, indexes, plans and tokenizer, and stands alone."""
+"""`prepare --export`: a folder that holds a run's tokens, indexes, plans and tokenizer, and stands alone.
+
+1. Each source is prepared with its folder as its cache, so that workers write tokens nowhere else.
+2. It is described, and the run is prepared again from those drafts, which shows the indexes that it reads.
+3. Each `source.json` is published. Of exports that race, the first to do so goes on and the others stop.
+4. Whatever a source's folder holds besides is deleted, and `config.yaml` is written.
+
+Nothing that a published description names is ever replaced or deleted.
+"""
 
 import dataclasses
 import json
-import os
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
-from jax_pretrain_data._src.data.selecting.views import innermost
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.data.tokens.shards import TokenShard
-from jax_pretrain_data._src.data.work import Work
+from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.errors import ConfigError, keys_of
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.prepared.description import NAME, Description
-from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, Original, Prepared
-from jax_pretrain_data._src.loader.run import Run
+from jax_pretrain_data._src.formats.prepared.description import VERSION
+from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, Prepared, path_in_source
+from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.options import LOCATION
 from jax_pretrain_data._src.packing.packed import PackedRows
-from jax_pretrain_data._src.prepare.export_config import EXCLUDE_FOLDER, TOKENIZER_FOLDER, exported_config
+from jax_pretrain_data._src.prepare.export_config import exported_config
+from jax_pretrain_data._src.prepare.export_description import describe, made_from
+from jax_pretrain_data._src.prepare.export_folder import ExportFolder, belongs_to_another, refuse_inside
 from jax_pretrain_data._src.prepare.run import prepare
 from jax_pretrain_data._src.prepare.shared import Runner
-from jax_pretrain_data._src.storage.cache import FORMAT, noting_keys
-from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths.locations import absolute, place_of
+from jax_pretrain_data._src.storage.cache import noting_keys
+from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.storage.paths.locations import absolute
 
-_CLAIM = "export.json"
 _NOT_OF_THE_DATA = ("storage", "cache_dir", "cache", "threads", "prefetch")
 
 
@@ -35,162 +40,98 @@ class Exported(NamedTuple):
     folders: dict[str, str]  # by source
 
 
-def export(keys: Mapping[str, Any], settings: Settings, folder: str, runner: Runner | None) -> Exported:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Draft(Prepared):
+    """An exported source whose description is not published yet."""
+
+    description_path: str = dataclasses.field(metadata=LOCATION)
+
+    def _description_file(self, context: Context) -> File:
+        if not (file := context.files.file(self.description_path)):
+            raise belongs_to_another(str(self.path))
+        return file
+
+
+def export(keys: Mapping[str, Any], settings: Settings, path: str, runner: Runner | None) -> Exported:
     """`keys` are the config that `settings` was made of."""
-    folder, files = absolute(folder).rstrip("/"), FileSystem(settings.storage)
     if settings.cache == "rebuild":
         raise ConfigError("cache: an export never replaces a file. To 'rebuild', name an empty cache_dir.")
-    _refuse_inside_a_source(folder, settings)
-    if not (names := _folder_names(_exportable(settings, runner))):
+    context, path = run_context(settings), absolute(path).rstrip("/")
+    shards = {name: _packed_shards(settings, name, context) for name in settings.sources}
+    refuse_inside(path, settings, shards)
+    if not (names := _exportable(settings, shards, runner)):
         raise ConfigError("--export: no source of this config holds documents or conversations to export.")
-    _claim(folder, keys, files)
-    folders = {name: os.path.join(folder, own) for name, own in names.items()}
-    # Each one's folder serves as its cache, so its tokens are written there and nowhere else.
-    moved = {name: dataclasses.replace(settings.sources[name], cache_dir=folders[name]) for name in folders}
-    run = prepare(dataclasses.replace(settings, sources={**settings.sources, **moved}), runner, export=folder)
-    for name, rows in zip(run.names, run.sources, strict=True):
-        if name in folders:
-            assert isinstance(rows, PackedRows)
-            _write_new(files, os.path.join(folders[name], NAME), _finish_source(moved[name], rows).to_bytes())
-    for name, content in exported_config(keys, run, names).items():  # The config comes last.
-        _write_new(files, os.path.join(folder, name), content)
-    return Exported(run, folders)
+    folder = ExportFolder(path, names, context.files)
+    config = {key: value for key, value in keys.items() if key not in _NOT_OF_THE_DATA}
+    folder.claim({"version": VERSION, "config": digest(json.dumps(config, default=str))})
+    unfinished = []
+    for name in names:
+        if not (published := folder.description(name)):
+            unfinished.append(name)
+        elif published.made_from != made_from(settings.sources[name], shards[name], context):
+            raise belongs_to_another(folder.of(name))
+    is_finished = folder.is_finished()
+    try:
+        run = _write_sources(settings, folder, unfinished, runner)
+    finally:  # Also after a lost race, in which this process may have added files to the winner's.
+        if not is_finished:
+            folder.delete_undescribed()
+    for name, content in exported_config(keys, run, folder.names).items():  # The config comes last.
+        folder.write(name, content)
+    return Exported(run, {name: folder.of(name) for name in names})
 
 
-def _refuse_inside_a_source(folder: str, settings: Settings) -> None:
-    for name, source in settings.sources.items():
-        for path in place_of(source).get("path", ()):
-            if f"{folder}/".startswith(f"{path.rstrip('/')}/"):
-                raise ConfigError(
-                    f"--export: {folder} lies in the folder of source {name!r}, which would take its files "
-                    "for data. Name another folder."
-                )
+def _packed_shards(settings: Settings, name: str, context: Context) -> list[Shard]:
+    """Those of a source that packs the records of files. Any other has none."""
+    source = settings.sources[name]
+    if not isinstance(source, Format) or isinstance(source, Prepared):
+        return []
+    own = source._own_context(dataclasses.replace(context, name=name))
+    with keys_of(f"sources.{name}"), own.checks.active():
+        return list(source._shards(own)) if source.packing or settings.packing else []
 
 
-def _exportable(settings: Settings, runner: Runner | None) -> list[str]:
-    names = [name for name in settings.sources if _holds_packed_files(settings, name)]
+def _exportable(settings: Settings, shards: Mapping[str, list[Shard]], runner: Runner | None) -> list[str]:
+    # An export names a record by its shard's file and a number, which a folder of images does not.
+    names = [name for name, own in shards.items() if own and not any(one._has_a_file_a_record for one in own)]
     if not settings.image_tokens:
         return names
     # Images are read from the original files, and only tokenising shows which sources have any.
-    run = prepare(settings, runner)
-    opened = dict(zip(run.names, run.sources, strict=True))
-    return [name for name in names if not cast(PackedRows, opened[name]).documents.has_images]
+    rows = _rows_by_name(prepare(settings, runner))
+    return [name for name in names if not rows[name].documents.has_images]
 
 
-def _holds_packed_files(settings: Settings, name: str) -> bool:
-    """An export names a record by its shard's file and a number, which a folder of images does not."""
-    source = settings.sources[name]
-    if (
-        not isinstance(source, Format)
-        or isinstance(source, Prepared)
-        or not (source.packing or settings.packing)
-    ):
-        return False
-    with keys_of(f"sources.{name}"):
-        shards = source.shards(FileSystem(source.storage or settings.storage))
-    return not any(shard._has_a_file_a_record for shard in shards)
+def _write_sources(settings: Settings, folder: ExportFolder, names: list[str], runner: Runner | None) -> Run:
+    """Writes the sources with these names. Returns the run that reads the export."""
+    sources = dict(settings.sources)
 
+    def as_exported(name: str, kind: type[Prepared], **keys: Any) -> Prepared:
+        stay = {key: getattr(settings.sources[name], key) for key in KEYS_THAT_STAY}
+        return kind(**stay | {"path": folder.of(name)} | keys)
 
-def _folder_names(sources: list[str]) -> dict[str, str]:
-    """Names that any file system and tool can hold.
+    def prepared(changed: Mapping[str, Any]) -> Run:
+        sources.update(changed)
+        return prepare(dataclasses.replace(settings, sources=sources), runner, folder.path if names else None)
 
-    >>> _folder_names(["web/edu", "Web_edu", "tokenizer"])
-    {'web/edu': 'web_edu', 'Web_edu': 'Web_edu-2', 'tokenizer': 'tokenizer-2'}
-    """
-    names, taken = {}, {TOKENIZER_FOLDER, EXCLUDE_FOLDER}
-    for source in sources:
-        name = stem = re.sub(r"[^A-Za-z0-9_-]", "_", source)[:100]
-        number = 1
-        while name.lower() in taken:
-            number += 1
-            name = f"{stem}-{number}"
-        names[source] = name
-        taken.add(name.lower())
-    return names
-
-
-def _claim(folder: str, keys: Mapping[str, Any], files: FileSystem) -> None:
-    """Only the config that began an export may carry on with it."""
-    path = os.path.join(folder, _CLAIM)
-    if not files.file(path) and files.under(folder):
-        raise ConfigError(f"--export: {folder} already holds other files. Name an empty folder.")
-    config = {key: value for key, value in keys.items() if key not in _NOT_OF_THE_DATA}
-    _write_new(files, path, json.dumps({"config": digest(json.dumps(config, default=str))}).encode())
-
-
-def _write_new(files: FileSystem, path: str, content: bytes) -> None:
-    with files._write(path, overwrite=False) as out:
-        out.write(content)
-    file = files.file(path)
-    if not file or file.read(0, file.size) != content:
-        raise _belongs_to_another(path)
-
-
-def _belongs_to_another(path: str) -> ConfigError:
-    return ConfigError(
-        f"--export: {path} belongs to an export of another config or other data, and is never replaced. "
-        "Name an empty folder."
-    )
-
-
-def _finish_source(source: Format, rows: PackedRows) -> Description:
-    documents, context = innermost(rows.documents), rows.context
-    assert isinstance(documents, ShardDocuments)
-    if columns := source._choice().names:  # So far only the selected files have theirs.
-        context.files.map(lambda shard: len(shard._cached_columns(columns, context)), documents.stored_shards)
-    description = _describe(source, rows, documents)
-    earlier = context.files.file(os.path.join(context.cache.folder, NAME))
-    if earlier and Description.read(earlier)._replace(sizes={}) != description:
-        raise _belongs_to_another(earlier.path)
-    # Its manifest takes the place of the original's, which lists files that may soon be gone.
-    original = Original(path=context.cache.folder, description=description, **description.keys)
+    sources |= {name: as_exported(name, Prepared) for name in folder.names if name not in names}
+    run = prepared({name: dataclasses.replace(sources[name], cache_dir=folder.of(name)) for name in names})
+    if not names:
+        return run
+    drafts = {name: describe(sources[name], _rows_by_name(run)[name]) for name in names}
+    paths = {name: folder.write_draft(name, draft) for name, draft in drafts.items()}
     with noting_keys() as needed:
-        original._documents(original.context(dataclasses.replace(context, work=Work())))
-    sizes = {}
-    for file in context.files.under(os.path.join(context.cache.folder, FORMAT)):
-        kind, key = file.path.split("/")[-2:]
-        if kind == "token-parts" or (kind == "manifest" and key not in needed):
-            context.files._delete(file.path)
-        else:
-            sizes[f"{FORMAT}/{kind}/{key}"] = file.size
-    return description._replace(sizes=dict(sorted(sizes.items())))
+        run = prepared(
+            {
+                name: as_exported(name, _Draft, description_path=path, cache_dir=folder.of(name))
+                for name, path in paths.items()
+            }
+        )
+    for name, draft in drafts.items():
+        found = [file for file in folder.files.under(folder.of(name)) if file.name in needed]
+        indexes = dict(sorted((path_in_source(file), file.size) for file in found))
+        folder.publish(name, draft._replace(indexes=indexes))
+    return run
 
 
-def _describe(source: Format, rows: PackedRows, documents: ShardDocuments) -> Description:
-    numbers: dict[str, int] = {}
-
-    def number_of(settings: Any) -> int:
-        return numbers.setdefault(json.dumps(settings), len(numbers))
-
-    shards = [
-        {
-            "file": stored.file.path,
-            "first": stored.first,
-            "records": tokens.facts.record_count,
-            "tokens": f"{FORMAT}/tokens/{tokens.cache_key}",
-            "dtype": tokens.facts.form.dtype,
-            "columns": tokens.facts.form.columns,
-            "has_labels": tokens.facts.form.has_labels,
-            "lengths_at": tokens.facts.lengths_at,
-            "identity": stored.identity,
-            "cache_key": stored.cache_key,
-            "settings": number_of(stored.settings),
-            "token_settings": number_of(tokens.settings),
-        }
-        for stored, tokens in zip(documents.stored_shards, documents.shards, strict=True)
-    ]
-    encoder = rows.context.encoder
-    is_stored = isinstance(documents.stored_shards[0], TokenShard)
-    description = Description(
-        options={
-            key: value for key, value in source._options_in_state(rows).items() if key not in KEYS_THAT_STAY
-        },
-        keys={"columns": source.columns, **source._reading.keys_set},
-        tokenizer=encoder.identity if encoder and (source.preprocess or not is_stored) else None,
-        end_tokens=list(documents.end_tokens) if documents.end_tokens else None,
-        columns=source._choice().names,
-        settings=list(map(json.loads, numbers)),
-        shards=shards,
-        sizes={},
-    )
-    return Description(*json.loads(json.dumps(description)))  # as it will be read
+def _rows_by_name(run: Run) -> dict[str, PackedRows]:
+    return dict(zip(run.names, cast(list[PackedRows], run.sources), strict=True))

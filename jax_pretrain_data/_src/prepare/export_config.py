@@ -7,10 +7,12 @@ from typing import Any
 
 import yaml
 
+from jax_pretrain_data._src.formats.prepared.description import CONFIG_HEADER
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY
 from jax_pretrain_data._src.loader.run import Run
+from jax_pretrain_data._src.prepare.export_folder import EXCLUDE_FOLDER, TOKENIZER_FOLDER
+from jax_pretrain_data._src.storage.cache_errors import CONFIG
 
-TOKENIZER_FOLDER, EXCLUDE_FOLDER = "tokenizer", "exclude"
 _SECRETS = ("access_key_id", "secret_access_key")
 
 
@@ -46,7 +48,9 @@ def exported_config(keys: Mapping[str, Any], run: Run, folders: Mapping[str, str
         if encoder.given_template:
             tokenizer["chat_template"] = encoder.given_template
         files |= saved
-    return files | {"config.yaml": yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=110).encode()}
+    return files | {
+        CONFIG: (CONFIG_HEADER + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=110)).encode()
+    }
 
 
 class _Dumper(yaml.SafeDumper):

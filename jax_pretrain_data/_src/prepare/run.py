@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 
+from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.loader.validation import holds_out, validation_run, validation_settings
 from jax_pretrain_data._src.prepare.shared import Runner, sharing
 
 
@@ -21,4 +23,15 @@ def prepare(settings: Settings, runner: Runner | None, export: str | None = None
         Graph(run, Placement())  # A transform that does not fit should fail here, and not on the pod.
         for rows in run.sources:
             rows.measure()
+    if holds_out(run):
+        _prepare_validation(settings, context)
     return run
+
+
+def _prepare_validation(settings: Settings, context: Context) -> None:
+    """Its records are few and already tokenised, so no worker is needed, and nothing is rebuilt twice."""
+    if settings.cache == "rebuild":
+        settings = dataclasses.replace(settings, cache="auto")
+    own = dataclasses.replace(run_context(settings), is_preparing=True, is_exporting=context.is_exporting)
+    for rows in validation_run(validation_settings(settings), own).sources:
+        rows.measure()

@@ -1,85 +1,61 @@
-"""`source.json`, which says what an exported source was made from. `docs/prepare.md` has its layout."""
+"""`source.json`, which names an exported source's files. `docs/prepare.md` has the format."""
 
 import json
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-import numpy as np
+from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.storage.file import File, digest
 
-from jax_pretrain_data._src.data.cached_columns import CachedColumns
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.errors import ConfigError, DataError
-from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
-
-NAME, VERSION = "source.json", 1
+NAME, VERSION = "source.json", 2
+CONFIG_HEADER = f"# An export of jax_pretrain_data, in format {VERSION}.\n"
+# The keys of a shard that say how its tokens are stored. `Form` has a field of each name.
+FORM_KEYS = (
+    "dtype",
+    "columns",
+    "has_labels",
+    "has_own_targets",
+    "record_fields",
+    "float_fields",
+    "bool_fields",
+    "holds_documents",
+    "has_dropped_records",
+)
 
 
 class Description(NamedTuple):
-    options: dict[str, Any]  # the original's, as a state holds them, but for the keys that stay in the config
-    keys: dict[str, Any]  # those of its keys that decided the tokens
+    shards: list[dict[str, Any]]
+    sizes: dict[str, int]  # of each file that the shards name, by its path in the folder
+    indexes: dict[str, int]  # the same for the indexes and plans, which can be built again
+    compared: list[str]  # the stored columns that `where` can compare
+    renamed: dict[str, str] | None  # the original's `columns` key, whose names `where` may use
     tokenizer: str | None  # its identity, unless the tokens were stored ones
     end_tokens: list[int] | None
-    columns: list[str]  # those that `where` can compare
-    settings: list[Any]  # what the shards' entries are keyed by. Few are distinct.
-    shards: list[dict[str, Any]]
-    sizes: dict[str, int]  # of every entry, by its path in the folder
+    options: dict[str, Any]  # the original's, as a state holds them, but for the keys that stay in the config
+    content_hash: str | None = None  # likewise
+    working_directory: str | None = None  # where the original's relative paths started
+    made_from: str | None = None  # a hash of the original's listing, by which a second export knows its own
+    version: int = VERSION
 
     def to_bytes(self) -> bytes:
         contents = self._asdict()
-        return json.dumps({"version": VERSION, "checksum": digest(contents), **contents}, indent=0).encode()
-
-    @classmethod
-    def read(cls, file: File) -> Self:
-        try:
-            contents = json.loads(file.read(0, file.size))
-            version, checksum = contents.pop("version"), contents.pop("checksum")
-        except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
-            version, checksum, contents = VERSION, None, {}
-        if version != VERSION:
-            raise DataError(f"{file.path}: it is of another version of exports than {VERSION}. Upgrade.")
-        if checksum != digest(contents):
-            raise DataError(f"{file.path}: it is damaged or was edited. Copy the export again.")
-        return cls(**contents)
-
-    def original_shards(self, folder: str) -> list[Shard]:
-        return [_OriginalShard(described, self, folder) for described in self.shards]
+        version = contents.pop("version")
+        return json.dumps({"version": version, "checksum": digest(contents), **contents}, indent=0).encode()
 
 
-class _OriginalShard(Shard):
-    """It answers for a file that may be gone, so that keys, traces and states are as they were."""
+def named_paths(shards: list[dict[str, Any]]) -> list[str]:
+    """Those of the files that hold the shards' data."""
+    return [shard[key] for shard in shards for key in ("tokens", "cells", "hashes") if shard[key]]
 
-    def __init__(self, described: dict[str, Any], description: Description, folder: str) -> None:
-        super().__init__(MemoryFile(described["file"], np.zeros(0, np.uint8)))
-        self._described, self._columns, self._folder = described, description.columns, folder
-        self.first, self.settings = described["first"], description.settings[described["settings"]]
 
-    @property
-    def files(self) -> Sequence[File]:
-        return ()
-
-    @property
-    def identity(self) -> Any:
-        return self._described["identity"]
-
-    @property
-    def cache_key(self) -> str:
-        return self._described["cache_key"]
-
-    def scan(self) -> Iterator[Any]:
-        return iter(())
-
-    def _chunks_to_tokenise(self, *_: Any) -> Iterator[Any]:
-        raise DataError(
-            f"{os.path.join(self._folder, self._described['tokens'])}: this release does not find the tokens "
-            f"of {self.file.path} there. Export the data again."
-        )
-
-    def _cached_columns(self, names: Sequence[str], context: Context) -> CachedColumns:
-        if missing := set(names) - set(self._columns):
-            raise ConfigError(
-                f"where.{min(missing)}: the export holds only the columns that its config compared: "
-                f"{', '.join(self._columns) or 'none'}. Use those, or export the data again."
-            )
-        return super()._cached_columns(self._columns, context)
+def read_contents(file: File) -> tuple[int, dict[str, Any]]:
+    """The version of a description, and its other keys."""
+    try:
+        contents = json.loads(file.read(0, file.size))
+        version, checksum = contents.pop("version"), contents.pop("checksum")
+    except (ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        version, checksum, contents = VERSION, None, {}
+    if version not in (1, VERSION):
+        raise DataError(f"{file.path}: it is of a later format of exports than {VERSION}. Upgrade.")
+    if checksum != digest(contents):
+        raise DataError(f"{file.path}: it is damaged or was edited. Copy the export again.")
+    return version, contents

@@ -1,23 +1,27 @@
 """`format: prepared`."""
 
-import copy
 import dataclasses
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, cast
 
+from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Records
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.data.tokens.cached import CachedTokens
+from jax_pretrain_data._src.data.selecting.views import innermost
 from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.file_source import FileSource
-from jax_pretrain_data._src.formats.prepared.description import NAME, Description
+from jax_pretrain_data._src.formats.prepared import format_1
+from jax_pretrain_data._src.formats.prepared.description import NAME, Description, read_contents
+from jax_pretrain_data._src.formats.prepared.indexes import CacheWithIndexes
+from jax_pretrain_data._src.formats.prepared.shards import ExportedDocuments
 from jax_pretrain_data._src.options import OPAQUE
 from jax_pretrain_data._src.packing.keys import PackingKeys
+from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.storage.cache_errors import CONFIG
 from jax_pretrain_data._src.storage.file import File, digest
 
 # These choose, shuffle and pack records, and so stay in the config. The other keys of a format decide tokens.
@@ -28,11 +32,13 @@ KEYS_THAT_STAY = frozenset({*(field.name for field in dataclasses.fields(FileSou
 class Prepared(Format):
     """One source's folder of `prepare --export`. It gives the original's batches, traces and states."""
 
+    _records_can_move: ClassVar[bool] = False
+
     def _validate(self) -> None:
         super()._validate()
         if isinstance(self.path, tuple):
             raise ConfigError("path: got a list, but a prepared source is one folder. Make a source of each.")
-        for field in dataclasses.fields(self):
+        for field in dataclasses.fields(Format):
             if field.name not in KEYS_THAT_STAY and getattr(self, field.name) != field.default:
                 raise ConfigError(f"{field.name}: an export's tokens are already made. Remove it.")
 
@@ -42,7 +48,8 @@ class Prepared(Format):
                 f"packing: source {context.name!r} holds sequences of any length, so this key is required."
             )
         original, context = self._original(context)
-        return original._open(context, packing)
+        with context.checks.active():
+            return original._open(context, packing)
 
     def _collection(self, context: Context) -> Records | Documents:
         original, context = self._original(context)
@@ -52,63 +59,63 @@ class Prepared(Format):
         """No file of it needs work."""
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
-        return {**(rows.context.original_options or {}), **self._fingerprint()}
+        own = cast(ExportedDocuments, innermost(cast(PackedRows, rows).documents))
+        return own.description.options | self._fingerprint()
 
-    def _original(self, context: Context) -> tuple["Original", Context]:
+    def _description_file(self, context: Context) -> File:
+        folder, files = os.path.expanduser(str(self.path)), context.files.as_listed()
+        if file := files.file(os.path.join(folder, NAME)):
+            return file
+        if files.file(os.path.join(folder, CONFIG)):
+            raise ConfigError(
+                f"path: {folder} is a whole export. Use its config.yaml, or name one source's folder."
+            )
+        raise ConfigError(
+            f"path: {folder} has no {NAME}, so it is not an exported source, or the export did not finish. "
+            "To finish it, run `jax-pretrain-data prepare --export` again."
+        )
+
+    def _original(self, context: Context) -> tuple["_Original", Context]:
         folder = os.path.expanduser(str(self.path))
-        listed = {"/".join(file.path.split("/")[-3:]): file for file in context.files.under(folder)}
-        description = Description.read(_find_description(folder, context))
+        files = {path_in_source(file): file for file in context.files.under(folder)}
+        version, contents = read_contents(self._description_file(context))
+        description = format_1.description_of(contents) if version == 1 else Description(**contents)
         for path, size in description.sizes.items():
-            if path not in listed or listed[path].size != size:
-                state = "has another size than it should" if path in listed else "is missing"
+            if path not in files or files[path].size != size:
+                state = "has another size than it should" if path in files else "is missing"
                 raise DataError(f"{os.path.join(folder, path)} {state}. Copy the export again, whole.")
-        if context.encoder and description.tokenizer not in (None, context.encoder.identity):
+        encoder = context.encoder
+        if encoder and description.tokenizer not in (None, encoder.identity, encoder.former_identity):
             raise run_error(
                 f"tokenizer: source {context.name!r} was tokenised with another one, or with other keys. "
                 "Use those of the export's config.yaml."
             )
-        cache = copy.copy(context.cache)
-        cache.exported = {os.path.basename(path): listed[path] for path in description.sizes}
-        original = Original(**self._keys() | description.keys, description=description)
-        return original, original.context(dataclasses.replace(context, cache=cache))
+        if version == 1:
+            description = format_1.with_forms(description, files, context.cache)
+            cache = context.cache.with_checks(Checks(format_1.ALLOWED))
+            context = dataclasses.replace(
+                context, cache=cache, vocab_size=context.vocab_size or format_1.ANY_ID
+            )
+        keys = {field.name: getattr(self, field.name) for field in dataclasses.fields(Format)}
+        original = _Original(**keys | {"columns": description.renamed}, description=description, files=files)
+        place = ["prepared", digest(description.shards)]  # Its manifest is found wherever the folder is.
+        cache = CacheWithIndexes(context, description, files)
+        return original, dataclasses.replace(context, cache=cache, place=place)
 
 
-def _find_description(folder: str, context: Context) -> File:
-    files = context.files.as_listed()
-    if file := files.file(os.path.join(folder, NAME)):
-        return file
-    if files.file(os.path.join(folder, "config.yaml")):
-        raise ConfigError(
-            f"path: {folder} is a whole export. Use its config.yaml, or name one source's folder."
-        )
-    raise ConfigError(
-        f"path: {folder} has no {NAME}, so it is not an exported source, or the export did not finish. To "
-        "finish it, run `jax-pretrain-data prepare --export` again."
-    )
+def path_in_source(file: File) -> str:
+    """How a description names a file: by its name and the two folders above it."""
+    return "/".join(file.path.split("/")[-3:])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Original(Format):
+class _Original(Format):
     """The source that was exported, as far as its description knows it."""
 
     description: Description = dataclasses.field(metadata=OPAQUE)
+    files: Mapping[str, File] = dataclasses.field(metadata=OPAQUE)
 
-    def context(self, context: Context) -> Context:
-        """Its manifest is found wherever the folder is."""
-        place = ["prepared", digest(self.description.shards)]
-        return dataclasses.replace(context, place=place, original_options=self.description.options)
-
-    def _shards(self, context: Context) -> Sequence[Shard]:
-        return self.description.original_shards(str(self.path))
-
-    def _token_caches(self, shards: Sequence[Shard], context: Context) -> list[CachedTokens]:
-        context, description = dataclasses.replace(context, reading=self._reading), self.description
-        return [
-            CachedTokens(shard, self.columns, context, description.settings[described["token_settings"]])
-            for shard, described in zip(shards, description.shards, strict=True)
-        ]
+    _records_can_move: ClassVar[bool] = False
 
     def _documents(self, context: Context) -> Documents:
-        documents, ends = super()._documents(context), self.description.end_tokens
-        documents.end_tokens = (ends[0], ends[1]) if ends else None  # The run may have no tokenizer to ask.
-        return documents
+        return ExportedDocuments(self.description, self.files, context)

@@ -1,0 +1,96 @@
+"""Describes a source that has been prepared in its folder of an export."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.selecting.excluding import ExcludingDocuments
+from jax_pretrain_data._src.data.selecting.views import DocumentsView, innermost
+from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.data.tokens.shards import TokenShard
+from jax_pretrain_data._src.formats.base import Format
+from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, Description, named_paths
+from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, path_in_source
+from jax_pretrain_data._src.packing.packed import PackedRows
+from jax_pretrain_data._src.prepare.export_withheld import cells_without, tokens_without
+from jax_pretrain_data._src.storage.cache import Entry
+from jax_pretrain_data._src.storage.file import digest
+
+
+def made_from(source: Format, shards: Sequence[Shard], context: Context) -> str:
+    """A hash of what a source's config does not show, and a listing does."""
+    files = [file for shard in shards for file in shard.files]
+    if isinstance(source.exclude, str):
+        files += filter(None, [context.files.file(os.path.expanduser(source.exclude))])
+    listing = [(file.path, file.size, file.version) for file in files]
+    return digest(listing, context.encoder and context.encoder.identity)
+
+
+def describe(source: Format, rows: PackedRows) -> Description:
+    """Builds what the shards still lack. The description has no indexes yet."""
+    documents, context, choice = innermost(rows.documents), rows.context, source._choice()
+    assert isinstance(documents, ShardDocuments)
+    bounds, withheld = documents.parts.bounds, _excluded(rows.documents)
+
+    def describe_shard(number: int) -> dict[str, Any]:
+        stored, shard = documents.stored_shards[number], documents.shards[number]
+        own = withheld[slice(*withheld.searchsorted(bounds[number : number + 2]))] - bounds[number]
+        tokens = tokens_without(shard, own, context) if len(own) else shard.entry
+        cells = choice.columns(documents, number, context).entry if choice.names else None
+        if cells and len(own):
+            cells = cells_without(documents, number, own, choice, context)
+        return {
+            "file": stored.file.path,
+            "first": stored.first,
+            "records": shard.facts.record_count,
+            "identity": stored.identity,
+            "tokens": _stored_path(tokens, "tokens", context),
+            "cells": _stored_path(cells, "columns", context),
+            "hashes": _stored_path(
+                choice.content_hashes(documents, number, context), "content-hashes", context
+            ),
+            "lengths_at": shard.facts.lengths_at,
+            "checksum": shard.facts.checksum,
+            "largest_id": shard.facts.largest_id,
+            "bad_records": shard.facts.bad_count,
+            "withheld": own.tolist(),
+        } | {key: getattr(shard.facts.form, key) for key in FORM_KEYS}
+
+    shards = context.files.map(describe_shard, range(len(documents.shards)))
+    sizes = {path_in_source(file): file.size for file in context.files.under(context.cache.folder)}
+    is_tokenised = source.preprocess or not isinstance(documents.stored_shards[0], TokenShard)
+    options = source._options_in_state(rows)
+    description = Description(
+        shards=shards,
+        sizes={path: sizes[path] for path in named_paths(shards)},
+        indexes={},
+        compared=choice.names,
+        renamed=source.columns,
+        tokenizer=context.encoder.identity if context.encoder and is_tokenised else None,
+        end_tokens=list(documents.end_tokens) if documents.end_tokens else None,
+        options={key: value for key, value in options.items() if key not in KEYS_THAT_STAY},
+        content_hash=documents.content_hash,
+        working_directory=os.getcwd(),
+        made_from=made_from(source, documents.stored_shards, context),
+    )
+    return Description(*json.loads(json.dumps(description)))  # as it will be read
+
+
+def _excluded(documents: Documents) -> np.ndarray:
+    """Their ascending numbers among the stored records."""
+    if isinstance(documents, ExcludingDocuments):
+        return documents.excluded
+    return _excluded(documents.inner) if isinstance(documents, DocumentsView) else np.zeros(0, np.int64)
+
+
+def _stored_path(entry: Entry | None, kind: str, context: Context) -> str | None:
+    if entry is None:
+        return None
+    entry.ensure()
+    return context.cache.path_of(kind, entry.key).removeprefix(f"{context.cache.folder}/")
