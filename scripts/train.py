@@ -31,8 +31,8 @@ FLAGS = flags.FLAGS
 flags.DEFINE_string("config", None, "The loader's YAML file.")
 flags.DEFINE_multi_string("set", [], "Overrides a key of --config: dotted.key=value. Repeat it for more.")
 flags.DEFINE_integer("steps", None, "Short for --set=steps=N.", lower_bound=1)
-flags.DEFINE_string("eval_config", None, "A finite loader, evaluated in full after the last step.")
-flags.DEFINE_multi_string("eval_set", [], "Overrides a key of --eval_config.")
+flags.DEFINE_string("eval_config", None, "A finite loader to evaluate on, in place of the `holdout`.")
+flags.DEFINE_multi_string("eval_set", [], "Overrides a key of the evaluation's loader.")
 flags.DEFINE_integer("eval_every", None, "Steps between further evaluations.", lower_bound=1)
 
 flags.DEFINE_enum("objective", None, OBJECTIVES, "By default, the one that the first batches fit.")
@@ -83,16 +83,24 @@ def open_loaders(mesh: Mesh) -> tuple[jpd.Loader, jpd.Loader | None]:
     sharding = NamedSharding(mesh, PartitionSpec("data", "sequence"))
     overrides = [*FLAGS.set, f"steps={FLAGS.steps}"] if FLAGS.steps else FLAGS.set
     loader = jpd.Loader.from_config(FLAGS.config, overrides, sharding)
-    loader.check_hosts()
+    loader.check_hosts()  # now, and not once the model is built
     if not FLAGS.eval_config:
-        return loader, None
+        return loader, held_out(loader)
     eval_loader = jpd.Loader.from_config(FLAGS.eval_config, FLAGS.eval_set, sharding)
-    eval_loader.check_hosts()
     try:
         len(eval_loader)
     except TypeError:
         raise UnfitRun(f"--eval_config: {FLAGS.eval_config} never ends. Add --eval_set=epochs=1.") from None
     return loader, eval_loader
+
+
+def held_out(loader: jpd.Loader) -> jpd.Loader | None:
+    try:
+        return loader.validation(FLAGS.eval_set)
+    except jpd.ConfigError as error:
+        if FLAGS.eval_set or FLAGS.eval_every or not str(error).startswith("holdout: validation needs"):
+            raise
+        return None
 
 
 def make_optimizer() -> optax.GradientTransformation:

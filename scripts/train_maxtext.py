@@ -20,20 +20,23 @@ FLAGS = flags.FLAGS
 
 flags.DEFINE_string("config", None, "The loader's YAML file.")
 flags.DEFINE_multi_string("set", [], "Overrides a key of --config: dotted.key=value. Repeat it for more.")
-flags.DEFINE_string("eval_config", None, "A finite loader, evaluated in full at MaxText's eval_interval.")
-flags.DEFINE_multi_string("eval_set", [], "Overrides a key of --eval_config.")
+flags.DEFINE_string("eval_config", None, "A finite loader to evaluate on, in place of the `holdout`.")
+flags.DEFINE_multi_string("eval_set", [], "Overrides a key of the evaluation's loader.")
 
 
 def open_feeds(maxtext: hooks.MaxText, config: Any, mesh: Mesh) -> tuple[TrainingFeed, EvaluationFeed | None]:
-    loaders.check_settings(config, evaluates=bool(FLAGS.eval_config))
+    evaluates = bool(FLAGS.eval_config) or config.eval_interval > 0
+    loaders.check_settings(config, evaluates=evaluates)
     sharding = functools.partial(maxtext.sharding.get_input_data_sharding, config, mesh)
     training = TrainingFeed(loaders.for_training(FLAGS.config, FLAGS.set, config, sharding()))
-    if not FLAGS.eval_config:
+    if not evaluates:
         return training, None
     eval_sharding = sharding(rules=config.logical_axis_rules_for_eval)
-    return training, EvaluationFeed(
-        loaders.for_evaluation(FLAGS.eval_config, FLAGS.eval_set, config, eval_sharding)
-    )
+    if FLAGS.eval_config:
+        loader = loaders.for_evaluation(FLAGS.eval_config, FLAGS.eval_set, config, eval_sharding)
+    else:
+        loader = loaders.for_validation(FLAGS.config, FLAGS.set, FLAGS.eval_set, config, eval_sharding)
+    return training, EvaluationFeed(loader)
 
 
 def train(argv: list[str]) -> None:

@@ -44,8 +44,8 @@ def check_settings(config: Any, *, evaluates: bool) -> None:
     for key, (default, reason) in FIXED.items():
         if getattr(config, key) != default:
             raise jpd.ConfigError(f"{key}: {reason}. Leave MaxText's at {json.dumps(default)}.")
-    if evaluates != (config.eval_interval > 0):
-        raise jpd.ConfigError("eval_interval: it goes together with --eval_config. Give both, or neither.")
+    if evaluates and config.eval_interval <= 0:
+        raise jpd.ConfigError("eval_interval: without it, MaxText would never use --eval_config. Set it.")
     sizes = {
         "per_device_batch_size": (config.global_batch_size_to_load, config.global_batch_size_to_train_on)
     }
@@ -79,9 +79,26 @@ def for_evaluation(
 ) -> jpd.Loader:
     rows = config.global_batch_size_to_load_eval
     loader = _open(path, [*overrides, "remainder=pad"], config, rows, sharding)
-    if (steps := _steps(loader)) == sys.maxsize:
+    if _steps(loader) == sys.maxsize:
         raise jpd.ConfigError(f"--eval_config: {path} never ends. Add --eval_set=epochs=1.")
-    if 0 < config.eval_steps < steps:
+    return _evaluated_in_full(loader, path, config)
+
+
+def for_validation(
+    path: str,
+    overrides: Sequence[str],
+    eval_overrides: Sequence[str],
+    config: Any,
+    sharding: NamedSharding | None,
+) -> jpd.Loader:
+    """The records that the training config holds out. MaxText may shard an evaluation in another way."""
+    training = _open(path, overrides, config, config.global_batch_size_to_load, sharding)
+    rows = f"batch_size={config.global_batch_size_to_load_eval}"
+    return _evaluated_in_full(training.validation([*eval_overrides, rows, "remainder=pad"]), path, config)
+
+
+def _evaluated_in_full(loader: jpd.Loader, path: str, config: Any) -> jpd.Loader:
+    if 0 < config.eval_steps < (steps := _steps(loader)):
         raise jpd.ConfigError(
             f"eval_steps: MaxText would evaluate {config.eval_steps} of the {steps} batches of {path}. "
             "Leave it at -1, and choose the records in that config."

@@ -41,7 +41,7 @@ def test_the_long_run_trains_through_its_change_of_length_and_resumes_across_it(
 ):
     shorter = ["tokens=20K", "stages.0.tokens=4K", "stages.1.tokens=12K"]  # The rows grow after three steps.
     flags = {"config": "configs/long_run.yaml", "set": shorter}
-    metrics = run(**flags, eval_config="configs/long_run_eval.yaml")
+    metrics = run(**flags)
     unbroken, evaluation = losses(metrics), read_metrics(metrics, "eval")[5]
     assert list(evaluation["sources"]) == ["web/edu", "web/wiki", "code", "books"]
     assert "batches of 8 x 512" in capsys.readouterr().out

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.counting import divide_up
+from jax_pretrain_data._src.data.selecting.excluding import excluded_from
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
@@ -14,6 +15,8 @@ from jax_pretrain_data._src.order.schedule import Period
 from jax_pretrain_data._src.order.stream import Drawn
 from jax_pretrain_data._src.order.weights import members
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
+from jax_pretrain_data._src.packing.inverse import records_of
+from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
 
 Figures = dict[str, Any]
@@ -28,19 +31,21 @@ def describe(graph: Graph, hosts: int) -> Figures:
         rows: _summary(rows) for at_length in run.sources_at.values() for rows in at_length if len(rows)
     }
     summaries |= {rows: _summary(rows) for rows in run.sources if rows not in summaries}
-    unit = "tokens" if all("tokens_in_rows" in one for one in summaries.values()) else "rows"
+    unit = "tokens" if all("tokens_in_rows" in one for one in summaries.values() if one["rows"]) else "rows"
     periods = run.schedule.periods_in_run()
     ends = [*(period.step for period in periods[1:]), run.schedule.steps]
     stages = [_stage(graph, period, end, summaries, hosts) for period, end in zip(periods, ends, strict=True)]
-    all_drawn = sum(part[unit] or 0 for stage in stages for part in stage["sources"].values())
     sources = {}
     for number, (name, rows) in enumerate(zip(run.names, run.sources, strict=True)):
         own = summaries[rows]
-        sources[name] = own | _budget(name, own, stages, unit, all_drawn)
+        sources[name] = own | _budget(name, own, stages, unit)
         if "unused_columns" in own:
             tested = _tested_columns(run.settings.sources[name])
             sources[name]["unused_columns"] = [one for one in own["unused_columns"] if one not in tested]
         sources[name]["trained"] = _trained_share(graph, number)
+    all_drawn = sum(one["drawn"] or 0 for one in sources.values())
+    for one in sources.values() if ends[-1] else ():
+        one["share"] = one["drawn"] / max(1, all_drawn)
     return {
         "unit": unit,
         "tokens": periods[-1].tokens_before(ends[-1]) if ends[-1] and periods[-1].length else None,
@@ -56,9 +61,28 @@ def describe(graph: Graph, hosts: int) -> Figures:
 
 def _summary(rows: Rows) -> Figures:
     summary = {"rows": len(rows)} | rows.summary()
+    summary |= _excluded(rows)
     if rows.spec.length and "tokens_in_rows" in summary:
+        summary["tokens_in_rows"] -= summary.get("tokens_excluded", 0)
         summary["fill"] = summary["tokens_in_rows"] / (len(rows) * rows.spec.length)
+    if "records" in summary:
+        summary["records"] -= summary.get("records_excluded", 0)
     return summary
+
+
+def _excluded(rows: Rows) -> Figures:
+    """The selected records that `exclude` blanks. They keep their room in the rows, but are not trained."""
+    if not (made_of := records_of(rows)) or not len(stored := excluded_from(made_of[0])):
+        return {}
+    collection, used = made_of
+    records = collection.numbers_of(stored)
+    records = records[(used.start <= records) & (records < used.stop)]
+    if not isinstance(rows, PackedRows):
+        return {"records_excluded": len(records)}
+    lengths, room = rows.documents.lengths.find(records)[1], rows.plan.length
+    if rows.keys.overlong in ("drop", "truncate") and rows.keys.method != "concat":
+        lengths = np.where(lengths <= room, lengths, room if rows.keys.overlong == "truncate" else 0)
+    return {"records_excluded": len(records), "tokens_excluded": int(lengths.sum())}
 
 
 def _tested_columns(source: Any) -> set[str]:
@@ -112,25 +136,25 @@ def _shares(run: Run, period: Period, end: int | None, summaries: dict[Rows, Fig
     }
 
 
-def _budget(name: str, summary: Figures, stages: list[Figures], unit: str, all_drawn: int) -> Figures:
+def _budget(name: str, summary: Figures, stages: list[Figures], unit: str) -> Figures:
     """A source over the whole run. In an endless one, its share is that of the last stage."""
     if unit == "tokens":
-        held = {
-            "available": summary.get("tokens_stored", summary["tokens"]),
-            "kept": summary["tokens_in_rows"],
-        }
+        held = {"available": summary.get("tokens_stored", 0), "kept": summary.get("tokens_in_rows", 0)}
     else:
-        held = {"available": summary.get("records_stored", summary["rows"]), "kept": summary["rows"]}
+        held = {"available": summary.get("records_stored", summary["rows"]), "kept": _real_rows(summary)}
     if stages[-1]["steps"] is None:
         share = stages[-1]["sources"].get(name, {}).get(share_key(unit), 0.0)
         return held | {"drawn": None, "share": share, "epochs": None}
     parts = [stage["sources"][name] for stage in stages if name in stage["sources"]]
     drawn = sum(part[unit] for part in parts)
-    return held | {
-        "drawn": drawn,
-        "share": drawn / max(1, all_drawn),
-        "epochs": sum(part["epochs"] for part in parts),
-    }
+    if unit == "rows" and summary["rows"]:
+        drawn = round(drawn * _real_rows(summary) / summary["rows"])
+    return held | {"drawn": drawn, "epochs": sum(part["epochs"] for part in parts)}
+
+
+def _real_rows(summary: Figures) -> int:
+    """Without packing, an excluded record is an empty row."""
+    return summary["rows"] - (0 if "tokens" in summary else summary.get("records_excluded", 0))
 
 
 def share_key(unit: str) -> str:
@@ -141,7 +165,7 @@ def _trained_share(graph: Graph, source: int) -> float | None:
     """How many of a source's tokens have a loss, going by a sample of its rows after the transforms."""
     run = graph.run
     period = next((one for one in run.schedule.periods if source in one.mixture.rule.sources), None)
-    if period is None or not period.length:
+    if period is None or not period.length or not len(run.sources[source]):
         return None
     rows, pipeline = run.sources_at[period.length][source], graph.at(period.step)
     if not {"loss_weights", "segment_ids"} <= pipeline.finished_spec.fields.keys():
@@ -171,9 +195,8 @@ def _groups(settings: Settings) -> dict[str, list[str]]:
 def _total(sources: Sequence[Figures]) -> Figures:
     total = {key: _sum([one.get(key) for one in sources]) for key in _SUMMED}
     epochs = [one["epochs"] for one in sources]
-    total["epochs"] = (
-        None if None in epochs else float(np.average(epochs, weights=[one["kept"] for one in sources]))
-    )
+    sizes = [one["kept"] for one in sources]
+    total["epochs"] = None if None in epochs or not any(sizes) else float(np.average(epochs, weights=sizes))
     for key in ("trained", "fill"):
         known = [(one[key], one["share"]) for one in sources if one.get(key) is not None]
         weight = sum(share for _, share in known)

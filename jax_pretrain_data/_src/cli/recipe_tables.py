@@ -99,6 +99,9 @@ def notes(result: Figures) -> Iterator[str]:
             if lost := source.get(f"tokens_{fate}"):
                 records = source["overlong_records"]
                 yield f"{records:,} overlong records of {name} are {fate}, which loses {lost:,} tokens."
+        if excluded := source.get("records_excluded"):
+            tokens = f", with {source['tokens_excluded']:,} tokens" if "tokens_excluded" in source else ""
+            yield f"{excluded:,} records of {name} are excluded{tokens}. They are not counted above."
         if untrained := source.get("records_left_untrained"):
             yield f"Truncating leaves {untrained:,} records of {name} no trained token."
         if columns := source.get("unused_columns"):

@@ -8,7 +8,7 @@ import numpy as np
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.documents import Documents, InPlace, Tokens
 from jax_pretrain_data._src.data.length_index import Pieces
-from jax_pretrain_data._src.data.records import Records
+from jax_pretrain_data._src.data.records import Collection, Records
 from jax_pretrain_data._src.data.selecting.views import DocumentsView, View
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.kernels.selections import places_among
@@ -68,6 +68,13 @@ class ExcludingRecords(View, Records):
         for place in places.tolist():
             found.insert(place, Excluded())
         return found
+
+
+def excluded_from(collection: Collection) -> np.ndarray:
+    """The stored numbers of a source's excluded records, selected or not."""
+    if isinstance(collection, ExcludingDocuments | ExcludingRecords):
+        return collection.excluded
+    return excluded_from(collection.inner) if isinstance(collection, View) else np.zeros(0, np.int64)
 
 
 def excluding(inner: Records | Documents, excluded: np.ndarray) -> Records | Documents:

@@ -5,7 +5,6 @@ each kept record: its stored number and, for documents, its first token. Their l
 only a summary of the parts, which is the top level of a length index.
 """
 
-import bisect
 import functools
 from collections.abc import Sequence
 from typing import Any, Self
@@ -213,7 +212,9 @@ class KeptTable:
 
     def kept_among(self, stored: np.ndarray) -> np.ndarray:
         """The numbers that these stored records now have, if they are kept."""
-        found = [(bisect.bisect_left(range(len(self)), one, key=self.stored_record), one) for one in stored]
-        return np.array(
-            [at for at, one in found if at < len(self) and self.stored_record(at) == one], np.int64
-        )
+        low, span = np.zeros_like(stored), len(self)
+        while span > 1:  # All are bisected at once, so that each round is one gather.
+            half = span // 2
+            low += half * (self.stored_records(low + half) <= stored)
+            span -= half
+        return low[self.stored_records(low) == stored]
