@@ -21,8 +21,10 @@ def write_causal_rows(
     pad_id: int,
     continues: bool,
     out: tuple[np.ndarray, ...],
-) -> bool:
-    """Writes the `FIELDS` of the rows that `kernels/pack.py` describes. False if an id is negative.
+) -> int:
+    """Writes the `FIELDS` of the rows that `kernels/pack.py` describes, and returns the largest id or target.
+
+    A negative id counts as unsigned, and so as 2**31 or more.
 
     Args:
         types: Arrays of the types of the ids and of their labels.
@@ -31,7 +33,7 @@ def write_causal_rows(
     """
     id_addresses, label_addresses, lengths, read = segments
     input_ids, segment_ids, positions, targets, weights = out
-    signs, one = np.int32(0), np.uint64(1)  # Unsigned indices let the loops become vector code.
+    largest, one = np.uint32(0), np.uint64(1)  # Unsigned indices let the loops become vector code.
     for row in range(len(slots)):
         slot, at, number = np.uint64(slots[row]), np.uint64(0), 0
         for segment in range(bounds[row], bounds[row + 1]):
@@ -51,13 +53,14 @@ def write_causal_rows(
                 continue
             ids = array_at(id_addresses[segment], lengths[segment] + 1, types[0])
             labels = array_at(label_addresses[segment], lengths[segment] + 1, types[1])
-            number, signs = number + 1, np.int32(signs | np.int32(ids[0]))
+            number, largest = number + 1, max(largest, np.uint32(ids[0]))
             goes_on = continues and lengths[segment] < read[segment + 1] - read[segment]
             for i in range(length if goes_on else length - one):
                 token, label = np.int32(ids[i + one]), np.int32(labels[i + one])
                 input_ids[slot, at + i], segment_ids[slot, at + i] = ids[i], number
-                positions[slot, at + i], signs = i, np.int32(signs | token)
-                targets[slot, at + i], weights[slot, at + i] = as_target(token, label)
+                target, weights[slot, at + i] = as_target(token, label)
+                positions[slot, at + i], targets[slot, at + i] = i, target
+                largest = max(largest, max(np.uint32(token), np.uint32(target)))
             at += length
             if not goes_on:
                 last = slot, at - one
@@ -66,4 +69,4 @@ def write_causal_rows(
         for i in range(at, np.uint64(input_ids.shape[1])):
             input_ids[slot, i], segment_ids[slot, i], positions[slot, i] = pad_id, 0, 0
             targets[slot, i], weights[slot, i] = 0, 0
-    return bool(signs >= 0)
+    return int(largest)

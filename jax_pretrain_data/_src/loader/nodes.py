@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grain
@@ -12,6 +12,7 @@ from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.kernels.random import fold_members
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run
+from jax_pretrain_data._src.loader.vocabulary import IdChecks
 from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.joined import in_groups
 from jax_pretrain_data._src.packing.rows import Picks, Rows
@@ -65,6 +66,7 @@ class PackingNode(Node):
         self._groups = in_groups(sources)
         self._files = run.context.files
         self._stream = stream
+        self.id_checks = IdChecks(run, sources, stream)
         self.picker = stream.picker([group.sources for group in self._groups])
         self.spec = _merged_spec(sources).with_fields(standard(*ALWAYS_PRESENT))
         if with_keys:
@@ -94,24 +96,25 @@ class PackingNode(Node):
             name: buffers.empty((len(drawn.sources), *shape), dtype) for name, shape, dtype in self._arrays
         }
         batch["row_mask"][:] = True
-        filled = self._files.map(lambda own: self._read(*own, drawn, batch), value.by_reader)
-        if sum(filled) < len(drawn.sources):
+        largest = self._files.map(lambda own: self._read(*own, drawn, batch), value.by_reader)
+        if sum(len(picks.slots) for _, picks in value.by_reader) < len(drawn.sources):
             for name, field in self.spec.fields.items():
                 batch[name][drawn.sources == FILLER] = field.fill
         batch["source_ids"][:] = drawn.sources
+        self.id_checks.check_rows(batch, drawn, largest)
         return batch
 
-    def _read(self, number: int, picks: Picks, drawn: Drawn, batch: Batch) -> int:
+    def _read(self, number: int, picks: Picks, drawn: Drawn, batch: Batch) -> int | None:
         reader = self._groups[number].reader
         for name in self._lacking[number]:
             batch[name][picks.slots] = self.spec.fields[name].fill
-        reader.read(picks, batch)
+        largest = reader.read(picks, batch)
         if (upcoming := self.picker.orders[number].upcoming(drawn.draws[picks.slots])) is not None:
             reader.will_read(upcoming)
         if ROW_KEYS in batch:
             ids = reader.stable_ids(picks.rows)
             batch[ROW_KEYS][picks.slots] = fold_members(self._keys[number], picks.members, picks.epochs, ids)
-        return len(picks.slots)
+        return largest
 
     def synthetic(self, rows: int) -> Batch:
         """Rows that are as costly to compute on as any real ones."""
@@ -150,9 +153,17 @@ def _form(spec: Spec, name: str) -> str:
 
 
 class TransformNode(Node):
-    """Applies a bound transform, and holds it to the spec that it declared."""
+    """Applies a bound transform, and holds it to the spec that it declared and to any `check_ids`."""
 
-    def __init__(self, name: str, bound: Bound, before: Spec, micro_batch_size: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        bound: Bound,
+        before: Spec,
+        micro_batch_size: int,
+        check_ids: Callable[[Batch], None] | None = None,
+    ) -> None:
+        self._check_ids = check_ids
         self.name, self.bound, self.before, self._micro_batch_size = name, bound, before, micro_batch_size
         spec = bound.spec
         for field in spec.fields:
@@ -166,7 +177,10 @@ class TransformNode(Node):
         self._promised = {field for field in spec.fields if _form(spec, field) != _form(before, field)}
 
     def apply(self, step: int, value: Batch) -> Batch:
-        return self.joined(value, self.bound.apply(dict(value)))
+        batch = self.joined(value, self.bound.apply(dict(value)))
+        if self._check_ids:
+            self._check_ids(batch)
+        return batch
 
     def apply_to_synthetic(self, batch: Batch) -> Batch:
         return self.joined(batch, (self.bound.warmup or self.bound.apply)(dict(batch)))

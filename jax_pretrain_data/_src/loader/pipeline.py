@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -78,7 +79,7 @@ class Pipeline:
             context = dataclasses.replace(shared, salt=one.salt, raw_columns=raw_columns)
             bound = None if closing or isinstance(one.transform, Convention) else self._bind(one, context)
             if bound and not bound.on_devices:
-                self._add(one.name, bound)
+                self._add(one.name, bound, self.packing.id_checks.after(one))
                 continue
             if closing is None:
                 self._finish(shared)
@@ -119,9 +120,9 @@ class Pipeline:
             )
             self._add("varlen", varlen.bind(self._spec_so_far, context))
 
-    def _add(self, name: str, bound: Bound) -> None:
+    def _add(self, name: str, bound: Bound, check_ids: Callable[[Batch], None] | None = None) -> None:
         self._transforms.append(
-            TransformNode(name, bound, self._spec_so_far, self.run.settings.micro_batch_size)
+            TransformNode(name, bound, self._spec_so_far, self.run.settings.micro_batch_size, check_ids)
         )
 
     def _example(self) -> Batch:

@@ -50,5 +50,5 @@ class _JoinedRows(Reader):
     def spec(self) -> Spec:
         return self._writer.spec
 
-    def read(self, picks: Picks, out: Batch) -> None:
-        self._writer.write(picks, out)
+    def read(self, picks: Picks, out: Batch) -> int | None:
+        return self._writer.write(picks, out)

@@ -106,8 +106,8 @@ class PackedRows(Rows):
             return None
         return block // self.plan.length, len(self.plan.tokens) // block
 
-    def read(self, picks: Picks, out: Batch) -> None:
-        self.writer.write(picks, out)
+    def read(self, picks: Picks, out: Batch) -> int | None:
+        return self.writer.write(picks, out)
 
     def trace(self, picks: Picks) -> list[list[Span]]:
         bounds, pieces, lengths = self.plan.segments(picks)

@@ -9,7 +9,7 @@ import numpy as np
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.selection import Locality
 from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.spec import Batch, Spec
+from jax_pretrain_data._src.spec import FOLLOWING, Batch, Spec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Span:
     record: int
     start: int
     stop: int
+
+
+def span_holding(spans: list[Span], column: int) -> Span:
+    """Which of a row's spans holds a column. The last one also stands for the padding."""
+    ends = np.cumsum([span.stop - span.start for span in spans[:-1]])
+    return spans[ends.searchsorted(column, side="right")]
 
 
 class Picks(NamedTuple):
@@ -46,10 +52,13 @@ class Reader(abc.ABC):
     def spec(self) -> Spec: ...
 
     @abc.abstractmethod
-    def read(self, picks: Picks, out: Batch) -> None:
+    def read(self, picks: Picks, out: Batch) -> int | None:
         """Writes the picked slots of every field of `spec`. `out` arrives uninitialised.
 
         `out["row_mask"]` arrives true; a row whose record is masked gets false, and its fields' `fill`.
+
+        Returns:
+            A number that no stored id in the rows exceeds, if that is known without another pass over them.
         """
 
     def will_read(self, picks: Picks) -> None:  # noqa: B027
@@ -95,6 +104,11 @@ class Rows(Reader):
 
     @abc.abstractmethod
     def trace(self, picks: Picks) -> list[list[Span]]: ...
+
+    def span_at(self, pick: Picks, field: str, place: int) -> Span:
+        """The span that gave one value of one row. `place` counts through the row's part of the field."""
+        (spans,) = self.trace(pick)
+        return spans[-1] if field == FOLLOWING else span_holding(spans, place)
 
     def with_next_token(self) -> "Rows | None":
         """The same rows after `next_token`, if they can be made in one pass."""

@@ -60,12 +60,12 @@ class Writer:
         objective: Objective | None = "masked" if has_masks else None
         self.spec = Spec(fields, plan.length, plan.max_segments, objective, max_images=plan.max_images)
 
-    def write(self, picks: Picks, out: Batch) -> None:
-        """Reads the rows' tokens too."""
+    def write(self, picks: Picks, out: Batch) -> int | None:
+        """Reads the rows' tokens too. It returns what `Reader.read` does."""
         segments, tokens = self.plan.read(picks)
         lengths = pack.segment_lengths(tokens.bounds, segments.lengths)
         pack.count_built(lengths, segments.bounds, picks.members, self.built)
-        self._write_tokens(tokens, lengths, segments.bounds, picks.slots, out)
+        largest = self._write_tokens(tokens, lengths, segments.bounds, picks.slots, out)
         self._write_further_fields(picks, segments, tokens, lengths, out)
         if self.plan.documents.has_images:
             image_slots.write_images(self.plan, segments, tokens, lengths, picks.slots, out)
@@ -82,6 +82,7 @@ class Writer:
             out["row_mask"][picks.slots[good[1:] == good[:-1]]] = False
         if tokens.excluded is not None:
             self._blank(tokens.excluded, lengths, segments.bounds, picks.slots, out)
+        return largest
 
     def _blank(
         self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
@@ -90,7 +91,7 @@ class Writer:
 
     def _write_tokens(
         self, tokens: Tokens, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
-    ) -> None:
+    ) -> int | None:
         labels = tokens.ids if tokens.labels is None else tokens.labels
         pack.write_tokens(tokens.ids, tokens.bounds, lengths, bounds, slots, self.pad_id, out["input_ids"])
         if LABELS in self.spec:
@@ -101,6 +102,7 @@ class Writer:
             pack.write_following(labels, tokens.bounds, lengths, bounds, slots, out[FOLLOWING])
         else:
             out[FOLLOWING][slots] = IGNORE
+        return None
 
     def _write_further_fields(
         self, picks: Picks, segments: Segments, tokens: Tokens, lengths: np.ndarray, out: Batch
@@ -136,27 +138,27 @@ class CausalWriter(Writer):
         self.spec = dataclasses.replace(spec, objective="causal")
         self._left_to_blank = self.spec.without(*causal_rows.FIELDS)
 
-    def write(self, picks: Picks, out: Batch) -> None:
+    def write(self, picks: Picks, out: Batch) -> int | None:
         if not self.plan.documents.is_in_place:
-            super().write(picks, out)
-            return
+            return super().write(picks, out)
         segments = self.plan.segments(picks)
         addresses, bounds, like, _memory, excluded = self.plan.documents.in_place(segments.pieces)
         pieces = addresses, addresses, segments.lengths, bounds
-        if self._write_causal((like, like), pieces, excluded, segments.bounds, picks.slots, out):
-            pack.count_built(segments.lengths, segments.bounds, picks.members, self.built)
-            if self.plan.max_images:
-                image_slots.clear_images(picks.slots, out)
-        else:
-            super().write(picks, out)  # which names the record that holds a negative id
+        largest = self._write_causal((like, like), pieces, excluded, segments.bounds, picks.slots, out)
+        if largest >= 2**31:
+            return super().write(picks, out)  # which names the record that holds a negative id
+        pack.count_built(segments.lengths, segments.bounds, picks.members, self.built)
+        if self.plan.max_images:
+            image_slots.clear_images(picks.slots, out)
+        return largest
 
     def _write_tokens(
         self, tokens: Tokens, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
-    ) -> None:
+    ) -> int | None:
         ids = np.ascontiguousarray(tokens.ids)
         labels = ids if tokens.labels is None else np.ascontiguousarray(tokens.labels)
         pieces = addresses_in(ids, tokens.bounds), addresses_in(labels, tokens.bounds), lengths, tokens.bounds
-        self._write_causal((ids, labels), pieces, tokens.excluded, bounds, slots, out)
+        return self._write_causal((ids, labels), pieces, tokens.excluded, bounds, slots, out)
 
     def _blank(
         self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
@@ -172,7 +174,7 @@ class CausalWriter(Writer):
         bounds: np.ndarray,
         slots: np.ndarray,
         out: Batch,
-    ) -> bool:
+    ) -> int:
         if excluded is not None:
             pieces[0][excluded] = causal_rows.BLANK
         fields = tuple(out[name] for name in causal_rows.FIELDS)

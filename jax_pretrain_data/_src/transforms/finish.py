@@ -20,7 +20,7 @@ class Finish(BatchTransform):
                 "`tokenizer`; for images, add the decode_image transform."
             )
         if raw:
-            logger.warning("The columns %s are not numbers, so batches leave them out.", raw)
+            logger.info("The columns %s are not numbers, so batches leave them out.", raw)
         fields = {name: field for name, field in public.items() if name not in raw}
         cleared = {name: field.fill for name, field in fields.items() if field.cleared}
         if ROW_KEYS in spec:  # for transforms on the devices, which have no 64-bit integers

@@ -15,7 +15,7 @@ from jax_pretrain_data._src.formats.megatron import gpt_rows, sample_order
 from jax_pretrain_data._src.formats.megatron.blend_keys import BlendKeys
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus
 from jax_pretrain_data._src.formats.megatron.index import BlendIndex, Found
-from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
+from jax_pretrain_data._src.packing.rows import Picks, Rows, Span, span_holding
 from jax_pretrain_data._src.spec import Batch, Spec, standard
 from jax_pretrain_data._src.storage.paths.locations import absolute
 
@@ -92,11 +92,12 @@ class BlendRows(Rows):
         starts, counts = sample_order.clip_sequences(lengths, found.bounds, found.offsets + skips, count)
         return Pieces(records, starts, counts, firsts + starts)
 
-    def read(self, picks: Picks, out: Batch) -> None:
+    def read(self, picks: Picks, out: Batch) -> int:
         blend, found = self.blend, self.find(picks.rows)
         eod, pad = (gpt_rows.NO_TOKEN if token is None else token for token in (blend.eod, blend.pad))
+        text = self.text(found, blend.length + 1)
         gpt_rows.write_rows(
-            self.text(found, blend.length + 1),
+            text,
             picks.slots,
             eod if blend.eod_mask_loss else gpt_rows.NO_TOKEN,
             eod if self._splits else gpt_rows.NO_TOKEN,
@@ -105,9 +106,14 @@ class BlendRows(Rows):
             tuple(out[name] for name in gpt_rows.FIELDS),
         )
         out["dataset_ids"][picks.slots] = found.corpora
+        return int(text.max())
 
     def trace(self, picks: Picks) -> list[list[Span]]:
         return self.spans(self.find(picks.rows), self.blend.length)
+
+    def span_at(self, pick: Picks, field: str, place: int) -> Span:
+        (spans,) = self.spans(self.find(pick.rows), self.blend.length + 1)
+        return span_holding(spans, place + (field == "targets"))
 
     def work(self, picks: Picks, power: int) -> np.ndarray:
         if not self._splits:

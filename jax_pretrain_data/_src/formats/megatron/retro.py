@@ -207,8 +207,7 @@ class SampleRows(_View):
 
     def read(self, picks: Picks, out: Batch) -> None:
         self._samples.read(picks, out)
-        chunks = _within(picks.rows + self._source.samples.consumed_samples, self._chunks)
-        nearest = self._neighbors.read(chunks).reshape(-1)
+        nearest = self._nearest(picks)
         present = nearest != MISSING
         out["neighbor_mask"][picks.slots] = present.reshape(-1, *out["neighbor_mask"].shape[1:])
         rows = (nearest[present, None] + np.arange(2)).reshape(-1) % len(self._database)
@@ -228,8 +227,21 @@ class SampleRows(_View):
         )
         halves[slots[~present]] = 0
 
+    def _nearest(self, picks: Picks) -> np.ndarray:
+        """The database's row for each neighbour of each chunk, or `MISSING`."""
+        chunks = _within(picks.rows + self._source.samples.consumed_samples, self._chunks)
+        return self._neighbors.read(chunks).reshape(-1)
+
     def trace(self, picks: Picks) -> list[list[Span]]:
         return self._samples.trace(picks)
+
+    def span_at(self, pick: Picks, field: str, place: int) -> Span:
+        if field != "neighbor_tokens":
+            return self._samples.span_at(pick, field, place)
+        neighbor, is_continuation = divmod(place // self._chunk_length, 2)
+        row = (self._nearest(pick)[[neighbor]] + is_continuation) % len(self._database)
+        record, start, count, _ = (one.item() for one in self._database.chunks(row))
+        return Span(self.context.name, *self._samples.tokens.locate(record)[:2], start, start + count)
 
     def work(self, picks: Picks, power: int) -> np.ndarray:
         return self._samples.work(picks, power)
