@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -68,6 +68,7 @@ class Pipeline:
             encoder=run.encoder,
             files=run.files,
             bad_records=run.bad_records,
+            checks=run.checks,
             # Transforms keep their context, and a circle would keep a dropped loader's memory.
             example=functools.partial(Pipeline._example, weakref.proxy(self)),
         )
@@ -76,7 +77,8 @@ class Pipeline:
             raw_columns = frozenset(
                 name for later in listed[place + 1 :] for name in later.transform.raw_columns
             )
-            context = dataclasses.replace(shared, salt=one.salt, raw_columns=raw_columns)
+            first_rows = functools.partial(_first_rows, self.packing, tuple(self._transforms))
+            context = dataclasses.replace(shared, salt=one.salt, raw_columns=raw_columns, first_rows=first_rows)
             bound = None if closing or isinstance(one.transform, Convention) else self._bind(one, context)
             if bound and not bound.on_devices:
                 self._add(one.name, bound, self.packing.id_checks.after(one))
@@ -172,6 +174,15 @@ class Pipeline:
             batch = program.run(batch, self.run.schedule.period(element.step).shape.accumulation_steps)
         batch.pop(ROW_KEYS, None)
         return batch
+
+
+def _first_rows(packing: PackingNode, transforms: Sequence[TransformNode], source: int, count: int) -> Batch:
+    """A source's first draws, after these transforms."""
+    drawn = Drawn(np.full(count, source), np.arange(count))
+    element = Element(0, HostPicks(drawn, packing.picker.picks(drawn)))
+    for node in (packing, *transforms):
+        element = node.map(element)
+    return element.value
 
 
 def _packing_node(run: Run, length: int, listed: list[Listed]) -> tuple[PackingNode, list[Listed]]:

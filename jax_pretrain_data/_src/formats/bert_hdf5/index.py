@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.counting import Parts, running_total
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import Dataset
-from jax_pretrain_data._src.formats.bert_hdf5.layouts import Hdf5Shard, inspect_shard
+from jax_pretrain_data._src.formats.bert_hdf5.layouts import NEXT_SENTENCE, Hdf5Shard, inspect_shard
 from jax_pretrain_data._src.progress import progress
 from jax_pretrain_data._src.storage.cache import EntryWriter
 from jax_pretrain_data._src.storage.file import File, digest
@@ -65,6 +66,12 @@ def _build(files: Sequence[File], writer: EntryWriter) -> dict[str, Any]:
                 raise DataError(
                     f"{file.path}: it has {shard.form}, but {files[0].path} has {first.form}. "
                     "The shards of a source must agree: make a source of each kind."
+                )
+            if (NEXT_SENTENCE in shard.datasets) != (NEXT_SENTENCE in first.datasets):
+                checks.report(
+                    "missing_columns",
+                    f"path: only one of {files[0].path} and {file.path} has {NEXT_SENTENCE!r}, so the other's "
+                    "would not be trained. Make a source of each kind.",
                 )
             description, sizes = json.dumps(shard).encode(), shard.block_records(file)
             writer.write(description)

@@ -26,6 +26,7 @@ class Listed(NamedTuple):
     plain_size: int
     record_count: int
     columns: tuple[Column, ...]
+    hashes: dict[str, str]  # of the file, by algorithm
 
 
 def find_shards(files: ext.FileSystem, paths: Any) -> list[Listed]:
@@ -97,17 +98,20 @@ def _read_index(index: ext.File, files: ext.FileSystem, known: dict[str, ext.Fil
         if not all(type(count) is int and 0 <= count < 2**32 for count in (plain["bytes"], shard["samples"])):
             raise ValueError("a count is out of range")
         if file := find(plain):
-            return Listed(file, None, file.size, shard["samples"], columns)
+            return Listed(file, None, file.size, shard["samples"], columns, dict(plain.get("hashes") or {}))
         if file := find(shard["zip_data"]):
             codec = _CODECS[shard["compression"].partition(":")[0]]
-            return Listed(file, codec, plain["bytes"], shard["samples"], columns)
+            hashes = dict(shard["zip_data"].get("hashes") or {})
+            return Listed(file, codec, plain["bytes"], shard["samples"], columns, hashes)
         name = ext.quoted((shard["zip_data"] or plain)["basename"])
         raise ext.DataError(f"{index.path}: its shard {name} is missing. Copy or write the data set again.")
 
     try:
         with ext.open_text(index) as text:
             shards = json.load(text.stream)["shards"]
-        return files.map(listed, shards)
+        found = files.map(listed, shards)
+        ext.check_splits([shard.file.path for shard in found])
+        return found
     except (ext.DataError, ext.ConfigError):
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

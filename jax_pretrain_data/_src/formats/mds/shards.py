@@ -3,14 +3,16 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.formats import ext
 from jax_pretrain_data._src.formats.mds.encodings import Decoder, record_of
+from jax_pretrain_data._src.formats.mds.hashes import open_verified
 from jax_pretrain_data._src.formats.mds.index import INDEX, Column, Listed, columns_of
+from jax_pretrain_data._src.formats.tokens import suspects
 
 _SNAPPYS_BEST_RATIO = 22
 _RECORDS_AT_ONCE = 1 << 14
@@ -22,6 +24,7 @@ class Schema(NamedTuple):
     columns: Sequence[Column]  # as records name them
     decoders: Sequence[Decoder]
     settings: list[Any]
+    untyped_ids: str | None  # the column of ids whose type only `dtype` states
 
 
 class Streamed(ext.Shard):
@@ -32,6 +35,10 @@ class Streamed(ext.Shard):
         self.listed, self.schema, self.settings = listed, schema, schema.settings
 
     def scan(self) -> Iterator[dict[str, Any] | ext.BadContent]:
+        self._check_dtype()
+        return self._records_in_order()
+
+    def _records_in_order(self) -> Generator[dict[str, Any] | ext.BadContent, None, None]:
         with self._open() as stream:
             for size in np.diff(self._offsets(stream)).tolist():
                 yield self.parse(self._take(stream, size))
@@ -41,11 +48,24 @@ class Streamed(ext.Shard):
     def parse(self, data: bytes) -> dict[str, Any] | ext.BadContent:
         return record_of(data, self.schema.columns, self.schema.decoders)
 
+    def _check_dtype(self) -> None:
+        if not (column := self.schema.untyped_ids):
+            return
+        sample, size = [], 0
+        with contextlib.closing(self._records_in_order()) as records:
+            for record in itertools.islice(records, _RECORDS_AT_ONCE):
+                if not isinstance(record, ext.BadContent):
+                    sample.append(record[column][: suspects.SAMPLE_BYTES])
+                    if (size := size + sample[-1].nbytes) >= suspects.SAMPLE_BYTES:
+                        break
+        if sample:
+            suspects.check_dtype(np.concatenate(sample).tobytes(), sample[0].dtype, self.file.path)
+
     @contextlib.contextmanager
     def _open(self) -> Iterator[BinaryIO]:
         import pyarrow
 
-        with self.file.open() as stored:
+        with open_verified(self.listed) as stored:
             try:
                 if self.listed.codec is None:
                     yield stored
@@ -100,7 +120,8 @@ class InPlace(Streamed, ext.RangeShard):
         return ((start, end - start) for start, end in itertools.pairwise(self._bounds().tolist()))
 
     def _bounds(self) -> np.ndarray:
-        with self.file.open() as stream:
+        self._check_dtype()
+        with open_verified(self.listed) as stream:
             return self._offsets(stream)
 
 

@@ -55,7 +55,9 @@ class Mds(ext.Format):
                 f"{{input_ids: its_name}}`."
             )
         decoders = [self._decoder(column, listed.file) for column in columns]
-        return Schema(columns, decoders, ["mds", listed.columns, self.columns, self.dtype])
+        untyped = [one for one in columns if one.encoding == "bytes" and self._our_name(one) == "input_ids"]
+        settings = ["mds", listed.columns, self.columns, self.dtype]
+        return Schema(columns, decoders, settings, untyped[0].name if untyped else None)
 
     def _our_name(self, column: Column) -> str:
         return next(

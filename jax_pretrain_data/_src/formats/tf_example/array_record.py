@@ -22,7 +22,7 @@ _downloads: set[str] = set()
 
 
 @functools.lru_cache(maxsize=_MOST_OPEN)
-def _open(path: str, version: str, is_download: bool) -> tuple[Any, threading.Lock]:
+def _open(path: str, version: tuple[Any, ...], is_download: bool) -> tuple[Any, threading.Lock]:
     """A reader closes when its last user drops it."""
     from array_record.python.array_record_module import ArrayRecordReader
 
@@ -49,10 +49,12 @@ class ArrayRecordFile:
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Any]:
+        file = self._file
         try:
-            reader, lock = _open(self._file.local_path(), self._file.version, "://" in self._file.path)
+            reader, lock = _open(file.local_path(), (file.version, file.touched, file.inode), "://" in file.path)
             with lock:
                 yield reader
+            file.local_path()  # It raises if the file changed during the read.
         except RuntimeError as error:
             _open.cache_clear()  # A reader that has failed once keeps failing.
             raise ext.DataError(

@@ -12,7 +12,7 @@ from jax_pretrain_data._src.formats.tf_example import tfrecord
 from jax_pretrain_data._src.formats.tf_example.array_record import MAGIC, ArrayRecordFile
 from jax_pretrain_data._src.formats.tf_example.example import record_of
 
-_NAME = re.compile(r"(?i)(\.(tfrecords?|tfrec|array_?record)|-[0-9]+-of-[0-9]+)(\.gz)?$")
+_NAME = re.compile(r"(?i)(\.(tfrecords?|tfrec|array_?record)|-[0-9]+-of-[0-9]+)(\.(gz|gzip|zlib|zz?))?$")
 
 _Record = dict[str, Any] | ext.BadContent
 
@@ -40,8 +40,7 @@ class _Examples(ext.Shard):
         if head.startswith(MAGIC):
             yield from map(self.record, ArrayRecordFile(self.file).scan())
             return
-        # The length of a record can look like a codec's signature.
-        with self.file.open() if tfrecord.is_header(head) else ext.open_decompressed(self.file) as stream:
+        with tfrecord.open_plain(self.file, head) as stream:
             first = stream.peek(512)  # type: ignore[attr-defined]
             if not tfrecord.is_header(first[: tfrecord.HEADER.size]):
                 ext.refuse_other_kind(self.file, "tf_example", head=first)

@@ -1,5 +1,7 @@
 """TFRecord files. Each record is framed by its length, with a checksum after each of the two."""
 
+import contextlib
+import io
 import struct
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -22,6 +24,30 @@ def is_header(header: bytes) -> bool:
     return len(header) == HEADER.size and _checksum(header[:8]) == HEADER.unpack(header)[1]
 
 
+@contextlib.contextmanager
+def open_plain(file: ext.File, head: bytes) -> Iterator[BinaryIO]:
+    """The file's content, decompressed if need be. `head` has its first bytes."""
+    if is_header(head):  # The length of a record can look like a codec's signature.
+        with file.open() as stream:
+            yield stream
+    elif len(head) > 1 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:  # TensorFlow's ZLIB
+        import pyarrow
+
+        with file.open() as stored:
+            try:
+                yield io.BufferedReader(pyarrow.CompressedInputStream(stored, "gzip"))  # It takes zlib too.
+            except OSError as error:
+                # Arrow reports bad data with the type of a failed read, but without an error number.
+                if error.errno or type(error) is not OSError:
+                    raise
+                raise ext.DataError(
+                    f"{file.path}: the file is cut off or damaged ({error}). Copy or prepare it again."
+                ) from None
+    else:
+        with ext.open_decompressed(file) as stream:
+            yield stream
+
+
 def verified(body: bytes) -> bytes | ext.BadContent:
     """The data of a record's body, which ends in its checksum."""
     data, stored = body[:-_CHECKSUM_BYTES], int.from_bytes(body[-_CHECKSUM_BYTES:], "little")
@@ -40,7 +66,8 @@ def scan(file: ext.File, stream: BinaryIO) -> Iterator[bytes | ext.BadContent]:
 def ranges(file: ext.File) -> Iterator[tuple[int, int]]:
     """The offset and size of each record's body."""
     with file.open() as stream:
-        yield from ((start, size) for start, size, _ in _bodies(file, stream, read=False))
+        # In a bucket, a request for each length would be far slower than a stream.
+        yield from ((start, size) for start, size, _ in _bodies(file, stream, read="://" in file.path))
 
 
 def _bodies(file: ext.File, stream: BinaryIO, *, read: bool) -> Iterator[tuple[int, int, bytes]]:

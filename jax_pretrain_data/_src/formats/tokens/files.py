@@ -12,6 +12,11 @@ _TOKENS = (".npy", ".bin", ".ds")
 _SIDE_FILES = (".csv.gz", ".index", ".metadata", ".loss", ".idx")
 _MASK_NAME = re.compile(r"labels?_mask")
 _OLMO_MASKS = {"token_ids": "labels_mask", "input_ids": "label_mask"}  # by the word in their tokens' name
+# The arrays that tokenising scripts save beside the ids.
+_OTHER_ARRAY = re.compile(
+    r"(?<![a-z])(masks?|labels?|targets?|weights?|positions?|offsets?|lengths?|lens|(cu_)?seqlens|idx|index"
+    r"|indices|(position|segment|document|doc|sequence|type)_ids)(?![a-z])"
+)
 
 
 class TokenFiles(NamedTuple):
@@ -21,7 +26,10 @@ class TokenFiles(NamedTuple):
     mask: ext.File | None
 
 
-def find_token_files(files: ext.FileSystem, paths: Any, mask_paths: Any) -> list[TokenFiles]:
+def find_token_files(
+    files: ext.FileSystem, paths: Any, mask_paths: Any, *, has_separator: bool
+) -> list[TokenFiles]:
+    """`has_separator` says that a key bounds the documents of files that no side file bounds."""
     found = ext.find_files(files, paths, lambda file: file.name.lower().endswith(_TOKENS + _SIDE_FILES))
     masks = [] if mask_paths is None else _find_masks(files, mask_paths)
     named_masks = {os.path.normpath(mask.path) for mask in masks}
@@ -46,6 +54,9 @@ def find_token_files(files: ext.FileSystem, paths: Any, mask_paths: Any) -> list
             )
         grouped = [one._replace(mask=mask) for one, mask in zip(grouped, masks, strict=True)]
     _refuse_leftovers(others, grouped)
+    _check_names(tokens)
+    for role in ("mask", "metadata", *(() if has_separator else ("bounds",))):
+        _check_side_files(grouped, role)
     return grouped
 
 
@@ -80,12 +91,40 @@ def _with_side_files(tokens: ext.File, find: Callable[[str], ext.File | None]) -
     return TokenFiles(tokens, sides.get("bounds"), sides.get("metadata"), sides.get("mask"))
 
 
+def _check_names(tokens: Sequence[ext.File]) -> None:
+    """A word such as `labels` says what a file holds only if some of the others lack it."""
+    words = {file: {found[0] for found in _OTHER_ARRAY.finditer(file.name.lower())} for file in tokens}
+    shared = set.intersection(*words.values())
+    if file := next((file for file in tokens if words[file] - shared), None):
+        ext.report(
+            "suspect_ids",
+            f"path: by its name, {file.path} holds something else than token ids, but it would be trained as "
+            "if it did. Narrow `path` to the ids. A mask of what is trained goes in `mask_path`.",
+        )
+
+
+def _check_side_files(grouped: Sequence[TokenFiles], role: str) -> None:
+    """Without its side file, a shard of an incomplete copy would be trained whole, or as one document."""
+    if not (example := next(filter(None, (getattr(one, role) for one in grouped)), None)):
+        return
+    for one in grouped:
+        if one.tokens.size and not getattr(one, role) and (path := _side_paths(one.tokens.path).get(role)):
+            ext.report(
+                "missing_side_files",
+                f"path: {path} is missing, but other files of tokens have their like, such as {example.path}. "
+                "Copy it, or give the files without one a source of their own.",
+            )
+            return
+
+
 def _refuse_leftovers(found: Sequence[ext.File], grouped: Sequence[TokenFiles]) -> None:
     """A mask that pairs with nothing would go unused, and a lone side file shows that tokens are missing."""
     used = {os.path.normpath(file.path) for one in grouped for file in one if file}
     for file in found:
-        if os.path.normpath(file.path) in used or file.name.endswith((".metadata", ".loss")):
+        if os.path.normpath(file.path) in used or file.name.endswith(".metadata"):
             continue  # datatrove also sums up a whole folder in such a file.
+        if file.name.endswith(".loss") and os.path.normpath(file.path.removesuffix(".loss")) in used:
+            continue  # `mask_path` replaces it.
         if _MASK_NAME.search(file.name):
             raise looks_like_mask(file)
         raise ext.DataError(

@@ -1,6 +1,5 @@
 """Where the ids lie in a token file, and of what type they are."""
 
-import logging
 import re
 import struct
 from typing import Literal, NamedTuple
@@ -8,17 +7,17 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.formats import ext
-from jax_pretrain_data._src.formats.tokens import npy
+from jax_pretrain_data._src.formats.tokens import npy, suspects
 
 IdType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
 
 _LLM_C_HEADER = 1024
 _LLM_C_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 _LLM_C_EVALUATION = 20240522
-_SAMPLES, _SAMPLE_BYTES, _TELLING_SAMPLE = 4, 4096, 1024
+_LIT_GPT_MAGIC, _LIT_GPT_HEADER = b"LITPKDS", struct.Struct("<7xQBQ")  # version, type code, count
+_LIT_GPT_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_SAMPLES = 4
 _TEXT = re.compile(rb"[\t\r\n -~]{64,}")
-
-logger = logging.getLogger("jax_pretrain_data")
 
 
 class Layout(NamedTuple):
@@ -35,9 +34,11 @@ def read_layout(file: ext.File, metadata: ext.File | None, stated: IdType | None
         layout = _of_numpy(file, head)
     elif int.from_bytes(head[:4], "little") in (_LLM_C_EVALUATION, *(magic for magic, _ in _LLM_C_TYPES)):
         layout = _of_llm_c(file, head)
+    elif head.startswith(_LIT_GPT_MAGIC):
+        layout = _of_lit_gpt(file, head)
     else:
         ext.refuse_other_kind(file, "tokens", head=head)
-        layout = (metadata and _of_datatrove(file, metadata)) or _without_header(file, stated)
+        layout = (metadata and _of_datatrove(file, metadata)) or _without_header(file, head, stated)
     if stated and np.dtype(stated).itemsize != layout.dtype.itemsize:
         raise ext.ConfigError(
             f"dtype: it is {stated}, but {file.path} says that it holds {layout.dtype.name}. Remove it."
@@ -89,6 +90,18 @@ def _of_llm_c(file: ext.File, head: bytes) -> Layout:
     return Layout(dtype, _LLM_C_HEADER, count)
 
 
+def _of_lit_gpt(file: ext.File, head: bytes) -> Layout:
+    version, code, count = _LIT_GPT_HEADER.unpack_from(head.ljust(_LIT_GPT_HEADER.size, b"\0"))
+    if version != 1 or code not in _LIT_GPT_TYPES:
+        raise ext.DataError(
+            f"{file.path}: its LitGPT header has version {version} and the type code {code}, but only "
+            "integers of version 1 are read. Write it again."
+        )
+    dtype = np.dtype(_LIT_GPT_TYPES[code])
+    _check_size(file, _LIT_GPT_HEADER.size + count * dtype.itemsize, "its header")
+    return Layout(dtype, _LIT_GPT_HEADER.size, count)
+
+
 def _of_datatrove(file: ext.File, metadata: ext.File) -> Layout | None:
     """Its lines are `<tokenizer>|<bytes a token>` and the count. Early versions wrote no width."""
     with ext.open_text(metadata) as text:
@@ -110,9 +123,9 @@ def _check_size(file: ext.File, size: int, witness: str) -> None:
         )
 
 
-def _without_header(file: ext.File, stated: IdType | None) -> Layout:
+def _without_header(file: ext.File, head: bytes, stated: IdType | None) -> Layout:
     sample = _sample(file)
-    if sample.max(initial=0) == 1 and b"\1" * 8 in sample.tobytes():
+    if max(sample, default=0) == 1 and b"\1" * 8 in sample:
         raise looks_like_mask(file)
     if stated is None:
         raise ext.ConfigError(
@@ -120,34 +133,25 @@ def _without_header(file: ext.File, stated: IdType | None) -> Layout:
             "take uint16 for a vocabulary of up to 65,536, such as GPT-2's, and uint32 for a larger one."
         )
     dtype = np.dtype(stated)
-    if dtype.itemsize > 1 and _TEXT.fullmatch(sample.tobytes()):
+    if dtype.itemsize > 1 and _TEXT.fullmatch(sample):
         raise ext.DataError(f"{file.path}: this is text, not token ids. Leave it out, or set `format: text`.")
     if file.size % dtype.itemsize:
         raise ext.DataError(
             f"{file.path}: its {file.size:,} bytes are not whole {stated} ids. Check `dtype`, or else copy "
             "the file again."
         )
-    if len(sample) >= _TELLING_SAMPLE:
-        _check_width(file, sample.view(f"<u{dtype.itemsize}"), stated)
+    suspects.check_content(file, head, sample, dtype)
+    suspects.check_dtype(sample, dtype, file.path)
     return Layout(dtype, 0, file.size // dtype.itemsize)
 
 
-def _sample(file: ext.File) -> np.ndarray:
+def _sample(file: ext.File) -> bytes:
     """Some bytes from across the file, in runs that start and end where an id of any type would."""
-    size = min(_SAMPLE_BYTES, file.size // _SAMPLES) // 8 * 8
+    if file.size <= suspects.SAMPLE_BYTES:
+        return file.read(0, file.size)
+    size = suspects.SAMPLE_BYTES // _SAMPLES
     offsets = np.arange(_SAMPLES) * (file.size - size) // (_SAMPLES - 1) // 8 * 8
-    return file.read_ranges(offsets, np.full(_SAMPLES, size))
-
-
-def _check_width(file: ext.File, ids: np.ndarray, stated: IdType) -> None:
-    """Read with half their width, ids would all pass for valid ones."""
-    if ids.itemsize in (2, 4) and ids[1::2].max() < 16 <= np.median(ids[::2]):
-        raise ext.ConfigError(
-            f"dtype: as {stated}, every second id in {file.path} is next to 0 "
-            f"({ext.quoted(ids[:6].tolist())}), so it holds wider ones. Try uint{16 * ids.itemsize}."
-        )
-    if np.median(ids) >= 2**22:
-        logger.warning("%s: as %s, most of its ids are in the millions. Check `dtype`.", file.path, stated)
+    return file.read_ranges(offsets, np.full(_SAMPLES, size)).tobytes()
 
 
 def looks_like_mask(file: ext.File) -> ext.DataError:

@@ -19,7 +19,7 @@ _Path = str | os.PathLike[str]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tokens(ext.Format):
-    """OLMo's and NumPy's `.npy`, nanoGPT's and llm.c's `.bin`, and datatrove's `.ds` files, read in place.
+    """OLMo's and NumPy's `.npy`, nanoGPT's, llm.c's and LitGPT's `.bin`, and datatrove's `.ds`, read in place.
 
     Attributes:
         dtype: The type of the ids, where no file records it.
@@ -42,9 +42,9 @@ class Tokens(ext.Format):
 
     def shards(self, files: ext.FileSystem) -> Sequence[ext.Shard]:
         settings = ["tokens", self.dtype, self.ends_with, self.starts_with]
-        return [
-            _TokenFile(found, self, settings) for found in find_token_files(files, self.path, self.mask_path)
-        ]
+        has_separator = self.ends_with is not None or self.starts_with is not None
+        found = find_token_files(files, self.path, self.mask_path, has_separator=has_separator)
+        return [_TokenFile(one, self, settings) for one in found]
 
 
 class _TokenFile(ext.TokenRangeShard):
