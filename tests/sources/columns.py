@@ -12,6 +12,7 @@ from tests.support import causal_loader, joined, segments
 def epoch(source, length=64, **keys):
     """One epoch in stored order, with a row for each record."""
     keys = {"tokenizer": {"path": "bytes"}, "epochs": 1, "shuffle": False, "batch_size": 32, **keys}
+    keys.setdefault("vocab_size", 2**31)  # The records may be ids of any tokenizer.
     return joined(causal_loader(source, length, "none", **keys))
 
 

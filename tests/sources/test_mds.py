@@ -1,4 +1,6 @@
 import gzip
+import hashlib
+import importlib
 import io
 import json
 import os
@@ -9,6 +11,7 @@ import pytest
 from PIL import Image
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.formats.mds import hashes
 from jax_pretrain_data.sources import Mds
 from tests.other_writers import FOLDER
 from tests.sources.columns import documents, token_lists
@@ -79,6 +82,8 @@ def test_indexes_that_were_never_merged_and_shards_that_were_unpacked(tmp_path):
     ("name", "keys", "message"),
     [
         ("bytes", {}, "dtype: .*shard.00000.mds stores its ids as bytes"),
+        ("bytes", {"dtype": "int32"}, "dtype: as int32, .*mds holds .*Try uint64"),
+        ("bytes", {"dtype": "uint16"}, "dtype: as uint16, .*Try uint64"),
         ("arrays", {"dtype": "uint16"}, "dtype: .*has no ids of this type"),
         ("arrays/shard.00000.mds", {}, "comes without an index.json"),
     ],
@@ -101,6 +106,42 @@ def overwrite(path, offset, data):
 
 
 FIRST = "shard.00000.mds"
+
+
+@pytest.mark.parametrize("read", [ids, records])
+@pytest.mark.parametrize(("name", "algorithm"), [("arrays", "md5"), ("gz", "sha256"), ("snap", "xxh64")])
+def test_a_shard_must_have_the_hash_that_its_index_lists(tmp_path, read, name, algorithm):
+    folder = copy_of(f"mds/{name}", tmp_path)
+    (shard,) = folder.glob(f"{FIRST}*")
+    library = hashlib if hasattr(hashlib, algorithm) else importlib.import_module("xxhash")
+
+    def list_hash_of(content):
+        hashes = {algorithm: getattr(library, algorithm)(content).hexdigest()}
+        edit_index(folder, lambda one: (one["zip_data"] or one["raw_data"]).update(hashes=hashes))
+
+    list_hash_of(shard.read_bytes() + b"x")
+    with pytest.raises(jpd.DataError, match=f"{shard.name}: its {algorithm} hash is not"):
+        read(Mds(path=folder))
+    list_hash_of(shard.read_bytes())
+    assert len(read(Mds(path=folder))) == len(IDS)
+
+
+def test_hashes_are_verified_once(tmp_path, monkeypatch):
+    verified, new_hash = [], hashes._new_hash
+    monkeypatch.setattr(
+        hashes, "_new_hash", lambda name, file: verified.append(file.name) or new_hash(name, file)
+    )
+    for _ in range(2):
+        assert ids(Mds(path=FOLDER / "mds/arrays", cache_dir=tmp_path)) == IDS
+    assert sorted(verified) == sorted(path.name for path in FOLDER.glob("mds/arrays/*.mds"))
+
+
+def test_an_index_that_merges_two_splits(tmp_path):
+    folder = copy_of("mds/merged", tmp_path)
+    (folder / "1").rename(folder / "val")
+    (folder / "index.json").write_text((folder / "index.json").read_text().replace('"1/', '"val/'))
+    with pytest.raises(jpd.ConfigError, match="held_out_files"):
+        ids(Mds(path=folder / "index.json"))
 
 
 @pytest.mark.usefixtures("memory_cap")

@@ -1,5 +1,6 @@
 import gzip
 import struct
+import zlib
 
 import pytest
 
@@ -20,6 +21,7 @@ def folder(tmp_path):
     copy = copy_of("tf_example", tmp_path)
     for path in list(copy.glob("*.tfrecord")):
         path.with_suffix(".tfrecord.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.with_suffix(".tfrecord.zz").write_bytes(zlib.compress(path.read_bytes()))
     return copy
 
 
@@ -39,13 +41,20 @@ def framed(data, length=None):
     return length + struct.pack("<I", _checksum(length)) + data + struct.pack("<I", _checksum(data))
 
 
-@pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "array_record"])
+@pytest.mark.parametrize("suffix", ["tfrecord", "tfrecord.gz", "tfrecord.zz", "array_record"])
 def test_we_read_what_the_libraries_do(folder, suffix):
     mixed, ids = TfExample(path=folder / f"mixed.{suffix}"), TfExample(path=folder / f"ids.{suffix}")
     assert records(mixed) == [one | {"label": one["label"][0]} for one in THEIRS["mixed.tfrecord"]]
     assert documents(mixed) == [f"é {number}" for number in range(6)]
     assert records(ids) == [{"input_ids": one} for one in IDS]
     assert token_lists(ids, length=512) == IDS
+
+
+def test_a_zlib_stream_that_is_cut_off(folder):
+    path = folder / "ids.tfrecord.zz"
+    path.write_bytes(path.read_bytes()[:-3])
+    with pytest.raises(jpd.DataError, match="ids.tfrecord.zz.*cut off"):
+        records(TfExample(path=path))
 
 
 def test_the_content_tells_the_container_and_columns_may_name_the_ids(folder, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.data import page_tables
-from jax_pretrain_data._src.formats.tokens import bounds
+from jax_pretrain_data._src.formats.tokens import bounds, suspects
 from jax_pretrain_data.sources import Mds, Megatron, TfExample, Tokens
 from tests import other_writers
 from tests.other_writers import END, FOLDER
@@ -31,6 +31,10 @@ def llm_c(tokens, magic=20240520, version=1, dtype="<u2"):
         struct.pack("<III", magic, version, len(tokens)).ljust(1024, b"\0")
         + np.array(tokens, dtype).tobytes()
     )
+
+
+def lit_gpt(tokens, code=8):
+    return b"LITPKDS" + struct.pack("<QBQ", 1, code, len(tokens)) + np.array(tokens, "<u2").tobytes()
 
 
 def saved(folder, files):
@@ -60,9 +64,10 @@ def test_every_token_format_gives_megatrons_batches(tmp_path, method):
         tmp_path,
         {"nano.bin": IDS.astype("<u2"), "c.bin": llm_c(IDS), "l.bin": llm_c(IDS, 20240801, 7, "<u4")},
     )
+    saved(tmp_path, {"lit.bin": lit_gpt(IDS)})
     sources = [
         Tokens(path=tmp_path / "nano.bin", dtype="uint16", ends_with=END),
-        *(Tokens(path=tmp_path / name, ends_with=END) for name in ("c.bin", "l.bin")),
+        *(Tokens(path=tmp_path / name, ends_with=END) for name in ("c.bin", "l.bin", "lit.bin")),
         *(Tokens(path=FOLDER / "numpy" / name, ends_with=END) for name in ("flat.npy", "version_2.npy")),
         Tokens(path=FOLDER / "olmo", dtype="uint32"),
         Tokens(path=FOLDER / "datatrove/narrow"),
@@ -182,7 +187,7 @@ def test_mask_path_and_a_change_of_mask(tmp_path):
 
 def test_datatroves_loss_file_beside_files_without_one():
     wide, narrow = (as_they_read("datatrove")[name] for name in ("wide", "narrow"))
-    source = Tokens(path=[FOLDER / "datatrove/narrow", FOLDER / "datatrove/wide"])
+    source = Tokens(path=[FOLDER / "datatrove/narrow", FOLDER / "datatrove/wide"], allow="missing_side_files")
     expected = [[*one[1:], 0] for one in narrow] + [
         [one[1] * (len(one) < 3), *one[2:], 0] if one[1:] else [0] for one in wide
     ]
@@ -232,7 +237,10 @@ def index(*ends):
         ({"a.bin": llm_c([5], version=2)}, {}, "a.bin: .*unknown version 2"),
         ({"a.bin": b"Some text. " * 20}, U16, "a.bin: this is text"),
         ({"a.bin": gzip.compress(u16(5, 6))}, U16, "a.bin: this is compressed with gzip"),
-        ({"a.bin": np.array([5, 2**31], "u4")}, {"dtype": "uint32"}, "a.bin record 0: it holds 2147483648"),
+        ({"a.npy": [np.array([5, 2**31], "u4")]}, {}, "a.npy record 0: it holds 2147483648"),
+        ({"a.bin": lit_gpt([5, 6])[:-2]}, {}, "a.bin: it has 26 bytes, but its header calls for 28"),
+        ({"a.bin": lit_gpt([5, 6], code=6)}, {}, "a.bin: its LitGPT header has .* type code 6"),
+        ({"a.ds": u16(5), "b.ds.loss": b"\1"}, U16, "b.ds.loss: the tokens that it describes are missing"),
         ({"a.npy": [np.array([[5], [6, 7]], object)]}, {}, "a.npy: it is an array of Python objects"),
         ({"a.npy": [np.ones(3)]}, {}, "a.npy: it holds '<f8'"),
         ({"a.npy": [np.ones(3, ">u2")]}, {}, "a.npy: it holds '>u2'"),
@@ -281,7 +289,7 @@ def test_bad_files(tmp_path, files, keys, message):
     [
         ({"a.npy": u16(5, 6)}, {}, "dtype: nothing records the type of the ids in .*a.npy"),
         ({"a.ds": u16(5, 6), "a.ds.index": index(2)}, {}, "dtype: nothing records"),
-        ({"a.npy": WIDE}, U16, "dtype: .*every second id .*Try uint32"),
+        ({"a.npy": WIDE}, U16, "dtype: .*parts of wider ones. Try uint32"),
         ({"a.npy": [WIDE]}, U16, "dtype: it is uint16, but .*a.npy says that it holds uint32"),
         ({"a.npy": u16(5, 6)}, U16 | {"ends_with": 100257}, "ends_with: the id 100257 is nowhere"),
         ({"a.npy": u16(5)}, {"ends_with": 1, "starts_with": 2}, "starts_with: .*Keep one"),
@@ -300,9 +308,75 @@ def test_wrong_keys(tmp_path, monkeypatch, files, keys, message):
         ids(Tokens(path=saved(tmp_path, files), **keys))
 
 
-def test_narrow_ids_that_are_read_as_wide_give_a_warning(tmp_path, caplog):
-    ids(Tokens(path=saved(tmp_path, {"a.bin": WIDE.astype("u2")}), dtype="uint32"))
-    assert "most of its ids are in the millions" in caplog.text
+def corpus(vocabulary, count, seed, is_even=False):
+    """Ids that are all equally likely, or as in text, where small ones are frequent."""
+    shares = np.ones(vocabulary) if is_even else 1 / np.arange(3, vocabulary + 3)
+    return np.random.default_rng(seed).choice(vocabulary, count, p=shares / shares.sum())
+
+
+@pytest.mark.parametrize("vocabulary", [2, 5, 65, 259, 1000, 32_000, 50_257, 65_536, 128_256, 262_144])
+def test_a_wrong_dtype_is_refused_and_the_right_one_never(vocabulary):
+    types = [np.dtype(f"<u{width}") for width in (1, 2, 4, 8)]
+    for stored, seed in itertools.product(types, range(6)):
+        if vocabulary > 256**stored.itemsize:
+            continue
+        sample = corpus(vocabulary, 2048, seed, is_even=seed % 2).astype(stored).tobytes()
+        for size in (8, 40, 200, 1000, len(sample)):
+            suspects.check_dtype(sample[: size * stored.itemsize], stored, "a.bin")
+        for stated in set(types) - {stored}:
+            if stated.itemsize == 1 and vocabulary == 65_536:
+                continue  # Any bytes are such ids.
+            with pytest.raises(jpd.ConfigError, match=f"dtype: as {stated.name}, a.bin"):
+                suspects.check_dtype(sample, stated, "a.bin")
+
+
+def test_a_suspect_dtype_is_refused_from_a_warm_cache_too_unless_it_is_allowed(tmp_path):
+    keys = {"path": saved(tmp_path, {"a.bin": u16(100, 200, 300, 400)}), "dtype": "uint32"}
+    assert ids(Tokens(**keys, allow="suspect_ids")) == [[100 + (200 << 16), 300 + (400 << 16)]]
+    with pytest.raises(jpd.ConfigError, match=r"Try uint16.*\nallow: \[suspect_ids\]"):
+        ids(Tokens(**keys))
+
+
+def test_a_header_settles_the_type_however_odd_the_ids_are(tmp_path):
+    odd = [7, 0] * 50
+    assert ids(Tokens(path=saved(tmp_path, {"a.npy": [u16(*odd)]}), dtype="uint16")) == [odd]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"attention_mask.npy": [u16(1, 1)]}, "by its name, .*attention_mask.npy"),
+        ({"labels_part_0.npy": u16(6, 7)}, "by its name, .*labels_part_0.npy"),
+        ({"doc_lens.npy": [u16(2)]}, "by its name, .*doc_lens.npy"),
+        ({"b.npy": u16(*[0] * 20, *[1] * 40)}, "b.npy: it holds only runs of 0 and 1"),
+        ({"b.bin": b"PACKED\1\0" + bytes(u16(5, 6))}, "b.bin: it starts with a header"),
+        ({"b.bin": struct.pack("<IIIHH", 1, 12, 16, 5, 6)}, "b.bin: .*as LitData's chunks do"),
+    ],
+)
+def test_what_is_not_ids_is_refused(tmp_path, files, message):
+    with pytest.raises(jpd.ConfigError, match=message):
+        ids(Tokens(path=saved(tmp_path, {"token_ids.npy": u16(5, 6)} | files), **U16))
+
+
+def test_a_word_that_every_name_has_says_nothing(tmp_path):
+    saved(tmp_path, {"drug_labels_0.bin": u16(5, 6), "drug_labels_1.bin": u16(7)})
+    assert ids(Tokens(path=tmp_path, **U16)) == [[5, 6], [7]]
+
+
+@pytest.mark.parametrize(
+    "lost", ["1.ds.loss", "0.ds.index", "1.ds.metadata", "labels_mask_1.npy", "token_ids_0.csv.gz"]
+)
+def test_a_side_file_that_one_shard_lacks(tmp_path, lost):
+    for n in range(2):
+        tokens, mask = u16(5 + n, END), b"\0\1"
+        datatrove = {".ds": tokens, ".ds.loss": mask, ".ds.index": index(2), ".ds.metadata": b"gpt2|2\n2\n"}
+        olmo = {f"token_ids_{n}.npy": tokens, f"labels_mask_{n}.npy": mask}
+        olmo[f"token_ids_{n}.csv.gz"] = gzip.compress(b"0,2\n")
+        saved(tmp_path, {f"{n}{end}": one for end, one in datatrove.items()} if ".ds" in lost else olmo)
+    (tmp_path / lost).unlink()
+    with pytest.raises(jpd.ConfigError, match=f"{lost} is missing"):
+        ids(Tokens(path=tmp_path, **U16))
+    assert ids(Tokens(path=tmp_path, **U16, allow="missing_side_files")) == [[5, END], [6, END]]
 
 
 @pytest.mark.usefixtures("memory_cap")

@@ -67,6 +67,44 @@ def test_columns_that_change_nothing_are_accepted(stored):
     assert segments(first_batch(stored([padded | harmless] * 2))) == [[7, 8], [7, 8]]
 
 
+def test_shifted_labels_are_refused_under_next_token(stored):
+    source = stored(
+        [{"input_ids": [1, 2], "labels": [-100, 2]}, {"input_ids": [3, 4, 5], "labels": [4, 5, 6]}]
+    )
+    assert segments(first_batch(source, allow="shifted_labels"), "targets") == [[2, 0], [5, 6, 0]]
+    with pytest.raises(jpd.ConfigError, match="(line 2|record 1): the id 3 has the label 4"):
+        first_batch(source)
+    assert segments(first_batch(source, transforms=[]), "targets") == [[0, 2], [4, 5, 6]]
+
+
+def test_so_are_those_of_records_that_are_not_packed(stored):
+    row = {"input_ids": [3, 4, 9], "segment_ids": [1, 1, 0], "labels": [-100, 4, 0]}
+    sources = {"data": stored([row, row | {"labels": [4, 5, 0]}])}
+    loader = jpd.Loader(sources=sources, transforms=[{"kind": "next_token"}], batch_size=1, **ONE_PASS)
+    assert loader.batch(0)["targets"].tolist() == [[4, 0, 0]]
+    with pytest.raises(jpd.ConfigError, match="record 1: the id 3 has the label 4"):
+        loader.batch(1)
+
+
+LABELLED, BARE = {"input_ids": [1, 2, 3], "loss_mask": [0, 0, 1]}, {"input_ids": [4, 5]}
+
+
+@pytest.mark.parametrize("records", [[LABELLED, BARE], [BARE, LABELLED], [BARE] * 8192 + [LABELLED]])
+def test_a_mask_that_some_records_lack_is_refused(stored, records):
+    with pytest.raises(jpd.ConfigError, match="without `labels` or a mask"):
+        first_batch(stored(records), "concat")
+
+
+def test_so_is_one_that_a_file_lacks_but_text_needs_none(tmp_path):
+    source, keys = {"format": "json", "path": tmp_path}, {"tokenizer": {"path": "bytes"}}
+    for name, record in (("a", LABELLED), ("b", {"text": "x"})):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps(record))
+    assert segments(first_batch(source, **keys), "targets") == [[0, 3, 0], [256, 0]]
+    (tmp_path / "c.jsonl").write_text(json.dumps(BARE))
+    with pytest.raises(jpd.ConfigError, match="c.jsonl: it holds ids without `labels` or a mask"):
+        first_batch(source, **keys)
+
+
 MASKED = [
     {
         "input_ids": [1, 9, 2],
@@ -95,7 +133,8 @@ def test_fresh_masks_start_from_the_original_tokens(stored):
 def test_a_column_that_comes_late_in_a_file_or_in_one_file_only(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"input_ids": [1]}\n' * 9000 + json.dumps(MASKED[0]))
     (tmp_path / "b.jsonl").write_text('{"input_ids": [3, 4]}')
-    batch = first_batch({"format": "json", "path": tmp_path, "records": [8999, 9002]})
+    allow = ["missing_columns", "shifted_labels"]
+    batch = first_batch({"format": "json", "path": tmp_path, "records": [8999, 9002], "allow": allow})
     assert segments(batch, "token_type_ids") == [[0], [0, 0, 1], [0, 0]]
     assert batch["next_sentence_labels"][:3, 0].tolist() == [-1, 1, -1]
 

@@ -132,6 +132,7 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
     max_segments = max(limits) if all(limits) else None
     fields = {}
     givers = {name: rows for rows in reversed(sources) for name in rows.spec.fields}
+    resized = {id(rows): rows.spec.resized(length, max_segments) for rows in sources}
     for name, giver in givers.items():
         expected = _form(giver.spec, name)
         for rows in sources:
@@ -142,7 +143,7 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
                     f"{_form(rows.spec, name)} in {rows.context.name!r}. Sources that are mixed must give "
                     "rows of one form."
                 )
-        fields[name] = giver.spec.resized(length, max_segments).fields[name]
+        fields[name] = resized[id(giver)].fields[name]
     objective = next((spec.objective for spec in specs if spec.objective), None)
     inferred = frozenset().union(*(spec.inferred for spec in specs))
     return Spec(fields, length, max_segments, objective, inferred=inferred, max_images=specs[0].max_images)

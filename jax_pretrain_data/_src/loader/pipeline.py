@@ -78,7 +78,9 @@ class Pipeline:
                 name for later in listed[place + 1 :] for name in later.transform.raw_columns
             )
             first_rows = functools.partial(_first_rows, self.packing, tuple(self._transforms))
-            context = dataclasses.replace(shared, salt=one.salt, raw_columns=raw_columns, first_rows=first_rows)
+            context = dataclasses.replace(
+                shared, salt=one.salt, raw_columns=raw_columns, first_rows=first_rows
+            )
             bound = None if closing or isinstance(one.transform, Convention) else self._bind(one, context)
             if bound and not bound.on_devices:
                 self._add(one.name, bound, self.packing.id_checks.after(one))

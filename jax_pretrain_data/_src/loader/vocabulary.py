@@ -21,6 +21,7 @@ from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 from jax_pretrain_data._src.spec import FOLLOWING, LABELS, Batch
+from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.stored_ids import check_labels
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from jax_pretrain_data._src.transforms import MaskTokens, NextToken, SequenceLayout, TokenizeText
@@ -49,8 +50,7 @@ def vocab_size_of(run: Run) -> int | None:
         return None
     own = [one.tokenizer for one in settings.transforms if isinstance(one, TokenizeText) and one.tokenizer]
     encoders.update(load_tokenizer(one, run.context.files) for one in own)
-    ids = [token for one in encoders for token in (one.vocab_size - 1, *one.special_ids)]
-    return 1 + max(*ids, *named.values(), 0)
+    return max([*(one.vocab_size for one in encoders), *(token + 1 for token in named.values())])
 
 
 def _named_ids(options: Options, prefix: str) -> Iterator[tuple[str, int]]:
@@ -159,19 +159,29 @@ def _check_token_cache(rows: PackedRows, size: int) -> None:
     if not isinstance(stored := innermost(documents), ShardDocuments):
         return
     checks_labels = rows.context.objective == "causal" and not checks.allows("shifted_labels")
+    has_labels = any(shard.facts.form.has_labels for shard in stored.shards)
     for number, shard in enumerate(stored.shards):
-        if checks_labels and shard.facts.form.has_own_targets:
+        form = shard.facts.form
+        if has_labels and not (form.has_labels or form.holds_documents):
+            checks.report("missing_columns", f"{shard.file.path}: {UNLABELLED}")
+        if checks_labels and form.has_own_targets:
             for records, tokens in _scan(stored, number):
                 locate = functools.partial(_locate_among, stored, records)
                 check_labels(tokens.ids, tokens.labels, tokens.bounds[1:], locate, checks)
         if shard.facts.largest_id >= size and not documents.has_excluded_records:
-            for records, tokens in _scan(stored, number):
-                values = tokens.ids if tokens.labels is None else np.maximum(tokens.ids, tokens.labels)
-                places = np.flatnonzero(values >= size)
-                holders, firsts = np.unique(tokens.bounds[1:].searchsorted(places, "right"), return_index=True)
-                for record, token in zip(records[holders], values[places[firsts]], strict=True):
-                    if any(n in rows.plan.selection.records for n in documents.numbers_of(record[None]).tolist()):
-                        raise _beyond(f"{stored.locate(int(record))}: it holds", token, size)
+            for record, token in _records_beyond(stored, number, size):
+                chosen = documents.numbers_of(np.array([record])).tolist()
+                if chosen and chosen[0] in rows.plan.selection.records:
+                    raise _beyond(f"{stored.locate(record)}: it holds", token, size)
+
+
+def _records_beyond(documents: ShardDocuments, shard: int, size: int) -> Iterator[tuple[int, int]]:
+    """Each record of a shard that holds an id or label of `size` or more, with the first such."""
+    for records, tokens in _scan(documents, shard):
+        values = tokens.ids if tokens.labels is None else np.maximum(tokens.ids, tokens.labels)
+        places = np.flatnonzero(values >= size)
+        holders, firsts = np.unique(tokens.bounds[1:].searchsorted(places, "right"), return_index=True)
+        yield from zip(records[holders].tolist(), values[places[firsts]].tolist(), strict=True)
 
 
 def _locate_among(documents: ShardDocuments, records: np.ndarray, place: int) -> Location:

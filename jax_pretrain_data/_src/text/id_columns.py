@@ -27,6 +27,11 @@ REFUSED = {
         ("images", "videos", "audios", "pixel_values", "pixel_values_videos", "input_features"), _NOT_TOKENS
     ),
 }
+# What the check `missing_columns` says of stored ids, after their place.
+UNLABELLED = (
+    "it holds ids without `labels` or a mask, so all would be trained, but others of the source have one. "
+    "Add it, or give such records a source of their own."
+)
 READ_ID_COLUMNS = (*PER_TOKEN, *PARTS, *NEXT_SENTENCE)
 ID_COLUMNS = (*READ_ID_COLUMNS, *REFUSED)
 

@@ -98,6 +98,11 @@ def ids_of_table(table: "pyarrow.Table | pyarrow.RecordBatch") -> Encoded | None
         return None
 
 
+def has_bare_ids(encoded: Encoded) -> bool:
+    """Whether some of the records are stored ids, and none says which tokens are trained."""
+    return encoded.labels is None and not encoded.are_documents and bool(len(encoded.ids))
+
+
 def check_labels(
     ids: np.ndarray,
     labels: np.ndarray | None,

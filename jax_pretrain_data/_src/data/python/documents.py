@@ -25,8 +25,9 @@ from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.text.columns import Record, candidates, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.records import all_tokenised, encode_records
+from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.images import find_images, images_of
-from jax_pretrain_data._src.text.stored_ids import lengths_of_records
+from jax_pretrain_data._src.text.stored_ids import check_labels, has_bare_ids, lengths_of_records
 
 _SAMPLED_RECORDS = 64
 _CHUNK = 1024
@@ -45,6 +46,8 @@ class PythonDocuments(Documents):
         # What the first good record holds stands for the source.
         number, first = self._first_good_record()
         self.end_tokens = context.encoder.end_tokens if context.encoder and first.are_documents else None
+        self._first_has_labels = first.labels is not None
+        self._first_bare_ids = number if has_bare_ids(first) else None
         self.token_fields = tuple(first.per_token)
         self.record_fields = tuple(first.per_record)
         if self._may_have_images(number):
@@ -102,7 +105,19 @@ class PythonDocuments(Documents):
         return unused_in(records, None, self._context.reading)
 
     def _encode(self, records: np.ndarray) -> Encoded:
-        return self._records.read_ids(records) or self._encode_read(records, self._records.read(records))
+        encoded = self._records.read_ids(records) or self._encode_read(records, self._records.read(records))
+        checks = self._context.checks
+
+        def locate(place: int) -> Location:
+            return self.locate(int(records[place]))
+
+        if self._context.objective == "causal":
+            check_labels(encoded.ids, encoded.labels, encoded.lengths.cumsum(), locate, checks)
+        if self._first_has_labels and has_bare_ids(encoded):
+            checks.report("missing_columns", f"{locate(int(encoded.lengths.argmax()))}: {UNLABELLED}")
+        elif self._first_bare_ids is not None and encoded.labels is not None:
+            checks.report("missing_columns", f"{self.locate(self._first_bare_ids)}: {UNLABELLED}")
+        return encoded
 
     def _encode_read(self, records: np.ndarray, read: Sequence[Record | BadContent]) -> Encoded:
         encoded = encode_records(read, self._context.encoder, None, self._context.reading)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.cells import Scan, no_columns
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import DerivedShard, Scanned, Shard
@@ -59,6 +60,9 @@ class TokenRangeShard(Shard):
                         record["loss_mask"] = np.frombuffer(masks.read(length), np.uint8)
                     yield Scanned(record, size, offset + size)
                     number += 1
+
+    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        return super()._scan_hashes(ContentRule({"input_ids": self.column}))
 
     def _scan_cells(self, names: Sequence[str]) -> Scan:
         raise no_columns()

@@ -21,8 +21,8 @@ def find_shards(files: FileSystem, paths: Paths) -> list[File]:
     if len(found) > 1 and (whole := next((file for file in found if "eval_all" in file.name), None)):
         checks.report(
             "duplicate_files",
-            f"path: by its name, {whole.path} holds the examples of the shards beside it, which would be read "
-            "twice. Select it or them with a glob.",
+            f"path: by its name, {whole.path} holds the examples of the shards beside it, which would be "
+            "read twice. Select it or them with a glob.",
         )
     return found
 

@@ -70,8 +70,8 @@ def _build(files: Sequence[File], writer: EntryWriter) -> dict[str, Any]:
             if (NEXT_SENTENCE in shard.datasets) != (NEXT_SENTENCE in first.datasets):
                 checks.report(
                     "missing_columns",
-                    f"path: only one of {files[0].path} and {file.path} has {NEXT_SENTENCE!r}, so the other's "
-                    "would not be trained. Make a source of each kind.",
+                    f"path: only one of {files[0].path} and {file.path} has {NEXT_SENTENCE!r}, so the "
+                    "other's would not be trained. Make a source of each kind.",
                 )
             description, sizes = json.dumps(shard).encode(), shard.block_records(file)
             writer.write(description)

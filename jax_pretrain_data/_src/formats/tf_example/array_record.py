@@ -51,7 +51,9 @@ class ArrayRecordFile:
     def _reader(self) -> Iterator[Any]:
         file = self._file
         try:
-            reader, lock = _open(file.local_path(), (file.version, file.touched, file.inode), "://" in file.path)
+            reader, lock = _open(
+                file.local_path(), (file.version, file.touched, file.inode), "://" in file.path
+            )
             with lock:
                 yield reader
             file.local_path()  # It raises if the file changed during the read.

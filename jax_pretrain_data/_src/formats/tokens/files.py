@@ -14,7 +14,7 @@ _MASK_NAME = re.compile(r"labels?_mask")
 _OLMO_MASKS = {"token_ids": "labels_mask", "input_ids": "label_mask"}  # by the word in their tokens' name
 # The arrays that tokenising scripts save beside the ids.
 _OTHER_ARRAY = re.compile(
-    r"(?<![a-z])(masks?|labels?|targets?|weights?|positions?|offsets?|lengths?|lens|(cu_)?seqlens|idx|index"
+    r"(?<![a-z])(masks?|labels?|targets?|weights|positions|offsets?|lengths?|(seq|doc)_?lens|idx|index"
     r"|indices|(position|segment|document|doc|sequence|type)_ids)(?![a-z])"
 )
 
@@ -111,8 +111,8 @@ def _check_side_files(grouped: Sequence[TokenFiles], role: str) -> None:
         if one.tokens.size and not getattr(one, role) and (path := _side_paths(one.tokens.path).get(role)):
             ext.report(
                 "missing_side_files",
-                f"path: {path} is missing, but other files of tokens have their like, such as {example.path}. "
-                "Copy it, or give the files without one a source of their own.",
+                f"path: {path} is missing, but other shards have theirs, such as {example.path}. Copy it, "
+                "or give the files without one a source of their own.",
             )
             return
 

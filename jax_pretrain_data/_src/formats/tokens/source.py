@@ -19,7 +19,7 @@ _Path = str | os.PathLike[str]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tokens(ext.Format):
-    """OLMo's and NumPy's `.npy`, nanoGPT's, llm.c's and LitGPT's `.bin`, and datatrove's `.ds`, read in place.
+    """OLMo's and NumPy's `.npy`, nanoGPT's, llm.c's and LitGPT's `.bin`, and datatrove's `.ds` files.
 
     Attributes:
         dtype: The type of the ids, where no file records it.

@@ -24,8 +24,7 @@ def check_dtype(sample: bytes, stated: np.dtype, path: str) -> None:
     if suspicion := _suspicion(sample, ids):
         ext.report(
             "suspect_ids",
-            f"dtype: as {stated.name}, {path} holds ids such as {ext.quoted(ids[:6].tolist())}, "
-            f"{suspicion}.",
+            f"dtype: as {stated.name}, {path} holds ids such as {ext.quoted(ids[:6].tolist())}, {suspicion}.",
         )
 
 
@@ -53,7 +52,7 @@ def _are_halves(values: np.ndarray) -> bool:
     lower, highest = values[::2], int(values[1::2].max(initial=0))
     above = lower[lower > highest]
     if not highest:
-        return len(above) >= 8
+        return len(above) >= (8 if above.max(initial=0) < 100 else 3)  # Few ids give zeros by chance.
     return highest << 8 * values.itemsize < _BEYOND_ANY_VOCABULARY and len(np.unique(above)) >= 20
 
 
