@@ -1,10 +1,12 @@
 """`tokens`, patterns in `weights`, `repeat` and `max_epochs`."""
 
 import collections
+import fnmatch
 import re
 
 import numpy as np
 import pytest
+import yaml
 
 import jax_pretrain_data as jpd
 from tests.support import (
@@ -72,12 +74,15 @@ def test_tokens_stand_for_the_first_step_with_that_many_before_it(seed):
     ]
     documents = numbered_documents([5] * 50)
     stages = [change | {"tokens": start} for change, start in zip(changes, starts, strict=False)]
-    loader = causal_loader(documents, 4, tokens=starts[-1], stages=stages)
+    loader = causal_loader(documents, 4, tokens=starts[-1], stages=stages, allow=["restart_epoch"])
     places = np.cumsum([0, *(np.prod(loader.spec(step)["input_ids"].shape) for step in range(len(loader)))])
     *firsts, end = places.searchsorted(starts).tolist()
     assert end == len(loader)
     by_step = causal_loader(
-        documents, 4, stages=[one | {"step": step} for one, step in zip(changes, firsts, strict=True)]
+        documents,
+        4,
+        stages=[one | {"step": step} for one, step in zip(changes, firsts, strict=True)],
+        allow=["restart_epoch"],
     )
     assert all(loader.trace(step) == by_step.trace(step) for step in range(end))
 
@@ -143,7 +148,9 @@ def test_max_epochs_gives_the_step_and_the_highest_weight_that_fits(make, in_sta
 
 
 def test_max_epochs_allows_an_endless_run_that_drops_the_source(make):
-    assert make({"code": {"max_epochs": 1}}, stages=[{"step": 6, "weights": {"web/*": 1}}]).batch(10**6)
+    assert make({"code": {"max_epochs": 1}}, stages=[{"step": 6, "weights": {"web/*": 1, "code": 0}}]).batch(
+        10**6
+    )
 
 
 @pytest.mark.parametrize(
@@ -192,6 +199,48 @@ def test_max_epochs_allows_an_endless_run_that_drops_the_source(make):
 def test_bad_budgets_are_named(make, keys, message):
     with pytest.raises(jpd.ConfigError, match=message):
         make(**keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "start", "lines"),
+    [
+        ({"weights": {"web/a": 1}}, "weights: .*would never be drawn", ["web/b: 0", "code: 0"]),
+        ({"stages": [{"step": 0, "weights": {"web/*": 1}}]}, "stages.0.weights: .*never", ["code: 0"]),
+        (
+            {"stages": [{"step": 3, "weights": {"code": 1}}]},
+            "stages.0.weights: .*stop",
+            ["web/a: 0", "web/b: 0"],
+        ),
+        (
+            {"weights": {"*": 1}, "stages": [{"step": 1, "skip": 1}, {"step": 3, "weights": {"web/*": 1}}]},
+            "stages.1.weights: .*stop",
+            ["code: 0"],
+        ),
+    ],
+)
+def test_weights_that_are_silent_about_a_source_are_refused(make, keys, start, lines):
+    with pytest.raises(jpd.ConfigError, match=f"^{start}") as caught:
+        make(**keys)
+    assert str(caught.value).splitlines()[1:] == lines
+    part = keys["stages"][-1] if "stages" in keys else keys
+    part["weights"] |= yaml.safe_load("\n".join(lines))
+    drawn = {list(ROWS)[number] for number in make(**keys).batch(3)["source_ids"]}
+    assert drawn == ROWS.keys() - {line.partition(":")[0] for line in lines}
+
+
+def test_a_source_needs_no_weight_before_it_joins_or_after_it_has_left(make):
+    stages = [{"step": 1, "weights": {"web/*": 0, "code": 1}}, {"step": 2, "weights": {"code": 2}}]
+    assert counts(make(weights={"web/a": 1}, stages=stages), 3) == [10, 0, 20]
+    assert counts(make(weights={"web/a": 1}, stages=stages, steps=1), 1) == [10, 0, 0]
+
+
+def test_a_pattern_is_matched_once_however_many_stages_have_it(monkeypatch):
+    matches, match = [], fnmatch.fnmatchcase
+    monkeypatch.setattr(fnmatch, "fnmatchcase", lambda *given: matches.append(given) or match(*given))
+    sources = {f"once/{group}{number}": numbered_rows(2) for group in "ab" for number in range(5)}
+    stages = [{"step": step, "weights": {"once/a*": step, "once/b*": 1}} for step in range(1, 30)]
+    jpd.Loader(sources=sources, stages=stages, batch_size=2)
+    assert len(matches) == 2 * len(sources)
 
 
 def test_rows_without_tokens_have_no_budget_in_them():

@@ -1,9 +1,9 @@
 """A stage's `length`, and `packing.max_length`."""
 
 import collections
+import dataclasses
 import itertools
 import json
-import logging
 import pickle
 
 import numpy as np
@@ -83,6 +83,7 @@ def test_random_stages_give_each_token_once_an_epoch_with_its_true_target(tmp_pa
         "seed": seed,
         "shuffle": seed % 4 > 0,
         "batch_size": 24,
+        "allow": ["restart_epoch"],  # Some sources are shorter than a block.
     }
     stored = {
         name: jpd.sources.Megatron(path=write_corpus(tmp_path / name, one)) for name, one in documents.items()
@@ -123,12 +124,13 @@ def test_sources_stay_joined_and_are_opened_once(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit", "none"])
-def test_without_max_length_a_saved_run_gains_a_length_and_starts_its_next_epoch(method, caplog):
-    documents = numbered_documents([4] * 24)
+def test_without_max_length_a_saved_run_gains_a_length_only_if_it_may_restart_its_epoch(method):
+    documents, stages = numbered_documents([4] * 24), [{"step": 2, "length": 8}]
     before = causal_loader(documents, 4, method)
-    with caplog.at_level(logging.WARNING, "jax_pretrain_data"):
-        after = causal_loader(documents, 4, method, stages=[{"step": 2, "length": 8}])
-    assert "With rows of 8 tokens at step 2, the sources ['data'] start their next epoch" in caplog.text
+    fix = "set packing.max_length to 8" if method == "concat" else "Only concat carries on"
+    with pytest.raises(jpd.ConfigError, match=rf"at step 2, \['data'\] .*{fix}.*\nallow: \[restart_epoch\]$"):
+        causal_loader(documents, 4, method, stages=stages)
+    after = causal_loader(documents, 4, method, stages=stages, allow=["restart_epoch"])
     assert state_at(before, 2) == state_at(after, 2)
     batches = iter(after)
     batches.set_state(state_at(before, 2))
@@ -144,6 +146,30 @@ def test_a_shuffle_window_keeps_its_order_under_max_length_and_the_log_says_so(t
     )
     assert causal_loader(source, 4, packing={"max_length": 8}).trace(3) == causal_loader(source, 4).trace(3)
     assert caplog.text.count("has a shuffle_window") == 1
+    keys = {"packing": {"max_length": 8}, "stages": [{"step": 2, "length": 8}]}
+    with pytest.raises(jpd.ConfigError, match="A shuffle_window"):
+        causal_loader(source, 4, **keys)
+    allowed = dataclasses.replace(source, allow=["restart_epoch"])
+    assert causal_loader(allowed, 4, **keys).trace(2)
+    with pytest.raises(jpd.ConfigError, match=r"\['other'\] would start"):
+        causal_loader({"data": allowed, "other": source}, 4, **keys)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"stages": [{"step": 0, "length": 8}]},
+        {"stages": [{"step": 6, "length": 8}]},  # Each source has given one epoch exactly.
+        {"stages": [{"step": 1, "length": 4}]},
+        {"stages": [{"step": 1, "length": 8}], "steps": 1},
+        {"weights": {"a": 1}, "stages": [{"step": 1, "length": 8, "weights": {"a": 0, "b": 1}}]},
+        {"weights": {"a": 1}, "stages": [{"step": 1, "length": 8, "weights": {"a": 1, "b": 99}}], "steps": 3},
+    ],
+)
+def test_a_change_of_length_that_cuts_no_epoch_short_is_accepted(keys):
+    sources = {"a": numbered_documents([4] * 12), "b": numbered_documents([4] * 12, first=100)}
+    loader = causal_loader(sources, 4, **keys)
+    assert len(tokens_of(loader, [0])) == loader.batch(0)["input_ids"].size
 
 
 def test_hosts_that_differ_in_a_budget_or_a_length_have_other_summaries(tmp_path):
@@ -151,7 +177,12 @@ def test_hosts_that_differ_in_a_budget_or_a_length_have_other_summaries(tmp_path
 
     def summary(repeat=None, **keys):
         run = run_of(
-            causal_loader({"a": jpd.sources.Megatron(path=path, repeat=repeat), "b": [[1]]}, 4, **keys)
+            causal_loader(
+                {"a": jpd.sources.Megatron(path=path, repeat=repeat), "b": [[1]]},
+                4,
+                allow=["restart_epoch"],
+                **keys,
+            )
         )
         return json.dumps(hosts.summarise(run.settings, run.fingerprint, None))
 
@@ -164,8 +195,8 @@ def test_hosts_that_differ_in_a_budget_or_a_length_have_other_summaries(tmp_path
 def test_a_source_is_packed_only_at_the_lengths_that_draw_from_it():
     sources = {"short": numbered_documents([3] * 8), "long": numbered_documents([7] * 4, first=100)}
     stages = [
-        {"step": 1, "length": 8, "weights": {"long": 1}},
-        {"step": 2, "length": 4, "weights": {"short": 1}},
+        {"step": 1, "length": 8, "weights": {"short": 0, "long": 1}},
+        {"step": 2, "length": 4, "weights": {"short": 1, "long": 0}},
     ]
     loader = causal_loader(sources, 4, "best_fit", weights={"short": 1}, stages=stages)
     assert sorted(segments(loader.batch(1))) == sources["long"]
@@ -191,9 +222,9 @@ def test_a_source_is_packed_only_at_the_lengths_that_draw_from_it():
 )
 def test_after_a_change_all_is_as_in_a_run_of_that_length(keys):
     sources = {"old": numbered_documents([5] * 20), "new": numbered_documents([6] * 20, first=200)}
-    stage = {"step": 3, "length": 16, "weights": {"new": 1}}
+    stage = {"step": 3, "length": 16, "weights": {"old": 0, "new": 1}}
     staged = causal_loader(sources, 8, weights={"old": 1}, stages=[stage], **keys)
-    plain = causal_loader(sources, 16, weights={"new": 1}, **keys)
+    plain = causal_loader(sources, 16, weights={"old": 0, "new": 1}, **keys)
     assert staged.spec(3) == plain.spec() != staged.spec(2)
     assert_same_batch(staged.batch(4), plain.batch(1))
     assert_same_batch(staged.warmup_batch(3), plain.warmup_batch())
@@ -232,6 +263,7 @@ def test_prepare_builds_the_plans_of_every_length(tmp_path, capsys):
         "batch_size": 2,
         "cache_dir": str(tmp_path / "cache"),
         "cache": "require",
+        "allow": ["restart_epoch"],
     }
     (path := tmp_path / "run.yaml").write_text(json.dumps(config))
     for command in (["prepare"], ["verify"], ["show", "--step=1"], ["inspect"]):
@@ -266,7 +298,7 @@ def test_prepare_builds_the_plans_of_every_length(tmp_path, capsys):
 )
 def test_a_length_that_does_not_fit_is_refused_at_the_start(keys, message):
     with pytest.raises(jpd.ConfigError, match=message):
-        causal_loader(numbered_documents([3] * 9), 4, **keys)
+        causal_loader(numbered_documents([3] * 9), 4, allow=["restart_epoch"], **keys)
 
 
 def test_rows_that_are_not_packed_cannot_change_their_length():

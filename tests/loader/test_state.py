@@ -12,6 +12,7 @@ from tests.support import (
     CountingSource,
     assert_same_batch,
     causal_loader,
+    joined,
     numbered_documents,
     numbered_rows,
     state_after,
@@ -30,7 +31,7 @@ def config(tmp_path_factory):
         "stages": [
             {"step": 2, "batch_size": 6},
             {"step": 4, "skip": 1},
-            {"step": 7, "weights": {"b": 1, "c": 3}},
+            {"step": 7, "weights": {"a": 0, "b": 1, "c": 3}},
         ],
         "packing": {"method": "concat", "length": 10},
         "transforms": [{"kind": "next_token"}],
@@ -104,10 +105,10 @@ def test_a_change_to_the_past_is_refused_by_name(config, override, message):
         "transforms=[]",
         "threads=0",
         "bad_records=mask",
-        "storage.mmap=false",
+        "storage.retries=3",
         "micro_batch.size=2",
         "weights={a: 0.5, b: 0.25}",
-        "stages.2={step: 6, batch_size: 2}",
+        "stages.2={step: 6, batch_size: 2, weights: {a: 1, b: 1, c: 0}}",
         "sources.c.records=[0, 2]",
     ],
 )
@@ -131,7 +132,7 @@ def test_data_may_move_but_not_change(config, tmp_path):
     ("overrides", "wanted"),
     [
         (["stages.0.batch_size=2"], {"step": 5, "batch_size": 2}),
-        (["weights={a: 0.1, c: 0.3}"], {"step": 5, "weights": {"a": 1, "c": 3}}),
+        (["weights={a: 0.1, c: 0.3}"], {"step": 5, "weights": {"a": 0.1, "c": 0.3, "b": 0}}),
     ],
 )
 def test_the_error_prints_the_stage_to_add(config, overrides, wanted):
@@ -139,7 +140,7 @@ def test_the_error_prints_the_stage_to_add(config, overrides, wanted):
     with pytest.raises(jpd.ConfigError) as error:
         resumed(config, state, overrides)
     advice = yaml.safe_load(str(error.value).partition("\n")[2])
-    assert advice["stages"][-1] == wanted
+    assert advice["stages"][-2:] == [wanted, config["stages"][-1]]
     assert resumed(config | advice, state).get_state() == state
 
 
@@ -152,10 +153,25 @@ def test_new_data_joins_an_unweighted_run_as_the_error_says():
     assert 2 in next(resumed(new | yaml.safe_load(str(error.value).partition("\n")[2]), state))["source_ids"]
 
 
-def test_going_on_past_a_padded_batch_says_what_is_passed_over(caplog):
-    config = {"sources": {"data": numbered_rows(10)}, "batch_size": 4, "epochs": 1}
-    resumed(config, state_after(jpd.Loader(**config), 3), ["epochs=2"])
-    assert "The 2 rows" in caplog.text
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_going_on_past_a_padded_batch_is_refused_once(shuffle):
+    config = {"sources": {"data": numbered_rows(10)}, "batch_size": 4, "epochs": 1, "shuffle": shuffle}
+    state = state_after(jpd.Loader(**config), 3)
+    for longer in (["epochs=2"], ["epochs=null", "steps=9"]):
+        with pytest.raises(jpd.ConfigError, match=r"(?s)^epochs: .*the 2 rows .*\nallow: \[skipped_rows\]$"):
+            resumed(config, state, longer)
+    batches = resumed(config, state, ["epochs=2", "allow=[skipped_rows]"])
+    assert_same_batch(next(batches), jpd.Loader.from_config(config, ["epochs=2"]).batch(3))
+    assert len(list(resumed(config, batches.get_state(), ["epochs=2"]))) == 1
+
+
+@pytest.mark.parametrize("keys", [{"batch_size": 5}, {"remainder": "drop"}, {"steps": 2}])
+def test_a_run_that_padded_nothing_goes_on_for_another_epoch(keys):
+    config = {"sources": {"data": numbered_rows(10)}, "batch_size": 4, "epochs": 1} | keys
+    first = iter(jpd.Loader(**config))
+    seen = joined(first)["id"].tolist()
+    seen += joined(resumed(config, first.get_state(), ["epochs=2", "steps=null"]))["id"].tolist()
+    assert sorted(seen) == sorted([*range(10)] * 2)
 
 
 def test_a_state_of_a_later_format_asks_for_an_upgrade(config):
@@ -176,7 +192,7 @@ def paths(node, path=()):
 @pytest.mark.usefixtures("memory_cap")
 def test_a_damaged_state_is_a_config_error_or_harmless(config, value):
     loader = jpd.Loader.from_config(config)
-    saved = {"state": state_after(loader, 9)}
+    saved = {"state": state_after(loader, 6)}
     for *parents, key in list(paths(saved))[1:]:
         node = damaged = copy.deepcopy(saved)
         for parent in parents:

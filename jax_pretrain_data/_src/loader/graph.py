@@ -7,6 +7,7 @@ from typing import Any
 import grain
 import jax
 
+from jax_pretrain_data._src.loader.hosts import Hosts
 from jax_pretrain_data._src.loader.nodes import Element, Node
 from jax_pretrain_data._src.loader.pipeline import Pipeline
 from jax_pretrain_data._src.loader.placement import Placement
@@ -21,9 +22,9 @@ class Graph:
         self.run, self.placement = run, placement
         self._pipelines: dict[int, Pipeline] = {}
         for period in run.schedule.periods:
-            if period.length not in self._pipelines:
-                with run.settings.naming_length(period.length):
-                    self._pipelines[period.length] = Pipeline(run, placement, period)
+            if not run.unopened.drawn_in(period):  # Binding may read a row.
+                self.at(period.step)
+        self.hosts = Hosts(run, placement.sharding)
         self.source = HostSharding(run, placement, self._pipelines)
         self.nodes: list[Node] = []
         for alike in zip(*(pipeline.nodes for pipeline in self._pipelines.values()), strict=True):
@@ -32,7 +33,11 @@ class Graph:
         self._dataset = self.dataset()
 
     def at(self, step: int) -> Pipeline:
-        return self._pipelines[self.run.schedule.period(step).length]
+        period = self.run.schedule.period(step)
+        if period.length not in self._pipelines:
+            with self.run.settings.naming_length(period.length):
+                self._pipelines[period.length] = Pipeline(self.run, self.placement, period)
+        return self._pipelines[period.length]
 
     def dataset(self, *more: grain.transforms.Map) -> grain.MapDataset[Any]:
         """Its element s is step s's `Element`, which `finish_on_devices` has yet to see."""
@@ -63,12 +68,14 @@ class HostSharding:
 
     def __init__(self, run: Run, placement: Placement, pipelines: Mapping[int, Pipeline]) -> None:
         self._schedule, self._placement, self._pipelines = run.schedule, placement, pipelines
+        self._unopened = run.unopened
 
     def __len__(self) -> int:
         return self._schedule.steps or sys.maxsize
 
     def __getitem__(self, step: int) -> Element:
         self._schedule.check(step)
+        self._unopened.check_step(step)
         period = self._schedule.period(step)
         rows = self._placement.rows(period.shape)
         return Element(step, self._pipelines[period.length].packing.picks(step, rows))

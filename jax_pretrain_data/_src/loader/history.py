@@ -2,22 +2,19 @@
 
 import bisect
 import functools
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.loader.advice import Advice, Change
 from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.storage.file import digest
-
-# The `step` from which a `batch_size` and `weights` hold, and its `skip`. The weights are a list of names
-# where sources are read one after another. There is a `length` only once a stage has changed it.
-Change = dict[str, Any]
 
 # A state spells out its latest changes, up to this many numbers, and holds a hash of the earlier ones.
 _SPELT_OUT = 2000
 _LONGEST_ADVICE = 10_000  # characters
+_LARGEST_WEIGHT = 10**9  # Nobody would know a larger one for a weight that they wrote.
 _KEYS = ("batch_size", "length", "weights")
 
 
@@ -29,7 +26,8 @@ class History:
         self._changes: list[Change] = []
         for period in schedule.periods:
             change = {"step": period.step, "skip": period.skip} | self._in_force(period.step)
-            if not self._changes or len(_as_stage(self._changes[-1], change)) > 1:
+            before = self._changes[-1] if self._changes else {}
+            if period.skip or any(change.get(key) != before.get(key) for key in _KEYS):
                 self._changes.append(change)
         self._hash_of_first = functools.cache(functools.partial(_hash_of_first, self._changes))
 
@@ -51,18 +49,25 @@ class History:
         earlier = {"earlier": {"changes": hashed, "hash": self._hash_of_first(hashed)}} if hashed else {}
         return {"history": changes[hashed:]} | earlier
 
-    def check(self, fingerprint: Mapping[str, Any], step: int) -> None:
-        """A `ConfigError` unless this config takes the same steps before `step`."""
+    def check(self, fingerprint: Mapping[str, Any], step: int, advice: Advice, cause: str | None) -> None:
+        """A `ConfigError` unless this config takes the same steps before `step`.
+
+        Args:
+            cause: A reason to refuse even then. The message starts with it.
+        """
         latest, earlier = fingerprint["history"], fingerprint.get("earlier")
         hashed = earlier["changes"] if earlier else 0
         now = self._before(step)
         if latest and self._has_only_gained_sources(latest[0]["weights"], step):
             names, saved_names = list(self._sizes), latest[0]["weights"]
             now = [one | {"weights": saved_names} if one["weights"] == names else one for one in now]
-        if earlier and _hash_of_first(now, hashed) != earlier["hash"]:
-            raise _departs(f"before step {latest[0]['step']}")
-        if now[hashed:] != latest:
-            raise self._difference(now[:hashed] + latest, now, step)
+        saved = now[:hashed] + latest
+        if earlier and _hash_of_first(saved, hashed) != earlier["hash"]:
+            saved[:hashed] = map(advice.with_saved_sizes, now[:hashed])
+            if _hash_of_first(saved, hashed) != earlier["hash"]:
+                raise _departs(f"before step {latest[0]['step']}")
+        if cause or now != saved:
+            raise _difference(saved, now, step, advice, cause)
 
     def _has_only_gained_sources(self, saved_weights: Any, step: int) -> bool:
         """Whether sources that are read one after another have gained more, which no step has reached."""
@@ -75,25 +80,32 @@ class History:
         rows_read = min([*ends, self._schedule.position_after(step)])
         return rows_read <= sum(self._sizes[name] for name in saved_weights)
 
-    def _difference(self, saved: list[Change], now: list[Change], step: int) -> ConfigError:
-        if isinstance(names := saved[0]["weights"], list) and now[0]["weights"] != names:
-            return ConfigError(
-                f"sources: the saved run read {names} one after another, as shuffle: false without weights "
-                "does. Keep them so. A new source can go after them only until they have all been read once."
-            )
-        keys = [key for key in _KEYS if _values(saved, key) != _values(now, key)]
-        wanted = {"step": step, "skip": 0} | self._in_force(step)
-        if "length" in saved[-1]:
-            wanted["length"] = self._schedule.period(step).length
-        advice = _as_yaml([*saved, wanted], with_weights="weights" in keys)
-        if sum(map(len, advice)) > _LONGEST_ADVICE:
-            unshared = [one for one in saved if one not in now] + [one for one in now if one not in saved]
-            return _departs(f"at step {min((one['step'] for one in unshared), default=0)}")
+
+def _difference(
+    saved: list[Change], now: list[Change], step: int, advice: Advice, cause: str | None
+) -> ConfigError:
+    if isinstance(names := saved[0]["weights"], list) and now[0]["weights"] != names:
         return ConfigError(
-            f"{' and '.join(keys) or 'stages'}: the config differs from the saved one before step {step}, "
-            "so rows would be repeated or lost. Keep the run's history, and make any change in a stage:",
-            *advice,
+            f"sources: the saved run read {quoted(names)} one after another, as shuffle: false without "
+            "weights does. Keep them so. A new source can follow only until they have all been read once."
         )
+    keys = advice.keys(saved)
+    lines = advice.lines(keys)
+    if cause:
+        return ConfigError(cause, *lines)
+    # The saved run's own config says the same more plainly than long lines, or long numbers, do.
+    weights = [weight for part in (keys, *keys["stages"]) for weight in part.get("weights", {}).values()]
+    if not advice.changed and (
+        sum(map(len, lines)) > _LONGEST_ADVICE or max(weights, default=0) > _LARGEST_WEIGHT
+    ):
+        unshared = [one for one in saved if one not in now] + [one for one in now if one not in saved]
+        return _departs(f"at step {min((one['step'] for one in unshared), default=0)}")
+    differing = [key for key in _KEYS if _values(saved, key) != _values(now, key)]
+    return ConfigError(
+        f"{' and '.join(differing) or 'stages'}: the config differs from the saved one before step {step}, "
+        "so rows would be repeated or lost. Keep the run's history, and make any change in a stage:",
+        *lines,
+    )
 
 
 def _hash_of_first(changes: list[Change], count: int) -> str:
@@ -114,33 +126,3 @@ def _values(changes: list[Change], key: str) -> list[tuple[int, Any]]:
         if not values or change.get(key) != values[-1][1]:
             values.append((change["step"], change.get(key)))
     return values
-
-
-def _as_stage(before: Change, change: Change) -> dict[str, Any]:
-    """The `step` of a change, and what is new in it."""
-    stage = {"step": change["step"]}
-    stage |= {key: change[key] for key in _KEYS if key in change and change[key] != before.get(key)}
-    if isinstance(stage.get("weights"), list):  # A stage cannot ask for sources one after another.
-        stage["weights"] = {str(name): 1 for name in stage["weights"]}
-    if change["skip"]:
-        stage["skip"] = change["skip"]
-    return stage
-
-
-def _as_yaml(changes: list[Change], *, with_weights: bool) -> list[str]:
-    """The lines of a config that has this history."""
-    first = changes[0]
-    lines = [f"batch_size: {first['batch_size']}"]
-    if with_weights and not isinstance(first["weights"], list):
-        lines.append(f"weights: {_one_line(first['weights'])}")
-    stages = list(map(_as_stage, [first | {"length": None}, *changes], changes))
-    listed = [f"  - {_one_line(stage)}" for stage in stages if len(stage) > 1]
-    return [*lines, "stages:", *listed] if listed else [*lines, "stages: []"]
-
-
-def _one_line(value: Any) -> str:
-    if not isinstance(value, Mapping):
-        return str(value)
-    keys = [key if str(key).isidentifier() else json.dumps(key) for key in value]
-    items = [f"{key}: {_one_line(item)}" for key, item in zip(keys, value.values(), strict=True)]
-    return "{" + ", ".join(items) + "}"

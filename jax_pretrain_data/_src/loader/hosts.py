@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import hashlib
 import json
+import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +16,7 @@ from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.formats.python import Python
 from jax_pretrain_data._src.loader.devices import our_own_programs
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
+from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.packing.source import Source
@@ -27,17 +30,78 @@ _MOST_NAMED = 8  # keys, groups of processes, and processes in a group
 Summary = dict[str, str]  # a hash for each key
 
 
-def summarise(settings: Settings, fingerprint: Fingerprint, sharding: NamedSharding | None) -> Summary:
-    """All that decides a batch."""
+class Hosts:
+    """The comparison of one loader with those of the other processes."""
+
+    def __init__(self, run: Run, sharding: NamedSharding | None) -> None:
+        self._run, self._sharding = run, sharding
+        is_allowed = run.context.checks.allows("unchecked_hosts")
+        self._is_due = sharding is not None and _spans_processes(sharding.mesh) and not is_allowed
+        # Once a transform has seen this host's rows, a count that it keeps would differ from the others'.
+        self._transforms_as_made = _summarise_transforms(run.settings) if self._is_due else {}
+        self._lock = threading.RLock()
+        self._differences: str | None = None
+
+    def check(self, step: int = 0) -> None:
+        """A collective. All processes raise the same `ConfigError` if batches from `step` on differ."""
+        mesh = self._sharding.mesh if self._sharding else Mesh(np.array(jax.devices()), ("devices",))
+        if _spans_processes(mesh):
+            with self._lock:
+                self._differences = _differences(self._summary(step), mesh)
+                self._is_due = self._is_due and bool(self._differences)
+            self._refuse_differences()
+
+    def check_once(self, step: int) -> None:
+        """A refusal is repeated without asking the others, which may have stopped."""
+        if self._is_due:
+            with self._lock:
+                self._refuse_differences()
+                if self._is_due:
+                    self.check(step)
+
+    def _refuse_differences(self) -> None:
+        if self._differences:
+            problem = (
+                f"{self._differences}. They would train on different batches. Give every process the same "
+                "config, files, saved state and version of this library."
+            )
+            self._run.context.checks.report("unchecked_hosts", problem)
+            raise ConfigError(problem)  # `allow` does not silence a call of `check_hosts`.
+
+    def _summary(self, step: int) -> Summary:
+        run = self._run
+        in_use = run.schedule.sources_from(step)
+        names = [
+            rows.context.name
+            for rows in run.sources
+            if rows.context.name in in_use and "unchecked_hosts" not in rows.context.checks.of_source
+        ]
+        opened = [name for name in names if name not in run.unopened.errors]
+        summary = summarise(run.settings, run.fingerprint, self._sharding, opened) | self._transforms_as_made
+        excluded = run.context.exclude_lists.summary()
+        summary |= {key: excluded[key] for name in opened if (key := f"sources.{name}.exclude") in excluded}
+        return summary | {"the iterator's step": str(step)}
+
+
+def _spans_processes(mesh: Any) -> bool:
+    return len({device.process_index for device in mesh.devices.flat}) > 1
+
+
+def summarise(
+    settings: Settings,
+    fingerprint: Fingerprint,
+    sharding: NamedSharding | None,
+    names: Iterable[str] | None = None,
+) -> Summary:
+    """All that decides a batch. `names` are the sources whose options and data count, by default all."""
     values = {key: value for key, value in settings._keys().items() if key not in _FREE_KEYS}
     values |= fingerprint.settings
     values["sources"] = list(settings.sources)
     values["the `repeat` of sources"] = settings.repeats
     values["transforms"] = len(settings.transforms)
-    values |= {f"transforms.{number}": one for number, one in enumerate(settings.transforms)}
     values["sharding"] = sharding and [str(sharding.spec), sharding.mesh.axis_names, sharding.mesh.device_ids]
-    for name, source in settings.sources.items():
-        described = fingerprint.source(name)
+    for name in settings.sources if names is None else names:
+        source, described = settings.sources[name], fingerprint.source(name)
         own = source.source if isinstance(source, Python) else source
         sample = None if isinstance(own, Source) else _sample(own)
         values[f"sources.{name} (its options)"] = described["options"]
@@ -47,6 +111,14 @@ def summarise(settings: Settings, fingerprint: Fingerprint, sharding: NamedShard
             described.get("content"),
             sample,
         ]
+    return _hashed(values) | _summarise_transforms(settings)
+
+
+def _summarise_transforms(settings: Settings) -> Summary:
+    return _hashed({f"transforms.{number}": one for number, one in enumerate(settings.transforms)})
+
+
+def _hashed(values: Mapping[str, Any]) -> Summary:
     return {key: digest(_plain(value))[:16] for key, value in values.items()}
 
 
@@ -62,7 +134,12 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
+        is_numbers = value.dtype.kind in "biuf"
+        return (
+            [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+            if is_numbers
+            else _plain(value.tolist())
+        )
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
@@ -81,10 +158,10 @@ def _plain(value: Any) -> Any:
     return [type(value).__qualname__, _plain(keys)]
 
 
-def check_hosts(summary: Summary, mesh: Mesh) -> None:
-    """A collective. Every process raises the same `ConfigError` if their summaries differ."""
+def _differences(summary: Summary, mesh: Any) -> str | None:
+    """A collective, which tells every process in the same words where their summaries differ."""
     if len(set(_exchange(digest(summary).encode(), mesh).values())) == 1:
-        return
+        return None
     text = json.dumps(summary).encode()
     longest = max(map(int, _exchange(b"%12d" % len(text), mesh).values()))
     summaries = {process: json.loads(one) for process, one in _exchange(text.ljust(longest), mesh).items()}
@@ -97,10 +174,7 @@ def check_hosts(summary: Summary, mesh: Mesh) -> None:
         if len(alike) > 1:
             groups = [_name_processes(group) for group in sorted(alike.values(), key=len)]
             differences.append(f"{key} differs between {_first_few(groups, ' and ')}")
-    raise ConfigError(
-        f"{_first_few(differences, '; ')}. They would train on different batches. Give every process the "
-        "same config, files and version of this library."
-    )
+    return _first_few(differences, "; ")
 
 
 def _exchange(message: bytes, mesh: Mesh) -> dict[int, bytes]:
@@ -108,7 +182,7 @@ def _exchange(message: bytes, mesh: Mesh) -> dict[int, bytes]:
     devices = mesh.devices.reshape(-1)
     line = Mesh(devices, ("devices",))
     own = np.frombuffer(message, np.uint8)[None]
-    with our_own_programs(line):
+    with our_own_programs(line), jax.disable_jit(False):
         spread = NamedSharding(line, PartitionSpec("devices"))
         parts = jax.make_array_from_callback((len(devices), len(message)), spread, lambda index: own)
         whole = jax.jit(lambda same: same, out_shardings=NamedSharding(line, PartitionSpec()))(parts)

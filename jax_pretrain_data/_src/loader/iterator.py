@@ -77,6 +77,7 @@ class LoaderIterator(grain.DatasetIterator[Any]):
     def _take(self, step: int) -> Any:
         if self._is_closed:
             raise ValueError("The iterator is closed. Call iter(loader) for a new one.")
+        self._graph.hosts.check_once(step)  # Even at the end, since other hosts may have more steps.
         if step >= len(self._graph.source):
             self._free_threads()
             raise StopIteration

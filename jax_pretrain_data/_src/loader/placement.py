@@ -27,6 +27,7 @@ class Placement:
     """
 
     has_devices = False
+    sharding: NamedSharding | None = None
     sequence_shards: int | None = None  # how many ways token axes are split; None without a sharding
     sequence_key = "sharding"  # the key that says so
 
@@ -85,6 +86,7 @@ class MeshPlacement(Placement):
     """The sharding's first entry applies to the row axis of every field, and its second to token axes."""
 
     has_devices = True
+    sharding: NamedSharding
 
     def __init__(self, sharding: NamedSharding) -> None:
         if not isinstance(sharding, NamedSharding):
@@ -92,7 +94,7 @@ class MeshPlacement(Placement):
                 f"sharding: got {quoted(sharding)}, but it must be a NamedSharding, such as "
                 "NamedSharding(mesh, PartitionSpec('data')), or None for NumPy arrays."
             )
-        self._sharding, self.mesh = sharding, sharding.mesh
+        self.sharding, self.mesh = sharding, sharding.mesh
         self._plan = functools.cache(self._make_plan)
         self._row_entry, self._token_entry, *others = (*sharding.spec, None, None)
         if any(others):
@@ -111,16 +113,16 @@ class MeshPlacement(Placement):
 
     def _count(self, entry: str | tuple[str, ...] | None) -> int:
         axes = (entry,) if isinstance(entry, str) else entry or ()
-        return math.prod(self._sharding.mesh.shape[axis] for axis in axes)
+        return math.prod(self.sharding.mesh.shape[axis] for axis in axes)
 
     def sharding_of(self, token_axis: int | None, accumulation_steps: int | None) -> NamedSharding:
-        if token_axis == 1 and not accumulation_steps and len(self._sharding.spec) <= 2:
-            return self._sharding
+        if token_axis == 1 and not accumulation_steps and len(self.sharding.spec) <= 2:
+            return self.sharding
         entries = [None, self._row_entry] if accumulation_steps else [self._row_entry]
         if token_axis and self._token_entry:
             entries += [None] * (token_axis - 1) + [self._token_entry]
         return NamedSharding(
-            self._sharding.mesh, PartitionSpec(*entries), memory_kind=self._sharding.memory_kind
+            self.sharding.mesh, PartitionSpec(*entries), memory_kind=self.sharding.memory_kind
         )
 
     def place(self, batch: Batch, token_axes: TokenAxes, shape: BatchShape) -> dict[str, Any]:

@@ -1,17 +1,18 @@
 """A run: its sources opened and its steps scheduled. It is the same on every host and mesh."""
 
 import dataclasses
-import functools
+from collections.abc import Collection
 from typing import Any
 
 from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, keys_of
+from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of, logger
 from jax_pretrain_data._src.loader.budgets import check_max_epochs, check_restarts, warn_if_max_length_is_idle
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.state import Checkpoints
+from jax_pretrain_data._src.loader.unopened import Unopened, UnopenedRows
 from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.order.stages import BatchShape
 from jax_pretrain_data._src.order.stream import Balance, Stream
@@ -70,15 +71,23 @@ class Run:
     """`sources` has each one's rows at the length at which it joins, and `sources_at` at every length."""
 
     def __init__(
-        self, settings: Settings, context: Context | None = None, *, is_partial: bool = False
+        self,
+        settings: Settings,
+        context: Context | None = None,
+        *,
+        is_partial: bool = False,
+        may_fail: Collection[str] = (),
     ) -> None:
-        """`is_partial` says that the config has further sources, which an `exclude` list may name."""
-        self.settings = settings
+        """Opens the sources.
+
+        Args:
+            is_partial: Whether the config has further sources, which an `exclude` list may name.
+            may_fail: Sources that a validation set does without, if they fail to open.
+        """
+        self.settings, self._may_fail = settings, set(may_fail)
         self.context = context or run_context(settings)
         self.names = list(settings.sources)
-        opened = self.context.work.open_each(
-            functools.partial(open_source, settings, self.context), self.names
-        )
+        opened, errors = self._open()
         self.sources = [versions[0] for versions in opened]
         if not any(map(len, self.sources)):  # Only a validation set's sources may be empty.
             raise ConfigError("holdout: no record is held out, so there is nothing to validate on. Raise it.")
@@ -87,6 +96,7 @@ class Run:
         self._length = self._packing_length()
         self.sources_at = self._by_length(opened)
         self.schedule = self._schedule(settings)
+        self.unopened = Unopened(errors, self.schedule, self.names)
         check_max_epochs(settings, self.schedule, self._schedule)
         if settings.changes_length:
             check_restarts(self.schedule, self.sources, self.context.checks)
@@ -96,10 +106,36 @@ class Run:
             length: Stream(sources, self.schedule, epochs, balance)
             for length, sources in self.sources_at.items()
         }
-        self.fingerprint = Fingerprint(
-            settings, self.context, dict(zip(self.names, self.sources, strict=True))
-        )
-        self.checkpoints = Checkpoints(self.fingerprint, self.schedule, self.names, self.context.checks)
+        rows = {name: one for name, one in zip(self.names, self.sources, strict=True) if name not in errors}
+        self.fingerprint = Fingerprint(settings, self.context, rows)
+        self.checkpoints = Checkpoints(settings, self.fingerprint, self.schedule, self.unopened)
+
+    def _open(self) -> tuple[list[list[Rows]], dict[str, Exception]]:
+        """Each source's rows at its lengths, and the errors of those that have stand-ins."""
+        settings, context = self.settings, self.context
+        may_fail = set() if context.is_exporting else settings.retired | self._may_fail
+
+        def attempt(name: str) -> list[Rows] | Exception:
+            try:
+                return open_source(settings, context, name)
+            except (ConfigError, DataError, OSError) as error:
+                if name not in may_fail:
+                    raise
+                return error.with_traceback(None)
+
+        def stand_ins(name: str, error: Exception) -> list[Rows]:
+            error.add_note(f"So source {name!r} did not open, and this needs it.")
+            logger.warning("Source %r did not open, so a step that needs it will fail: %s", name, error)
+            like = next(one[0] for one in results.values() if isinstance(one, list))
+            own = dataclasses.replace(context, name=name)
+            if context.is_validation:
+                return [IdleRows(like, like.spec.length, own)]
+            lengths = [one or like.spec.length for one in settings.lengths[name] if settings.changes_length]
+            return [UnopenedRows(like, length, own, error) for length in lengths or [like.spec.length]]
+
+        results = dict(zip(self.names, context.work.open_each(attempt, self.names), strict=True))
+        opened = [one if isinstance(one, list) else stand_ins(name, one) for name, one in results.items()]
+        return opened, {name: one for name, one in results.items() if isinstance(one, Exception)}
 
     def _packing_length(self) -> int:
         """The tokens of a row before any stage changes them, or 0 if rows are not of tokens."""
@@ -170,10 +206,12 @@ class Run:
         """A copy opens the sources again, from what this one has built, and checks that they are the same."""
         cache = "auto" if self.settings.cache == "rebuild" else self.settings.cache
         settings = dataclasses.replace(self.settings, cache=cache)
-        return _reopened, (settings, self.context.is_validation), self.fingerprint.sources()
+        return _reopened, (settings, self.context.is_validation, self._may_fail), self.fingerprint.sources()
 
     def __setstate__(self, sources: dict[str, Any]) -> None:
-        self.fingerprint.check_copy(sources)
+        self.fingerprint.check_copy(
+            {name: one for name, one in sources.items() if name not in self.unopened.errors}
+        )
 
     def shape(self, step: int) -> BatchShape:
         """`IndexError` if there is no such step."""
@@ -182,6 +220,7 @@ class Run:
 
     def trace(self, step: int) -> list[list[Span]]:
         rows: list[list[Span]] = [[] for _ in range(self.shape(step).rows)]
+        self.unopened.check_step(step)
         length = self.schedule.period(step).length
         for source, picks in self.streams[length].picks(self.streams[length].draw(step)):
             for slot, spans in zip(picks.slots, self.sources_at[length][source].trace(picks), strict=True):
@@ -199,5 +238,6 @@ class Run:
         }
 
 
-def _reopened(settings: Settings, is_validation: bool) -> Run:
-    return Run(settings, dataclasses.replace(run_context(settings), is_validation=is_validation))
+def _reopened(settings: Settings, is_validation: bool, may_fail: Collection[str]) -> Run:
+    context = dataclasses.replace(run_context(settings), is_validation=is_validation)
+    return Run(settings, context, may_fail=may_fail)

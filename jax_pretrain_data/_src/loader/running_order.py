@@ -8,6 +8,7 @@ import numpy as np
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.named_classes import stored_name
 from jax_pretrain_data._src.transforms import (
     Convention,
     MaskTokens,
@@ -37,7 +38,7 @@ def in_running_order(settings: Settings) -> list[Listed]:
     for number, given in enumerate(settings.transforms):
         is_declared = isinstance(given, BatchTransform)
         # Salted by kind, not place, so that adding another kind of transform changes no random choice.
-        kind = type(given).__name__ if is_declared else _GRAIN_MAP_SALT
+        kind = stored_name(given) if is_declared else _GRAIN_MAP_SALT
         transform = given if is_declared else GrainMap(transform=given)
         if transform.objective and any(one.transform.objective for one in listed):
             raise ConfigError(

@@ -144,6 +144,11 @@ class Settings(Options):
                 lengths[name][length] = None
         return {name: list(found) for name, found in lengths.items()}
 
+    @functools.cached_property
+    def retired(self) -> set[str]:
+        """The sources without weight in the last stage."""
+        return set(self.sources).difference(*self._mixtures()[-1][1])
+
     def first_packing(self, name: str) -> Packing | None:
         """The run's, as it is when a source joins."""
         if self.packing and self.lengths[name] and self.lengths[name][0] != self.packing.length:
@@ -243,8 +248,13 @@ class Settings(Options):
         repeated = {name: source.repeat for name, source in self.own_sources.items() if source.repeat}
         if not repeated:
             return
-        groups = [group for _, groups in self._mixtures() for group in groups]
-        shared_by_size = {name for group in groups if len(group) > 1 for name in group}
+        shared_by_size = {
+            name for _, groups in self._mixtures() for one in groups if len(one) > 1 for name in one
+        }
+        # Retiring a source spells out the shares that it had, and may leave another alone in its pattern.
+        last = next((one.weights for one in reversed(self.stages) if one.weights), self.weights)
+        if last and self.retired:
+            shared_by_size |= self.retired | (self.sources.keys() - last.keys())
         for name, repeat in repeated.items():
             if self.epochs and repeat % 1:
                 raise ConfigError(

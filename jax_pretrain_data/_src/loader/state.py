@@ -1,5 +1,6 @@
 """The saved state: a step, and a fingerprint of all that decided the rows before it."""
 
+import json
 import numbers
 import re
 from collections.abc import Mapping
@@ -9,9 +10,13 @@ import numpy as np
 
 from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.loader.advice import Advice
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint, as_json
 from jax_pretrain_data._src.loader.history import History
-from jax_pretrain_data._src.order.schedule import Schedule
+from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.loader.unopened import Unopened
+from jax_pretrain_data._src.order.mixture import Chained
+from jax_pretrain_data._src.order.schedule import Schedule, size_with
 
 VERSION = 1
 
@@ -40,11 +45,12 @@ class Checkpoints:
     """Makes a run's states, and checks that a saved one is of the same run."""
 
     def __init__(
-        self, fingerprint: Fingerprint, schedule: Schedule, names: list[str], checks: Checks
+        self, settings: Settings, fingerprint: Fingerprint, schedule: Schedule, unopened: Unopened
     ) -> None:
-        self._checks = checks
-        self._fingerprint, self._schedule, self._names = fingerprint, schedule, names
-        self._history = History(schedule)
+        self._settings, self._fingerprint, self._schedule = settings, fingerprint, schedule
+        self._names, self._unopened, self._history = list(settings.sources), unopened, History(schedule)
+        # Later states hold a retired source as it was read, so that it cannot come back with other data.
+        self._as_read: dict[str, Mapping[str, Any]] = {}
 
     def state(self, step: int) -> dict[str, Any]:
         given = self._schedule.cursors_after(step).given
@@ -52,7 +58,7 @@ class Checkpoints:
         fingerprint = {
             "settings": self._fingerprint.settings,
             **self._history.saved(step),
-            "sources": {name: self._fingerprint.source(name) for name in drawn_from},
+            "sources": {name: self._as_read.get(name) or self._source(name) for name in drawn_from},
         }
         rows = self._schedule.position_after(step)
         return as_json({"version": VERSION, "step": step, "rows": rows, "fingerprint": fingerprint})
@@ -60,26 +66,77 @@ class Checkpoints:
     def restore(self, state: Mapping[str, Any]) -> int:
         """The step to carry on from. A `ConfigError` if the steps before it would now give other rows."""
         _check_is_a_state(state)
-        step, saved = int(state["step"]), state["fingerprint"]
+        step, saved = int(state["step"]), json.loads(json.dumps(state["fingerprint"], default=_as_plain))
         _check_same_options("", saved["settings"], self._fingerprint.settings, ({}, {}))
-        for name, source in saved["sources"].items():
-            self._check_source(name, source, saved["settings"])
-        self._history.check(saved, step)
+        faults = self._faults(saved)
+        in_use = self._schedule.sources_from(step)
+        for name, fault in faults.items():
+            self._check_can_retire(name, saved["sources"][name], fault, is_in_use=name in in_use)
+        changed = list(faults | dict.fromkeys(sorted(self._unopened.errors.keys() - in_use)))
+        advice = Advice(self._settings, self._schedule, step, changed, self._saved_sizes(saved["sources"]))
+        cause = None
+        if needed := [name for name in faults if name in in_use]:
+            cause = (
+                f"{faults[needed[0]]} To go on with the source as it is, retire {quoted(needed)} and start "
+                "afresh under a new name. Add to `sources` as follows, and replace the other keys:"
+            )
+        elif self._unopened.unknown_from < step:
+            cause = (
+                f"weights: the sizes of {quoted(list(self._unopened.errors))}, which did not open, decided "
+                "shares in the saved run. To go on without them, replace these keys:"
+            )
+        self._history.check(saved, step, advice, cause)
         if (lost := self._schedule.position_after(step) - state["rows"]) > 0:
-            self._checks.report(
+            Checks(self._settings.allow).report(
                 "skipped_rows",
                 f"epochs: the saved run ended in a padded batch and this one is longer, so the {lost:,} rows "
                 "that take the place of that padding would be passed over. Resume from a state before step "
                 f"{step:,}. A run with `remainder: drop` can be made longer at any step.",
             )
+        self._as_read = {name: saved["sources"][name] for name in faults}
         return step
 
+    def _source(self, name: str) -> dict[str, Any]:
+        self._unopened.check_source(name)
+        return self._fingerprint.source(name)
+
+    def _saved_sizes(self, sources: Mapping[str, Any]) -> dict[str, int]:
+        rows = {name: (source.get("counts") or {}).get("rows") for name, source in sources.items()}
+        repeats = self._settings.repeats
+        return {name: size_with(repeats[name], count) for name, count in rows.items() if count}
+
+    def _faults(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        """How each source that has been drawn from differs from what was read, if it does."""
+        faults = {}
+        for name, source in saved["sources"].items():
+            if name not in self._names:
+                raise ConfigError(
+                    f"sources.{name}: the saved run drew from this source, but the config lacks it. Put it "
+                    "back, even if its files are gone. To stop using it, give it a weight of 0 in a stage."
+                )
+            try:
+                self._check_source(name, source, saved["settings"])
+            except ConfigError as fault:
+                faults[name] = str(fault)
+        return faults
+
+    def _check_can_retire(self, name: str, saved: Mapping[str, Any], fault: str, *, is_in_use: bool) -> None:
+        """Weights can restate neither Megatron's own order nor sources that come one after another."""
+        if self._schedule.end and not self._settings.epochs:  # Only Megatron's order ends by itself.
+            raise ConfigError(fault)
+        if isinstance(self._schedule.periods[0].mixture.rule, Chained):
+            now = self._source(name)
+            if is_in_use or any(saved.get(key) != now[key] for key in ("options", "counts")):
+                raise ConfigError(
+                    f"{fault} Under shuffle: false without weights, its size placed the other sources' rows, "
+                    "so a stage can retire it only if its options and counts are the same."
+                )
+        if is_in_use:
+            self._unopened.check_source(name)
+
     def _check_source(self, name: str, saved: Mapping[str, Any], saved_settings: Mapping[str, Any]) -> None:
-        if name not in self._names:
-            raise ConfigError(
-                f"sources.{name}: the saved run drew from this source, but the config lacks it. Put it "
-                "back; to stop using it, add a stage whose weights leave it out."
-            )
+        if name in self._unopened.errors:
+            raise ConfigError(f"sources.{name}: it did not open.")
         now = self._fingerprint.source(name)
         runs = (saved_settings, self._fingerprint.settings)
         _check_same_options(f"sources.{name}.", saved["options"], now["options"], runs)
@@ -95,6 +152,13 @@ class Checkpoints:
                 )
 
 
+def _as_plain(value: Any) -> Any:
+    """Checkpointers may give back NumPy's numbers, and mappings of their own."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return dict(value) if isinstance(value, Mapping) else repr(value)
+
+
 def _check_is_a_state(state: Any) -> None:
     version = state.get("version") if isinstance(state, Mapping) else None
     if isinstance(version, int) and version != VERSION:
@@ -104,18 +168,34 @@ def _check_is_a_state(state: Any) -> None:
     if not 0 <= step < 2**53 or bool(step) != bool(fingerprint["history"]):
         raise ConfigError(f"state.step: {step} does not fit the rest. Pass what get_state() returned.")
     for number, change in enumerate(fingerprint["history"]):
-        _check_shape(change, _CHANGE, f"state.fingerprint.history.{number}")
+        key = f"state.fingerprint.history.{number}"
+        _check_shape(change, _CHANGE, key)
+        _check_counts(change["weights"] if isinstance(change["weights"], Mapping) else {}, f"{key}.weights")
+        _check_counts({name: change.get(name, 0) for name in ("step", "batch_size", "length", "skip")}, key)
+        if not change["weights"]:
+            raise _not_of_a_state(change["weights"], f"{key}.weights")
     if "earlier" in fingerprint:
         _check_shape(fingerprint["earlier"], _EARLIER_CHANGES, "state.fingerprint.earlier")
     for name, source in fingerprint["sources"].items():
         _check_shape(source, _SOURCE, f"state.fingerprint.sources.{name}")
+        _check_counts(source.get("counts") or {}, f"state.fingerprint.sources.{name}.counts")
+
+
+def _not_of_a_state(value: Any, key: str) -> ConfigError:
+    return ConfigError(
+        f"{key}: {quoted(value)} is not part of a loader's state. Pass what get_state() returned."
+    )
+
+
+def _check_counts(counts: Mapping[str, Any], key: str) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, numbers.Integral) or not 0 <= int(count) < 2**63:
+            raise _not_of_a_state(count, f"{key}.{name}")
 
 
 def _check_shape(value: Any, shape: Any, key: str) -> None:
     if not isinstance(value, Mapping if isinstance(shape, dict) else shape):
-        raise ConfigError(
-            f"{key}: {quoted(value)} is not part of a loader's state. Pass what get_state() returned."
-        )
+        raise _not_of_a_state(value, key)
     if isinstance(shape, dict):
         for name, inner in shape.items():
             _check_shape(value.get(name), inner, f"{key}.{name}")

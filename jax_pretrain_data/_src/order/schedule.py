@@ -92,7 +92,7 @@ class Schedule:
         self._numbers = {name: number for number, name in enumerate(repeats)}
         self._weights = {None: weights} | {number: stage.weights for number, stage in enumerate(stages)}
         self.sizes = {  # the rows of an epoch with their repeats, at each length
-            length: {name: max(1, round(one.size * repeats[name])) for name, one in drawn.items()}
+            length: {name: size_with(repeats[name], one.size) for name, one in drawn.items()}
             for length, drawn in geometries.items()
         }
         self.periods: list[Period] = []
@@ -173,6 +173,15 @@ class Schedule:
         """The period that `step` falls in, whether or not the run lasts that long."""
         return self.periods[bisect.bisect_right(self._first_steps, step) - 1]
 
+    def weights(self, period: Period) -> Weights | None:
+        """The `weights` key that holds in a period."""
+        return self._weights[period.weights_stage]
+
+    def sources_from(self, step: int) -> set[str]:
+        """The sources that have weight at `step` or later, whether or not the run lasts that long."""
+        periods = self.periods[bisect.bisect_right(self._first_steps, step) - 1 :]
+        return {name for period in periods for name in period.mixture.rule.shares}
+
     def length(self) -> int:
         if self.steps is None:
             raise TypeError("This loader is endless, so it has no length. Set `epochs`, `steps` or `tokens`.")
@@ -210,6 +219,11 @@ class Schedule:
             is_restarted &= self.cursors_after(self.steps).given > period.mixture.cursors.given
         geometries, sources = self._geometries[period.length], np.flatnonzero(is_restarted).tolist()
         return [source for source in sources if not geometries[self._names[source]].whole_blocks]
+
+
+def size_with(repeat: float, rows: int) -> int:
+    """The size by which a source shares."""
+    return max(1, round(rows * repeat))
 
 
 def _first_step(stage: Stage, number: int, before: Period) -> int:

@@ -1,7 +1,9 @@
 """A source at a length at which no stage draws from it."""
 
+import copy
 import dataclasses
 
+from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.spec import Batch, Spec
 
@@ -9,8 +11,8 @@ from jax_pretrain_data._src.spec import Batch, Spec
 class IdleRows(Rows):
     """It has no rows, so it needs no plan and its records need not fit. Batches still have its fields."""
 
-    def __init__(self, rows: Rows, length: int) -> None:
-        super().__init__(rows.context)
+    def __init__(self, rows: Rows, length: int | None, context: Context | None = None) -> None:
+        super().__init__(context or rows.context)
         self._rows, self._length = rows, length
 
     def __len__(self) -> int:
@@ -29,8 +31,17 @@ class IdleRows(Rows):
         return self._rows.fill
 
     def with_next_token(self) -> Rows | None:
-        fused = self._rows.with_next_token()
-        return None if fused is None else IdleRows(fused, self._length)
+        if (fused := self._rows.with_next_token()) is None:
+            return None
+        same = copy.copy(self)
+        same._rows = fused
+        return same
+
+    def warmup(self, out: Batch) -> None:
+        if self._length == self._rows.spec.length:
+            self._rows.warmup(out)
+        else:
+            super().warmup(out)
 
     def read(self, picks: Picks, out: Batch) -> None:
         raise IndexError(f"Source {self.context.name!r} has no rows of {self._length} tokens.")
