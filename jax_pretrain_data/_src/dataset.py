@@ -1,6 +1,5 @@
 """`Loader`, which joins a config, its run, and this host's graph."""
 
-import dataclasses
 import operator
 import os
 from collections.abc import Mapping, Sequence
@@ -8,18 +7,16 @@ from typing import Any, Self, Unpack
 
 import grain
 import jax
-import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 
 from jax_pretrain_data._src.config import Config, Keys, make_settings, read_keys
 from jax_pretrain_data._src.errors import prefixed
-from jax_pretrain_data._src.loader import hosts
 from jax_pretrain_data._src.loader.datasets import Batches, BatchesByStep
 from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import MeshPlacement, Placement
 from jax_pretrain_data._src.loader.run import Run
-from jax_pretrain_data._src.loader.validation import validation_run, validation_settings
+from jax_pretrain_data._src.loader.validation import ValidationSettings, validation_keys
 from jax_pretrain_data._src.packing.rows import Span
 
 
@@ -65,13 +62,15 @@ class Loader(Batches):
         Args:
             overrides: Of the form `dotted.key=value`, such as `batch_size=8`.
         """
-        settings = validation_settings(self._graph.run.settings)
-        if settings.cache == "rebuild":  # This loader has done that.
-            settings = dataclasses.replace(settings, cache="auto")
-        settings = make_settings(read_keys(settings._keys(), overrides))
+        run = self._graph.run
+        keys = validation_keys(run.settings)
+        if keys["cache"] == "rebuild":  # This loader has done that.
+            keys["cache"] = "auto"
+        keys = make_settings(read_keys(keys, overrides))._keys()
+        settings = ValidationSettings(**keys, may_fail=tuple(run.unopened.errors))
         _placement(self._sharding).check_batch_sizes(settings)
         loader = Loader.__new__(Loader)
-        loader.__setstate__((validation_run(settings), self._sharding))
+        loader.__setstate__((Run(settings), self._sharding))
         return loader
 
     def __getstate__(self) -> tuple[Run, NamedSharding | None]:
@@ -85,13 +84,10 @@ class Loader(Batches):
         """Checks that the mesh's processes, or all of JAX's without a mesh, have equal data and settings.
 
         It is a collective, so each of them must call it. If they differ in anything that decides a batch,
-        each raises a `ConfigError` that names the processes and the source or key.
+        each raises a `ConfigError` that names the processes and the source or key. With a mesh, the first
+        `next()` calls it if nobody has.
         """
-        mesh: Any = self._sharding.mesh if self._sharding else Mesh(np.array(jax.devices()), ("devices",))
-        if len({device.process_index for device in mesh.devices.flat}) > 1:
-            run = self._graph.run
-            summary = hosts.summarise(run.settings, run.fingerprint, self._sharding)
-            hosts.check_hosts(summary | run.context.exclude_lists.summary(), mesh)
+        self._graph.hosts.check()
 
     def batch(self, step: int) -> dict[str, Any]:
         """One step's batch, without reading any other. `IndexError` past the end."""

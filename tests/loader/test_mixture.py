@@ -67,7 +67,9 @@ def test_weights_are_shares_of_tokens_not_of_documents():
 
 def test_a_source_that_runs_out_starts_its_own_next_epoch_in_a_new_order():
     sources = {"small": numbered_rows(10), "large": numbered_rows(100), "unused": numbered_rows(5)}
-    rows = joined(jpd.Loader(sources=sources, weights={"small": 1, "large": 1}, batch_size=10, steps=4))
+    rows = joined(
+        jpd.Loader(sources=sources, weights={"small": 1, "large": 1, "unused": 0}, batch_size=10, steps=4)
+    )
     first, second = rows["id"][rows["source_ids"] == 0].reshape(2, 10).tolist()
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second

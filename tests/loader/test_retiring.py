@@ -320,6 +320,16 @@ def test_the_printed_lines_mend_any_change_to_the_past(config, seed):
     assert resumed(as_advised(config, state), state).get_state() == state
 
 
+def test_validation_does_without_a_retired_source_that_is_gone(config):
+    config |= MIXTURES["names"] | {"stages": [RETIRED], "holdout": 0.3}
+    whole = joined(jpd.Loader(**config).validation())
+    remove(config, "web/a")
+    rest = joined(pickle.loads(pickle.dumps(jpd.Loader(**config).validation())))
+    assert set(whole["source_ids"]) >= {0, 1, 2, 3}
+    for name in ("input_ids", "source_ids"):
+        assert rest[name][rest["row_mask"]].tolist() == whole[name][whole["source_ids"] > 0].tolist()
+
+
 def test_a_run_whose_retired_source_is_gone_can_be_prepared_but_not_exported(config, tmp_path, capsys):
     config |= MIXTURES["names"] | {"stages": [RETIRED], "cache_dir": str(tmp_path / "prepared")}
     state = state_after(jpd.Loader(**config | {"cache_dir": None}), SAVED_STEP)

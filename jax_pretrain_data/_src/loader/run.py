@@ -1,7 +1,6 @@
 """A run: its sources opened and its steps scheduled. It is the same on every host and mesh."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 from jax_pretrain_data._src.checks import Checks
@@ -24,7 +23,6 @@ from jax_pretrain_data._src.storage.cache import open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.settings import default_cache_dir
 from jax_pretrain_data._src.text.reading import Reading
-from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from jax_pretrain_data._src.transforms.base import BatchTransform
 from jax_pretrain_data._src.transforms.one_row import MapTransform, RandomMapTransform
 
@@ -38,9 +36,9 @@ def run_context(settings: Settings) -> Context:
     return Context(
         seed=settings.seed,
         shuffle=settings.shuffle,
-        encoder=load_tokenizer(settings.tokenizer, files) if settings.tokenizer else None,
         vocab_size=settings.vocab_size,
         holdout=settings.holdout,
+        is_validation=settings.is_validation,
         reading=Reading(image_tokens=settings.image_tokens),
         cache=cache,
         bad_records=BadRecords(mask=settings.bad_records == "mask"),
@@ -51,7 +49,7 @@ def run_context(settings: Settings) -> Context:
             isinstance(one, MapTransform | RandomMapTransform) for one in settings.transforms
         ),
         all_columns_raw=bool(settings.transforms) and not isinstance(settings.transforms[0], BatchTransform),
-    )
+    ).with_tokenizer(settings.tokenizer)
 
 
 def open_source(settings: Settings, shared: Context, name: str) -> list[Rows]:
@@ -71,20 +69,10 @@ class Run:
     """`sources` has each one's rows at the length at which it joins, and `sources_at` at every length."""
 
     def __init__(
-        self,
-        settings: Settings,
-        context: Context | None = None,
-        *,
-        is_partial: bool = False,
-        may_fail: Collection[str] = (),
+        self, settings: Settings, context: Context | None = None, *, is_partial: bool = False
     ) -> None:
-        """Opens the sources.
-
-        Args:
-            is_partial: Whether the config has further sources, which an `exclude` list may name.
-            may_fail: Sources that a validation set does without, if they fail to open.
-        """
-        self.settings, self._may_fail = settings, set(may_fail)
+        """`is_partial` says that the config has further sources, which an `exclude` list may name."""
+        self.settings = settings
         self.context = context or run_context(settings)
         self.names = list(settings.sources)
         opened, errors = self._open()
@@ -108,12 +96,12 @@ class Run:
         }
         rows = {name: one for name, one in zip(self.names, self.sources, strict=True) if name not in errors}
         self.fingerprint = Fingerprint(settings, self.context, rows)
-        self.checkpoints = Checkpoints(settings, self.fingerprint, self.schedule, self.unopened)
+        self.checkpoints = Checkpoints(settings, self.context, self.fingerprint, self.schedule, self.unopened)
 
     def _open(self) -> tuple[list[list[Rows]], dict[str, Exception]]:
         """Each source's rows at its lengths, and the errors of those that have stand-ins."""
         settings, context = self.settings, self.context
-        may_fail = set() if context.is_exporting else settings.retired | self._may_fail
+        may_fail = set() if context.is_exporting else settings.retired
 
         def attempt(name: str) -> list[Rows] | Exception:
             try:
@@ -205,8 +193,7 @@ class Run:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the sources again, from what this one has built, and checks that they are the same."""
         cache = "auto" if self.settings.cache == "rebuild" else self.settings.cache
-        settings = dataclasses.replace(self.settings, cache=cache)
-        return _reopened, (settings, self.context.is_validation, self._may_fail), self.fingerprint.sources()
+        return Run, (dataclasses.replace(self.settings, cache=cache),), self.fingerprint.sources()
 
     def __setstate__(self, sources: dict[str, Any]) -> None:
         self.fingerprint.check_copy(
@@ -236,8 +223,3 @@ class Run:
                 sources, cursors.given.tolist(), cursors.epochs.tolist(), strict=True
             )
         }
-
-
-def _reopened(settings: Settings, is_validation: bool, may_fail: Collection[str]) -> Run:
-    context = dataclasses.replace(run_context(settings), is_validation=is_validation)
-    return Run(settings, context, may_fail=may_fail)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import grain
 import pydantic
@@ -98,6 +98,8 @@ class Settings(Options):
     prefetch: Threads | None = None
     cache_dir: str | os.PathLike[str] | None = None
     cache: CacheMode = "auto"
+
+    is_validation: ClassVar[bool] = False
 
     @property
     def micro_batch_size(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.checks import Checks
+from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.loader.advice import Advice
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint, as_json
@@ -45,9 +45,15 @@ class Checkpoints:
     """Makes a run's states, and checks that a saved one is of the same run."""
 
     def __init__(
-        self, settings: Settings, fingerprint: Fingerprint, schedule: Schedule, unopened: Unopened
+        self,
+        settings: Settings,
+        context: Context,
+        fingerprint: Fingerprint,
+        schedule: Schedule,
+        unopened: Unopened,
     ) -> None:
         self._settings, self._fingerprint, self._schedule = settings, fingerprint, schedule
+        self._checks, self._encoder = context.checks, context.encoder
         self._names, self._unopened, self._history = list(settings.sources), unopened, History(schedule)
         # Later states hold a retired source as it was read, so that it cannot come back with other data.
         self._as_read: dict[str, Mapping[str, Any]] = {}
@@ -67,6 +73,8 @@ class Checkpoints:
         """The step to carry on from. A `ConfigError` if the steps before it would now give other rows."""
         _check_is_a_state(state)
         step, saved = int(state["step"]), json.loads(json.dumps(state["fingerprint"], default=_as_plain))
+        if self._encoder and self._encoder.gives_tokens_of(saved["settings"].get("tokenizer")):
+            saved["settings"]["tokenizer"] = self._encoder.identity
         _check_same_options("", saved["settings"], self._fingerprint.settings, ({}, {}))
         faults = self._faults(saved)
         in_use = self._schedule.sources_from(step)
@@ -87,7 +95,7 @@ class Checkpoints:
             )
         self._history.check(saved, step, advice, cause)
         if (lost := self._schedule.position_after(step) - state["rows"]) > 0:
-            Checks(self._settings.allow).report(
+            self._checks.report(
                 "skipped_rows",
                 f"epochs: the saved run ended in a padded batch and this one is longer, so the {lost:,} rows "
                 "that take the place of that padding would be passed over. Resume from a state before step "

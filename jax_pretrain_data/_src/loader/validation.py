@@ -1,32 +1,48 @@
 """The run of the records that `holdout` keeps from training."""
 
 import dataclasses
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
-from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.loader.run import Run, run_context
+from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.source import Source
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ValidationSettings(Settings):
+    """Those of a run that gives the held-out records. Its states resume no training run, nor the reverse.
+
+    Attributes:
+        may_fail: Sources that the training run has retired. One that fails to open gives no rows.
+    """
+
+    may_fail: tuple[str, ...] = ()
+
+    is_validation: ClassVar[bool] = True
+
+    @functools.cached_property
+    def retired(self) -> set[str]:
+        return set(self.may_fail)
 
 
 def holds_out(run: Run) -> bool:
     return any(rows.context.holdout for rows in run.sources)
 
 
-def validation_settings(settings: Settings) -> Settings:
-    """A training run's settings for one pass in stored order, without its weights, budgets or stages."""
-    return dataclasses.replace(
-        settings,
-        sources={name: _once(source) for name, source in settings.sources.items()},
-        shuffle=False,
-        epochs=1,
-        steps=None,
-        tokens=None,
-        remainder="pad",
-        weights=None,
-        stages=(),
-    )
+def validation_settings(settings: Settings) -> ValidationSettings:
+    """For front ends that have not opened the training run."""
+    return ValidationSettings(**validation_keys(settings), may_fail=tuple(sorted(settings.retired)))
+
+
+def validation_keys(settings: Settings) -> dict[str, Any]:
+    """A training run's keys for one pass in stored order, without its weights, budgets or stages."""
+    if not settings.holdout and not any(map(_has_holdout, settings.sources.values())):
+        raise ConfigError("holdout: validation needs held-out records. Set it, as in holdout: 0.001")
+    sources = {name: _once(source) for name, source in settings.sources.items()}
+    one_pass = {"sources": sources, "shuffle": False, "epochs": 1, "remainder": "pad", "stages": ()}
+    return settings._keys() | one_pass | dict.fromkeys(("steps", "tokens", "weights"))
 
 
 def _once(source: Any) -> Any:
@@ -35,15 +51,11 @@ def _once(source: Any) -> Any:
     return source
 
 
-def validation_run(settings: Settings, context: Context | None = None) -> Run:
-    """`settings` come from `validation_settings`. Its states resume no training run, nor the reverse."""
-    if not settings.holdout and not any(map(_has_holdout, settings.sources.values())):
-        raise ConfigError("holdout: validation needs held-out records. Set it, as in holdout: 0.001")
-    return Run(settings, dataclasses.replace(context or run_context(settings), is_validation=True))
-
-
 def _has_holdout(source: Any) -> bool:
     """`Packing.rows` wraps a source."""
     return isinstance(source, Source) and bool(
         getattr(source, "holdout", None) or _has_holdout(getattr(source, "source", None))
     )
+
+
+validation_run = Run
