@@ -23,7 +23,7 @@ class Hub:
         self.requests, self.store_requests = server.requests, store.requests
         self.faults, self.store_faults = [], []  # for the next requests
         self.tokens, self.store_tokens = set(), set()
-        self.signature = "first"
+        self.signature, self.in_git = "first", set()
         self.server, self._store_port = server, store.port
         server.fault, store.fault = self._answer, self._serve
 
@@ -60,7 +60,11 @@ class Hub:
             return Answer(200, json.dumps({"id": "lab/set", "sha": commit}).encode())
         if action == "tree":
             return self._tree(self.commits[commit], path, dict(urllib.parse.parse_qsl(query)), request)
-        target = f"http://127.0.0.1:{self._store_port}/{commit}/{found[3]}?signature={self.signature}"
+        if path in self.in_git:  # The Hub serves such a file itself.
+            return _part(self.commits[commit][path], request)
+        # As on the Hub, the signature holds only for the range that was asked for here, if any was.
+        query = f"signature={self.signature}&range={request.headers.get('Range', 'any')}"
+        target = f"http://127.0.0.1:{self._store_port}/{commit}/{found[3]}?{query}"
         return Answer(302, headers={"Location": target})
 
     def _tree(self, files, folder, query, request):
@@ -84,14 +88,18 @@ class Hub:
         self.store_tokens.add(request.headers["Authorization"])
         if self.store_faults and (fault := self.store_faults.pop(0)):
             return fault
-        commit, path, signature = re.fullmatch(r"/(\w+)/(.*)\?signature=(\w+)", request.path).groups()
-        if signature != self.signature:
+        route = r"/(\w+)/(.*)\?signature=(\w+)&range=(.*)"
+        commit, path, signature, signed_range = re.fullmatch(route, request.path).groups()
+        if signature != self.signature or signed_range not in ("any", request.headers["Range"]):
             return Answer(403)
-        content = self.commits[commit][urllib.parse.unquote(path)]
-        first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
-        return Answer(
-            206, content[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(content)}"}
-        )
+        return _part(self.commits[commit][urllib.parse.unquote(path)], request)
+
+
+def _part(content, request):
+    if not request.headers["Range"]:
+        return Answer(200, content)
+    first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+    return Answer(206, content[first : last + 1], {"Content-Range": f"bytes {first}-{last}/{len(content)}"})
 
 
 def _hash(content):

@@ -71,6 +71,32 @@ def test_only_the_ranges_are_fetched_and_the_hub_is_asked_once_where(hub):
     assert (hub.tokens, hub.store_tokens) == ({"Bearer hf_secret"}, {None})
 
 
+def test_reads_at_once_share_one_signed_url_and_one_renewal(hub):
+    files, whole = FileSystem(), noise(5_000_000)
+    ranges = [(offset, 10) for offset in range(0, 5_000_000, 250_000)]
+    for resolves, hub.signature in enumerate(["first", "renewed"], 1):
+        hub.store_faults = ["fail"]  # which is no reason to ask the Hub again
+        read = read_ranges(files.file(f"{hub.url}/big.bin"), *ranges)
+        assert read == b"".join(whole[offset : offset + size] for offset, size in ranges)
+        assert sum("/resolve/" in one for one in hub.requests) == resolves
+    assert b"signature=" not in pickle.dumps(files)
+
+
+def test_a_file_that_the_hub_serves_itself_is_read_with_the_token(hub):
+    hub.in_git.add("a.txt")
+    assert FileSystem().file(f"{hub.url}/a.txt").read(1, 3) == b".tx"
+    assert hub.tokens == {"Bearer hf_secret"} and not hub.store_requests
+
+
+@pytest.mark.parametrize("fault", ["reset", "fail", Answer(429, headers={"Retry-After": "0"})])
+def test_asking_where_a_file_is_follows_storage_retries(hub, fault):
+    file = filesystem({"retries": 1}).file(f"{hub.url}/a.txt")
+    hub.faults = [fault] * 3
+    with pytest.raises(OSError, match="after 1 retries"):
+        file.read(0, 1)
+    assert file.read(0, 1) == b"a"
+
+
 def lines(path, **keys):
     source = jpd.sources.Text(path=path)
     loader = causal_loader(

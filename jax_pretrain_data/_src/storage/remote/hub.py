@@ -63,10 +63,11 @@ class Repository(Volume):
         self.options, self._traffic, self._keeper = options, traffic, keeper
         self.downloads = Downloads(os.path.join(local_cache, "downloads"), options.download_gigabytes)
         self._known: dict[str | None, Any] = {}  # the commit, and the folders below each outermost one
+        self._signed_urls: dict[str, str] = {}  # by the file's URL on the Hub
         self._locks: dict[str | None, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_locks": {}}
+        return self.__dict__ | {"_locks": {}, "_signed_urls": {}}
 
     def file(self, path: str) -> File | None:
         folder, _, name = (key := self._key(path)).rpartition("/")
@@ -84,6 +85,13 @@ class Repository(Volume):
 
     def write(self, path: str, *, overwrite: bool) -> contextlib.AbstractContextManager[BinaryIO]:
         raise OSError(errno.EROFS, "The Hub is only read. Write to a disk or a bucket", path)
+
+    def signed_url(self, url: str, *, expired: str | None = None) -> str:
+        """Where a file's bytes are. Threads share one answer, since the Hub limits how often it is asked."""
+        with self._locks.setdefault(url, threading.Lock()):
+            if self._signed_urls.get(url) in (None, expired):
+                self._signed_urls[url] = hub_client.resolve(url, self.options)
+            return self._signed_urls[url]
 
     def _key(self, path: str) -> str:
         return posixpath.normpath("/" + path.removeprefix(self._url).lstrip("/"))[1:]
@@ -165,20 +173,24 @@ class _HubFile(NetworkFile):
         self, path: str, size: int, version: str, traffic: Traffic, repository: Repository, route: str
     ) -> None:
         super().__init__(path, size, version, traffic, repository.downloads)
-        self._options, self._route = repository.options, route
-        self._signed_url: str | None = None  # The Hub limits how often it is asked where a file is.
+        self._repository, self._route = repository, route
 
     def _get(self, offset: int, out: memoryview) -> None:
-        part = range(offset, offset + len(out))
+        repository, part = self._repository, range(offset, offset + len(out))
+        url = f"{hub_client.endpoint()}/{self._route}"
 
         def attempt() -> bytes:
-            if url := self._signed_url:
-                with contextlib.suppress(OSError):  # It expires.
-                    return hub_client.get(url, self._options, part, self.size).body
-            url = f"{hub_client.endpoint()}/{self._route}"
-            answer = hub_client.get(url, self._options, part, self.size)
-            self._signed_url = None if answer.url == url else answer.url
-            return answer.body
+            signed = repository.signed_url(url)
+            try:
+                return hub_client.get(signed, repository.options, part, self.size).body
+            except OSError as error:
+                if error.errno == errno.EIO:  # Any other refusal may mean that the URL has expired.
+                    raise
+            renewed = repository.signed_url(url, expired=signed)
+            return hub_client.get(renewed, repository.options, part, self.size).body
 
-        out[:] = retrying(attempt, self.path, self._options)
+        try:
+            out[:] = retrying(attempt, self.path, repository.options)
+        except FileNotFoundError:
+            raise self._gone() from None
         self.traffic.add(len(out))

@@ -3,12 +3,13 @@
 That client's errors quote signed addresses, so they never leave this module.
 """
 
+import contextlib
 import errno
 import functools
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.storage.overlap import call_helpers
@@ -25,7 +26,6 @@ _LASTING = {  # by the answer's X-Error-Code
 
 class Answer(NamedTuple):
     body: bytes
-    url: str  # after any redirects
     next_query: str | None  # for the next page of a list
 
 
@@ -51,40 +51,79 @@ def pages(route: str, query: str, path: str, options: Storage) -> Iterator[Any]:
         yield value
 
 
+def resolve(url: str, options: Storage) -> str:
+    """One attempt to learn where a file's bytes are: at a signed URL, or at one of the Hub's own.
+
+    It names no range, since the Hub would sign the URL for that range alone.
+    """
+    from huggingface_hub import get_hf_file_metadata
+
+    _begin_request()
+    try:
+        # Unless told what to accept, the client asks for a Xet description in place of the URL.
+        return get_hf_file_metadata(url, timeout=options.timeout, headers={"Accept": "*/*"}).location
+    except Exception as error:
+        failure = _failure(error)
+    raise failure
+
+
 def get(url: str, options: Storage, part: range | None = None, size: int = 0) -> Answer:
     """One attempt. The number of its `OSError` says whether to try again.
 
     Args:
         part: The bytes to fetch, of a file that must have `size` in all.
     """
-    import huggingface_hub
     from huggingface_hub import utils
 
-    if huggingface_hub.is_offline_mode():
-        raise OSError(errno.ENETDOWN, "It must be fetched from the Hub, but HF_HUB_OFFLINE is set")
-    call_helpers()
+    _begin_request()
     headers = utils.build_hf_headers() if url.startswith(endpoint() + "/") else {}
     expected = part and f"bytes {part[0]}-{part[-1]}/{size}"
     if part:
         headers |= {"Range": f"bytes={part[0]}-{part[-1]}", "Accept-Encoding": "identity"}
     try:
-        session = huggingface_hub.get_session()
-        with session.stream(
-            "GET", url, headers=headers, timeout=options.timeout, follow_redirects=True
-        ) as got:
+        with _response(url, headers, options.timeout) as (got, read_body):
             is_whole = got.status_code == 200 and (not part or len(part) == size)
             is_right = is_whole or (got.status_code == 206 and got.headers.get("Content-Range") == expected)
-            body = got.read() if is_right else b""
-    except Exception as error:  # Their types depend on the client's version.
-        failure = OSError(errno.EIO, f"The request to the Hub failed ({type(error).__name__})")
+            body = read_body() if is_right else b""
+    except Exception as error:
+        failure = _failure(error)
     else:
         if is_right and (not part or len(body) == len(part)):
             # A mirror may link to the Hub itself, so only the link's query is used.
             link = got.links.get("next")
-            return Answer(body, str(got.url), link["url"].partition("?")[2] if link else None)
+            return Answer(body, link["url"].partition("?")[2] if link else None)
         cut = OSError(errno.EIO, f"The Hub sent {len(body):,} bytes, which is not what was asked for")
         failure = cut if is_right else _refusal(got.status_code, got.headers)
     raise failure
+
+
+def _begin_request() -> None:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise OSError(errno.ENETDOWN, "It must be fetched from the Hub, but HF_HUB_OFFLINE is set")
+    call_helpers()
+
+
+@contextlib.contextmanager
+def _response(url: str, headers: dict[str, str], timeout: float) -> Iterator[tuple[Any, Callable[[], bytes]]]:
+    """The answer to a GET, and a function that fetches its body."""
+    from huggingface_hub import get_session
+
+    session: Any = get_session()
+    if callable(session.stream):
+        with session.stream("GET", url, headers=headers, timeout=timeout, follow_redirects=True) as got:
+            yield got, got.read
+    else:  # huggingface-hub 0.x, which transformers 4 requires, uses requests in place of httpx.
+        with session.get(url, headers=headers, timeout=timeout, stream=True) as got:
+            yield got, lambda: got.content
+
+
+def _failure(error: Exception) -> OSError:
+    """What an error of the client means. Their types depend on its version."""
+    if (response := getattr(error, "response", None)) is not None:
+        return _refusal(response.status_code, response.headers)
+    return OSError(errno.EIO, f"The request to the Hub failed ({type(error).__name__})")
 
 
 def _refusal(status: int, headers: Mapping[str, str]) -> OSError:
