@@ -78,6 +78,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_HEAD = do_PUT = do_POST = do_DELETE = do_GET
 
+    def do_CONNECT(self):
+        """Answers in the place of the host that a client wants a tunnel to, with the server's `tls`."""
+        self._respond(200, {"content-length": None}, b"")
+        self.request = self.server.tls.wrap_socket(self.connection, server_side=True)
+        self.setup()
+        self.close_connection = False
+
     def _forward(self, sent, fault):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
             upstream.request(self.command, self.path, sent, dict(self.headers))

@@ -3,6 +3,7 @@
 import errno
 import os
 import urllib.parse
+import urllib.request
 
 import numpy as np
 import pytest
@@ -112,11 +113,17 @@ class TestOddKeys:
         with pytest.raises(OSError, match=r"The key 'data/a\\tb.jsonl' .* no control character"):
             first_row(f"{s3.url}/data", s3.storage())
 
-    def test_a_leading_slash_is_warned_of(self, s3, proxy, caplog):
-        listing = b"<ListBucketResult><CommonPrefixes><Prefix>/</Prefix></CommonPrefixes></ListBucketResult>"
-        proxy.spoil(Answer(200, listing))
-        assert filesystem(s3.storage(proxy.port)).under(s3.url) == []
-        assert "keys that start with a slash cannot be read" in caplog.text
+    def test_a_leading_slash_is_refused_where_it_may_hide_data(self, s3, proxy):
+        named, storage = s3.put("a.jsonl", LINES), s3.storage(proxy.port)
+        listed = urllib.request.urlopen(f"http://127.0.0.1:{s3.port}/{s3.name}?list-type=2").read()
+        slash = b"<CommonPrefixes><Prefix>/</Prefix></CommonPrefixes></ListBucketResult>"
+        root = Answer(200, listed.replace(b"</ListBucketResult>", slash))
+        proxy.fault = lambda request: (
+            root if "delimiter" in request.path and "prefix" not in request.path else None
+        )
+        with pytest.raises(jpd.ConfigError, match="keys that start with a slash"):
+            first_row(s3.url, storage)
+        assert first_row(named, storage) == first_row(s3.url, storage, allow="unread_files") == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("path", ["data", "data/a.jsonl"])
@@ -131,12 +138,10 @@ def test_an_object_that_google_unpacks_on_the_way_is_named(gs, proxy, path, miss
     assert len(proxy.faults) <= 2
 
 
-def test_an_http_endpoint_in_the_environment_needs_aws_allow_http(s3, monkeypatch):
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"])
+def test_an_http_endpoint_in_the_environment_works_as_in_boto3(s3, monkeypatch, variable):
     url, storage = s3.put("a.jsonl", LINES), s3.storage()
-    monkeypatch.setenv("AWS_ENDPOINT_URL", storage.pop("endpoint"))
-    with pytest.raises(OSError, match="set AWS_ALLOW_HTTP=true, or name it in storage.endpoint: 's3://"):
-        first_row(url, storage)
-    monkeypatch.setenv("AWS_ALLOW_HTTP", "true")
+    monkeypatch.setenv(variable, storage.pop("endpoint"))
     assert first_row(url, storage) == [1, 2, 3, 4]
 
 

@@ -7,8 +7,10 @@ import json
 import os
 import ssl
 import time
+import urllib.parse
 from pathlib import Path
 
+import boto3
 import botocore.credentials
 import pytest
 from cryptography import x509
@@ -76,11 +78,11 @@ def signer(headers):
 
 
 class TestAws:
-    def test_variables_beat_a_profile(self, cloud, monkeypatch):
-        save(".aws/credentials", aws_keys("default", "FILE") + "region=eu-west-1\n")
+    def test_variables_beat_a_profiles_keys_but_keep_its_region_and_endpoint(self, cloud, monkeypatch):
+        save(".aws/credentials", aws_keys("default", "FILE") + f"region=eu-west-1\nendpoint_url={cloud.url}")
         for name, value in {"ACCESS_KEY_ID": "ENV", "SECRET_ACCESS_KEY": "s", "SESSION_TOKEN": "t"}.items():
             monkeypatch.setenv(f"AWS_{name}", value)
-        assert signer(cloud.sent("s3")) == ("ENV", "us-east-1", "t")
+        assert signer(cloud.sent("s3", endpoint=None)) == ("ENV", "eu-west-1", "t")
 
     def test_profiles_with_their_regions(self, cloud, monkeypatch):
         save(".aws/credentials", aws_keys("default", "USUAL", "one") + aws_keys("lab", "LAB", "two"))
@@ -118,6 +120,29 @@ class TestAws:
         key, _, token = signer(cloud.sent("s3"))
         assert key.startswith("ASIA") and token != "none"
 
+    @pytest.mark.parametrize(
+        ("status", "code", "tries"),
+        [(400, "Throttling", 5), (503, "Unavailable", 2), (403, "AccessDenied", 1)],
+    )
+    def test_the_token_service_is_retried_unless_it_refuses(
+        self, cloud, s3, monkeypatch, status, code, tries
+    ):
+        save(".aws/credentials", aws_keys("base", "BASE"))
+        save(".aws/config", "[default]\nsource_profile=base\nrole_arn=arn:aws:iam::123456789012:role/train\n")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # boto3's own, between which it sleeps
+        refusal = Answer(
+            status, f"<ErrorResponse><Error><Code>{code}</Code></Error></ErrorResponse>".encode()
+        )
+        with Proxy(s3.port) as service:
+            monkeypatch.setenv("AWS_ENDPOINT_URL_STS", f"http://127.0.0.1:{service.port}")
+            service.spoil(*[refusal] * max(1, tries - 1))
+            if tries == 1:
+                with pytest.raises(PermissionError, match="The AWS profile gave no credentials"):
+                    cloud.open("s3", retries=1)
+            else:
+                assert signer(cloud.sent("s3", retries=1))[0].startswith("ASIA")
+            assert len(service.requests) == tries
+
     def test_sso(self, cloud, monkeypatch):
         start = "https://example.awsapps.com/start"
         keys = f"sso_start_url={start}\nsso_region=us-east-1\nsso_account_id=1\nsso_role_name=train\n"
@@ -133,7 +158,7 @@ class TestAws:
         assert signer(cloud.sent("s3")) == ("SSO", "us-east-1", "t")
 
     def test_a_profile_without_credentials_leaves_them_to_the_machines_role(self, cloud, monkeypatch):
-        save(".aws/config", "[default]\nregion=eu-west-1\n")
+        save(".aws/config", f"[default]\nregion=eu-west-1\nendpoint_url={cloud.url}\n")
         monkeypatch.setenv("AWS_METADATA_ENDPOINT", cloud.url)
         roles = "/latest/meta-data/iam/security-credentials/"
         role = {"AccessKeyId": "MACHINE", "SecretAccessKey": "s", "Token": "t", "Expiration": FAR_FUTURE}
@@ -142,7 +167,7 @@ class TestAws:
             roles: Answer(200, b"r"),
             f"{roles}r": role,
         }
-        assert signer(cloud.sent("s3")) == ("MACHINE", "us-east-1", "t")
+        assert signer(cloud.sent("s3", endpoint=None)) == ("MACHINE", "eu-west-1", "t")
 
     @pytest.mark.parametrize(
         ("config", "profile", "reason"),
@@ -162,6 +187,67 @@ class TestAws:
         with pytest.raises(jpd.ConfigError, match=f"storage: cannot use the AWS profile .{reason}") as caught:
             cloud.open("s3")
         assert "SECRET" not in repr(chain(caught.value))
+
+
+@pytest.fixture
+def any_host(monkeypatch):
+    """A proxy that answers for every host, as if it had an object of one byte. It notes the requests."""
+    names = ["s3.eu-west-1.amazonaws.com", "store.test", "web.store.test"]
+    names += [f"*.{name}" for name in names] + ["*.s3express-euw1-az1.eu-west-1.amazonaws.com"]
+    keys = (
+        "<AccessKeyId>SESSION</AccessKeyId><SecretAccessKey>s</SecretAccessKey><SessionToken>t</SessionToken>"
+    )
+    session = f"<Result><Credentials>{keys}<Expiration>{FAR_FUTURE}</Expiration></Credentials></Result>"
+    asked = []
+
+    def answer(request):
+        asked.append((request.headers["Host"], urllib.parse.urlsplit(request.path).path, request.headers))
+        if request.path.endswith("?session"):
+            return Answer(200, session.encode())
+        return Answer(200, b"a", {"ETag": '"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"})
+
+    with Proxy(None) as server:
+        server.fault, (server.tls, certificate) = answer, self_signed(map(x509.DNSName, names))
+        for scheme in ("http", "https"):
+            monkeypatch.setenv(f"{scheme}_proxy", f"http://127.0.0.1:{server.port}")
+        for variable in ("SSL_CERT_FILE", "AWS_CA_BUNDLE"):
+            monkeypatch.setenv(variable, certificate)
+        save(".aws/credentials", aws_keys("default", "KEY") + "region=eu-west-1\n")
+        yield asked
+
+
+class TestAddressing:
+    @pytest.mark.parametrize("style", ["virtual", "path"])
+    @pytest.mark.parametrize(
+        "endpoint", ["https://store.test", "http://store.test:90/s3/", "http://127.0.0.2", None]
+    )
+    def test_each_bucket_is_where_boto3_looks_for_it(self, any_host, style, endpoint):
+        save(".aws/config", f"[default]\ns3 =\n  addressing_style = {style}\n")
+        files, client = (
+            filesystem({"endpoint": endpoint}),
+            boto3.Session().client("s3", endpoint_url=endpoint),
+        )
+        odd_names = ["with.dot", "Old_Name"] * (endpoint != "http://127.0.0.2")  # boto3 fails with those.
+        for bucket in ("web", "code", *odd_names):
+            client.head_object(Bucket=bucket, Key="a")
+            assert files.file(f"s3://{bucket}/a").size == 1
+            assert any_host[-1][:2] == any_host[-2][:2]
+
+    def test_one_buckets_endpoint_never_stands_for_another_bucket(self, any_host, monkeypatch):
+        monkeypatch.setenv("AWS_VIRTUAL_HOSTED_STYLE_REQUEST", "true")
+        files = filesystem({"endpoint": "https://web.store.test"})
+        files.file("s3://web/a"), files.file("s3://code/a")
+        assert [host for host, _, _ in any_host] == ["web.store.test", "code.web.store.test"]
+
+    def test_a_directory_bucket_beside_an_ordinary_one(self, any_host):
+        files, bucket = filesystem({}), "web--euw1-az1--x-s3"
+        files.file(f"s3://{bucket}/a"), files.file("s3://cache/a")
+        zonal = f"{bucket}.s3express-euw1-az1.eu-west-1.amazonaws.com"
+        assert [(host, path, signer(headers)[0]) for host, path, headers in any_host] == [
+            (zonal, "/", "KEY"),
+            (zonal, "/a", "SESSION"),
+            ("s3.eu-west-1.amazonaws.com", "/cache/a", "KEY"),
+        ]
 
 
 def as_pem(key):
@@ -187,18 +273,24 @@ def external_account(cloud):
     }
 
 
-@pytest.fixture
-def impersonation(s3, monkeypatch):
-    """The key that names Google's service for it, which must speak TLS."""
+def self_signed(hosts):
+    """A server's TLS context, and the path of its certificate."""
     key, name = rsa.generate_private_key(65537, 2048), x509.Name.from_rfc4514_string("CN=stand-in")
     dates = datetime.datetime(2020, 1, 1), datetime.datetime(2999, 1, 1)
     request = x509.CertificateBuilder(name, name, key.public_key(), 1, *dates).add_extension(
-        x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), critical=False
+        x509.SubjectAlternativeName(hosts), critical=False
     )
     certificate = request.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM).decode()
-    monkeypatch.setenv("REQUESTS_CA_BUNDLE", save("certificate.pem", certificate))
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(save("server.pem", certificate + as_pem(key)))
+    return tls, save("certificate.pem", certificate)
+
+
+@pytest.fixture
+def impersonation(s3, monkeypatch):
+    """The key that names Google's service for it, which must speak TLS."""
+    tls, certificate = self_signed([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate)
     service = Proxy(s3.port)
     service.socket = tls.wrap_socket(service.socket, server_side=True)
     token = json.dumps({"accessToken": "impersonated", "expireTime": FAR_FUTURE}).encode()

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
-from jax_pretrain_data._src.errors import ConfigError, logger, quoted
+from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.storage.file import File, Listing, Traffic, Volume
 from jax_pretrain_data._src.storage.remote.client import Client
 from jax_pretrain_data._src.storage.remote.downloads import Downloads
@@ -102,9 +102,7 @@ class Bucket(Volume):
         except FileNotFoundError:
             return Listing([], [])
         folders = set(found["common_prefixes"])
-        if key in folders and wanted(""):
-            self.has_leading_slashes = True
-            logger.warning("%s: keys that start with a slash cannot be read, and are left out.", folder)
+        self.has_leading_slashes |= key in folders
         if not folders and not found["objects"] and "//" in (spelt := folder.removeprefix(self.url)):
             # Doubled slashes are taken for a slip. If the keys do have them, this listing says so.
             with contextlib.suppress(PermissionError):
@@ -151,8 +149,7 @@ class Bucket(Volume):
         with tempfile.TemporaryFile(dir=self._local_cache) as spool:
             yield spool
             size = spool.seek(0, os.SEEK_END)
-
-            was_tried = False
+            part, was_tried = max(_UPLOAD_PART, size // _MAX_PARTS), False
 
             def upload(store: Any) -> None:
                 nonlocal was_tried
@@ -161,10 +158,10 @@ class Bucket(Volume):
                     return
                 was_tried = True
                 spool.seek(0)
-                store.put(key, spool, chunk_size=max(_UPLOAD_PART, size // _MAX_PARTS), max_concurrency=4)
+                store.put(key, spool, chunk_size=part, max_concurrency=4)
 
             if overwrite or not self.file(path):
-                self.client.send(upload, path, in_parts=True, grace=size / _SLOW_UPLOAD)
+                self.client.send(upload, path, in_parts=True, body=min(size, part), grace=size / _SLOW_UPLOAD)
 
     def delete(self, path: str) -> None:
         key = self._key(path)
@@ -225,4 +222,6 @@ class RemoteFile(NetworkFile):
         except OSError as error:
             if error.errno == errno.ERANGE:
                 raise self._changed() from None
+            if error.errno == errno.ENOENT:
+                raise self._gone() from None
             raise

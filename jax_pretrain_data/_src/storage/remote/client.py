@@ -5,6 +5,7 @@ not even as the context of another.
 """
 
 import errno
+import math
 import os
 import threading
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from jax_pretrain_data._src.storage.settings import Storage
 Result = TypeVar("Result")
 
 _RETRIES_OF_A_PART = 3
+_SLOWEST_CONNECTION = 16 << 10  # bytes a second
 
 _first_process: int | None = None  # the one in which obstore started its threads
 
@@ -29,20 +31,27 @@ class Client:
         self._scheme, self._bucket, self._options = scheme, bucket, options
         self._token_file = credentials.sas_token_file(options) if scheme == "az" else None
         self._token = self._token_file and credentials.read_sas_token(self._token_file)
-        self._stores: dict[int, Any] = {}
+        self._stores: dict[credentials.Patience, Any] = {}
         self._lock, self._throttle = threading.Lock(), Throttle(options.timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._scheme, self._bucket, self._options)
 
     def send(
-        self, request: Callable[[Any], Result], path: str, *, in_parts: bool = False, grace: float = 0
+        self,
+        request: Callable[[Any], Result],
+        path: str,
+        *,
+        in_parts: bool = False,
+        body: int = 0,
+        grace: float = 0,
     ) -> Result:
         """`request(store)`. A failure is an `OSError`; a range beyond the object's end has `ERANGE`.
 
         Args:
             in_parts: Whether obstore makes many requests of it. It then retries each of them too, or a
                 long upload or listing would never get through a flaky network.
+            body: The most bytes that one of its requests uploads.
             grace: As for `retrying`.
         """
         _refuse_after_fork(path)
@@ -51,7 +60,8 @@ class Client:
         def once() -> Result:
             retries = self._options.retries if in_parts else 0
             # While many are refused, a long listing gets through only if each of its pages persists.
-            return self._once(request, retries if self._throttle.is_on else min(retries, _RETRIES_OF_A_PART))
+            retries = retries if self._throttle.is_on else min(retries, _RETRIES_OF_A_PART)
+            return self._once(request, credentials.Patience(retries, self._seconds_to_send(body)))
 
         def attempt() -> Result:
             token = self._token
@@ -64,22 +74,28 @@ class Client:
 
         return retrying(attempt, path, self._options, grace)
 
-    def _once(self, request: Callable[[Any], Result], retries: int) -> Result:
-        store = self._stores.get(retries) or self._new_store(retries)
+    def _seconds_to_send(self, body: int) -> float:
+        """obstore counts the time that it spends sending as silence, so an upload gets that much more."""
+        seconds = body / _SLOWEST_CONNECTION
+        # Each value needs a store, with its own connections and tokens, so there are few.
+        return 0 if seconds < self._options.timeout / 2 else 8 ** math.ceil(math.log2(seconds) / 3)
+
+    def _once(self, request: Callable[[Any], Result], patience: credentials.Patience) -> Result:
+        store = self._stores.get(patience) or self._new_store(patience)
         try:
             return request(store)
         except (_library_error(), FileNotFoundError) as error:
             failure = failures.translated(error, self._scheme)
         raise failure
 
-    def _new_store(self, retries: int) -> Any:
+    def _new_store(self, patience: credentials.Patience) -> Any:
         with self._lock:
             try:
-                if retries not in self._stores:
-                    self._stores[retries] = credentials.make_store(
-                        self._scheme, self._bucket, self._options, self._token, retries
+                if patience not in self._stores:
+                    self._stores[patience] = credentials.make_store(
+                        self._scheme, self._bucket, self._options, self._token, patience
                     )
-                return self._stores[retries]
+                return self._stores[patience]
             except _library_error() as error:
                 reason = failures.summary(str(error))
         raise run_error(

@@ -4,33 +4,36 @@ import datetime
 import os
 import re
 import urllib.parse
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.errors import import_extra, run_error
 from jax_pretrain_data._src.storage.overlap import THREADS
 from jax_pretrain_data._src.storage.remote.endpoints import endpoint_of
 from jax_pretrain_data._src.storage.remote.failures import allow_http_variable
-from jax_pretrain_data._src.storage.remote.providers import (
-    Profile,
-    aws_profile,
-    google_provider,
-    is_switched_on,
-)
+from jax_pretrain_data._src.storage.remote.providers import aws_profile, google_provider, is_switched_on
 from jax_pretrain_data._src.storage.settings import Storage
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "TPU_WORKER_ID")
-_S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+_S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _MAX_TOKEN_BYTES = 1 << 16
 
 
-def make_store(scheme: str, bucket: str, options: Storage, sas_token: str | None, retries: int) -> Any:
+class Patience(NamedTuple):
+    """What a store puts up with in each of its requests."""
+
+    retries: int
+    seconds_to_send: float  # on top of `storage.timeout`
+
+
+def make_store(scheme: str, bucket: str, options: Storage, sas_token: str | None, patience: Patience) -> Any:
     """Explicit credentials go in as providers, which no variable of the environment can override."""
     stores = import_extra("obstore.store", "remote")
     silence = datetime.timedelta(seconds=options.timeout)
+    sending = datetime.timedelta(seconds=patience.seconds_to_send)
     client: dict[str, Any] = {
         "connect_timeout": silence,
-        "read_timeout": silence,
-        "timeout": 10 * silence,  # ends an answer that trickles in
+        "read_timeout": silence + sending,
+        "timeout": 10 * silence + sending,  # ends an answer that trickles in
         "pool_max_idle_per_host": str(THREADS + 16),
     }
     endpoint = endpoint_of(scheme, options)
@@ -41,7 +44,7 @@ def make_store(scheme: str, bucket: str, options: Storage, sas_token: str | None
         if payer := os.environ.get("GOOGLE_CLOUD_QUOTA_PROJECT"):
             client["default_headers"] = {"x-goog-user-project": payer}
     elif scheme == "s3":
-        make, keys = stores.S3Store, _s3_keys(endpoint, options)
+        make, keys = stores.S3Store, _s3_keys(bucket, endpoint, options)
         endpoint = keys["endpoint"]
     else:
         make = stores.AzureStore
@@ -51,26 +54,47 @@ def make_store(scheme: str, bucket: str, options: Storage, sas_token: str | None
     # Client options replace all those of the environment, so obstore no longer sees that variable.
     if (endpoint or "").startswith("http://") or is_switched_on(allow_http_variable(scheme)):
         client["allow_http"] = True
-    keys = {key: value for key, value in keys.items() if value}
-    return make(bucket, client_options=client, retry_config={"max_retries": retries}, **keys)
+    keys = {key: value for key, value in keys.items() if value is not None}
+    return make(bucket, client_options=client, retry_config={"max_retries": patience.retries}, **keys)
 
 
-def _s3_keys(endpoint: str | None, options: Storage) -> dict[str, Any]:
-    """Each setting comes from `storage`, or else the environment, or else the profile."""
-    region = options.region or os.environ.get("AWS_REGION")
+def _s3_keys(bucket: str, endpoint: str | None, options: Storage) -> dict[str, Any]:
+    """Each setting comes from `storage`, or else the environment, or else the profile, as in boto3."""
+    region = options.region or os.environ.get("AWS_REGION") or None
+    has_keys = options.access_key_id or os.environ.get("AWS_ACCESS_KEY_ID")
+    profile = aws_profile(region, needs_credentials=not (has_keys or is_switched_on("AWS_SKIP_SIGNATURE")))
     if options.access_key_id:
         pair = {"access_key_id": options.access_key_id, "secret_access_key": options.secret_access_key}
-        profile = Profile(provider=lambda: pair | {"token": None, "expires_at": None})
-    else:
-        profile = aws_profile(region)
-    if not endpoint and not any(map(os.environ.get, _S3_ENDPOINT_VARIABLES)):
-        endpoint = profile.endpoint
+        profile = profile._replace(provider=lambda: pair | {"token": None, "expires_at": None})
+    endpoint = endpoint or next(filter(None, map(os.environ.get, _S3_ENDPOINT_VARIABLES)), profile.endpoint)
+    # Amazon's directory buckets have hosts of their own, and take only the keys of a session.
+    is_express = bucket.endswith("--x-s3") and (not endpoint or ".amazonaws.com" in endpoint)
+    url = endpoint and _bucket_url(endpoint, bucket, profile.is_virtual or is_express)
     return {
-        "endpoint": endpoint,
-        "aws_endpoint_url_s3": endpoint,  # The variable of that name would override `endpoint`.
+        "endpoint": url,
+        "aws_endpoint_url_s3": url,  # The variable of that name would override `endpoint`.
+        # With an endpoint, this only tells obstore that the bucket's name is in it already.
+        "virtual_hosted_style_request": True if url or (profile.is_virtual and "." not in bucket) else None,
+        "s3_express": is_express,
         "region": region or profile.region,
         "credential_provider": profile.provider,
     }
+
+
+def _bucket_url(endpoint: str, bucket: str, is_virtual: bool) -> str:
+    """A bucket's URL on an S3 server. Virtual addressing puts its name in the host, if a host can hold it.
+
+    >>> _bucket_url("https://example.com", "web", True), _bucket_url("http://10.0.0.7:9000", "web", True)
+    ('https://web.example.com', 'http://10.0.0.7:9000/web')
+    """
+    scheme, separator, host = endpoint.rstrip("/").partition("://")
+    if is_switched_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):  # obstore's own, for an endpoint with the name
+        is_virtual, host = True, host.removeprefix(f"{bucket}.")
+    is_ip_address = re.match(r"\[|[\d.]+([:/]|$)", host)
+    is_host_name = re.fullmatch("[a-z0-9.-]+" if scheme == "http" else "[a-z0-9-]+", bucket)  # TLS bars dots.
+    if is_virtual and is_host_name and not is_ip_address:
+        return f"{scheme}{separator}{bucket}.{host}"
+    return f"{scheme}{separator}{host}/{bucket}"
 
 
 def azure_account(endpoint: str | None) -> str:

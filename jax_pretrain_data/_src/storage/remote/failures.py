@@ -13,7 +13,7 @@ from jax_pretrain_data._src.storage.retry import Throttled
 _STATUS = re.compile(r"status code: (\d{3})([A-Za-z ]*)")
 _CODE = re.compile(r"<Code>([A-Za-z]{1,60})</Code>")
 _CAUSE = re.compile(r"TimedOut|ConnectionRefused|ConnectionReset|IncompleteBody|dns error|InvalidCertificate")
-_FROM_PROVIDER = re.compile(r"[\w ]+ credential provider: \w+: \[Errno (\d+)\] (.*)")
+_FROM_PROVIDER = re.compile(r"[\w ]+ credential provider: (\w+): \[Errno (\d+)\] (.*)")
 _BAD_KEY = re.compile(
     r'Encountered object with invalid path: [\w ]*Path "(.*?)"(: Enc| contained)', re.DOTALL
 )
@@ -33,7 +33,7 @@ def translated(error: Exception, scheme: str) -> OSError:
     if isinstance(error, FileNotFoundError) or code in ("NoSuchBucket", "ContainerNotFound"):
         return OSError(errno.ENOENT, "No such object")
     if ours := _FROM_PROVIDER.match(text):
-        return OSError(int(ours[1]), ours[2])
+        return (Throttled if ours[1] == Throttled.__name__ else OSError)(int(ours[2]), ours[3])
     if answer := _STATUS.search(text):
         return _refusal(int(answer[1]), f"The store answered {answer[1]}{answer[2]} {code}".strip(), code)
     if lasting := _lasting_cause(text, scheme):
@@ -42,14 +42,21 @@ def translated(error: Exception, scheme: str) -> OSError:
     return OSError(errno.EIO, summary(text) + (f" ({cause[0]})" if cause else ""))
 
 
+def passing(status: int, code: str) -> type[OSError] | None:
+    """The type of error for an answer that is worth another try, from a store or a token service."""
+    # The answer to a HEAD has no body, and so no code.
+    is_busy = status == 429 or (status == 503 and code in ("SlowDown", "ServerBusy", ""))
+    if is_busy or code.startswith("Throttling"):  # Amazon's token service says that with a 400.
+        return Throttled
+    is_passing = status >= 500 or status in (408, 409) or code in ("RequestTimeout", "IDPCommunicationError")
+    return OSError if is_passing else None
+
+
 def _refusal(status: int, reason: str, code: str) -> OSError:
     if status in (401, 403) or code in ("ExpiredToken", "InvalidToken"):
         return OSError(errno.EACCES, f"{reason}. Check the credentials, their expiry and their permissions")
-    # The answer to a HEAD has no body, and so no code.
-    if status == 429 or (status == 503 and code in ("SlowDown", "ServerBusy", "")):
-        return Throttled(errno.EIO, reason)
-    if status >= 500 or status in (408, 409) or code == "RequestTimeout":
-        return OSError(errno.EIO, reason)
+    if kind := passing(status, code):
+        return kind(errno.EIO, reason)
     if code == "UserProjectMissing":
         reason += ". The bucket bills its readers: set GOOGLE_CLOUD_QUOTA_PROJECT"
     return OSError(errno.ERANGE if status == 416 else errno.EPROTO, reason)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.errors import import_extra, run_error
+from jax_pretrain_data._src.storage.remote import failures
 
 Provider = Callable[[], Any]
 
@@ -34,46 +35,61 @@ class Profile(NamedTuple):
     provider: Provider | None = None
     region: str | None = None
     endpoint: str | None = None
+    is_virtual: bool = False  # whether a bucket's name goes in the host
 
 
-def aws_profile(region: str | None) -> Profile:
-    """Empty if the environment has keys, or no profile has credentials. obstore then finds its own."""
-    if os.environ.get("AWS_ACCESS_KEY_ID") or is_switched_on("AWS_SKIP_SIGNATURE"):
-        return Profile()
+def aws_profile(region: str | None, *, needs_credentials: bool) -> Profile:
+    """The settings of the AWS profile, if any. Without a provider, obstore finds credentials itself."""
     files = (os.path.expanduser(os.environ.get(variable, usual)) for variable, usual in _AWS_FILES.items())
     if not os.environ.get("AWS_PROFILE") and not any(map(os.path.isfile, files)):
         return Profile()
     import_extra("boto3", "remote")
     try:
-        return _read_profile(region)
+        return _read_profile(region, needs_credentials)
     except Exception as error:
         reason = type(error).__name__
     raise run_error(f"storage: cannot use the AWS profile ({reason}). {_AWS_ADVICE}.")
 
 
-def _read_profile(region: str | None) -> Profile:
+def _read_profile(region: str | None, needs_credentials: bool) -> Profile:
     import botocore.config
-    import botocore.exceptions
-    from obstore.auth.boto3 import Boto3CredentialProvider
 
     session = _aws_session(region)
+    unsigned = {"signature_version": botocore.UNSIGNED}  # These clients then look for no credentials.
+    client, amazons = (
+        session.client("s3", config=botocore.config.Config(**unsigned, **keys)).meta
+        for keys in ({}, {"ignore_configured_endpoint_urls": True})
+    )
+    return Profile(
+        _aws_provider(session) if needs_credentials else None,
+        session.region_name,
+        None if client.endpoint_url == amazons.endpoint_url else client.endpoint_url,
+        (client.config.s3 or {}).get("addressing_style") == "virtual",
+    )
+
+
+def _aws_provider(session: Any) -> Provider | None:
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
     if (credentials := session.get_credentials()) is None:
-        return Profile()
+        return None
     is_in_a_file = credentials.method in ("shared-credentials-file", "config-file")
 
     def provide() -> Any:
         # boto3 renews what it fetches, but would never notice a new session token in a file.
-        return Boto3CredentialProvider(_aws_session(region) if is_in_a_file else session, ttl=_AWS_LEASE)()
+        latest = _aws_session(session.region_name) if is_in_a_file else session
+        return Boto3CredentialProvider(latest, ttl=_AWS_LEASE)()
 
-    def is_passing(error: Exception) -> bool:
-        return isinstance(error, botocore.exceptions.ConnectionError | botocore.exceptions.HTTPClientError)
+    return _explaining(provide, _passing_at_aws, "The AWS profile", _AWS_ADVICE)
 
-    amazons = botocore.config.Config(ignore_configured_endpoint_urls=True)
-    endpoint = session.client("s3").meta.endpoint_url
-    if endpoint == session.client("s3", config=amazons).meta.endpoint_url:
-        endpoint = None
-    provider = _explaining(provide, is_passing, "The AWS profile", _AWS_ADVICE)
-    return Profile(provider, session.region_name, endpoint)
+
+def _passing_at_aws(error: Exception) -> type[OSError] | None:
+    from botocore import exceptions
+
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        return failures.passing(status, error.response.get("Error", {}).get("Code", ""))
+    return OSError if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError) else None
 
 
 def _aws_session(region: str | None) -> Any:
@@ -104,7 +120,7 @@ def google_provider() -> Provider | None:
         content = json.loads(path.read_bytes())
         if content["type"] in ("service_account", "authorized_user") and (named or not folder):
             return None
-        return _explaining(_google_auth(content), _is_passing_at_google, f"The file {str(path)!r}", advice)
+        return _explaining(_google_auth(content), _passing_at_google, f"The file {str(path)!r}", advice)
     except ModuleNotFoundError:
         raise
     except Exception as error:
@@ -133,23 +149,26 @@ def _raise_if_overloaded(response: Any, **request: Any) -> None:
         response.raise_for_status()
 
 
-def _is_passing_at_google(error: Exception) -> bool:
+def _passing_at_google(error: Exception) -> type[OSError] | None:
     from google.auth.exceptions import TransportError
 
-    return isinstance(error, TransportError) or getattr(error, "retryable", False)
+    return OSError if isinstance(error, TransportError) or getattr(error, "retryable", False) else None
 
 
 def _explaining(
-    provide: Provider, is_passing: Callable[[Exception], bool], who: str, advice: str
+    provide: Provider, passing: Callable[[Exception], type[OSError] | None], who: str, advice: str
 ) -> Provider:
-    """`provide`, whose failure is an `OSError` that says whether to try again."""
+    """`provide`, whose failure is an `OSError` that says whether to try again.
+
+    Args:
+        passing: For an error that may pass, the type to raise in its place.
+    """
 
     def provider() -> Any:
         try:
             return provide()
         except Exception as error:
-            code = errno.EIO if is_passing(error) else errno.EACCES
-            reason = type(error).__name__
-        raise OSError(code, f"{who} gave no credentials ({reason}). {advice}")
+            kind, problem = passing(error), f"{who} gave no credentials ({type(error).__name__})"
+        raise kind(errno.EIO, problem) if kind else OSError(errno.EACCES, f"{problem}. {advice}")
 
     return provider
