@@ -119,7 +119,7 @@ def test_a_worker_with_another_cache_or_other_files_is_refused(tmp_path):
 
 
 def test_a_worker_with_another_version_is_refused():
-    refusal = ray_cluster._remote_function("sources 0")(b"never opened")
+    refusal = str(ray_cluster._remote_function("sources 0")(b"never opened"))
     assert "has another version of jax_pretrain_data" in refusal and "(sources 0)" in refusal
 
 
@@ -144,6 +144,23 @@ def test_processes_and_shards_give_the_same_entries_though_one_dies(tmp_path, mo
     assert (
         entries_in(tmp_path / "shared") == entries_in(tmp_path / "shards") == entries_in(tmp_path / "alone")
     )
+
+
+def test_a_task_is_given_up_when_four_workers_have_died_in_it(tmp_path):
+    class Deadly(Here):
+        deaths = (MemoryError,)
+
+        def submit(self, task):
+            self.tasks.append(task)
+            future = concurrent.futures.Future()
+            future.set_exception(MemoryError())
+            return future
+
+    (tmp_path / "a.txt").write_text("a")
+    settings = settings_of({"format": "text", "path": tmp_path / "a.txt"}, tmp_path / "cache")
+    with pytest.raises(OSError, match="4 workers died in one task of source 'a', perhaps for lack of memory"):
+        prepare(settings, runner := Deadly())
+    assert len(runner.tasks) == 4
 
 
 def test_an_old_tokenizers_is_named_once_on_large_work(tmp_path, monkeypatch, caplog):

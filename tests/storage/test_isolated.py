@@ -11,7 +11,7 @@ from tests.support import ROOT
 UNSHARE = ["unshare", "--map-root-user", "--net", "--mount", "--pid", "--kill-child", "--mount-proc"]
 
 
-@pytest.mark.parametrize("names", ["default_credentials small_disk", "ray_cluster"])
+@pytest.mark.parametrize("names", ["default_credentials small_disk", "ray_cluster", "ray_memory"])
 def test_in_namespaces(tmp_path, names):
     if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         pytest.skip("this machine does not let a test make namespaces")

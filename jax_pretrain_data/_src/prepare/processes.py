@@ -8,8 +8,7 @@ import signal
 import threading
 from concurrent.futures.process import BrokenProcessPool
 
-from jax_pretrain_data._src.errors import logger
-from jax_pretrain_data._src.prepare.shared import ATTEMPTS, Runner, gave_up
+from jax_pretrain_data._src.prepare.shared import Runner
 from jax_pretrain_data._src.prepare.tasks import Task, run_task, use_one_core
 
 
@@ -17,6 +16,7 @@ class Processes(Runner):
     """Each has an executor to itself, since the death of one would break all the tasks of a shared one."""
 
     least_worth_sharing = 32 << 20  # A process takes seconds to start.
+    deaths = (BrokenProcessPool,)
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
@@ -29,17 +29,10 @@ class Processes(Runner):
         return self._waiters.submit(self._run, task)
 
     def _run(self, task: Task) -> int | Exception:
-        for _ in range(ATTEMPTS):
-            worker = self._take_worker()
-            try:
-                result = worker.submit(run_task, task).result()
-            except BrokenProcessPool:
-                if not self._is_closed:
-                    logger.warning("A worker died in a task of source %r, which starts again.", task.source)
-                continue
-            self._idle.put(worker)
-            return result
-        return gave_up(task)
+        worker = self._take_worker()
+        result = worker.submit(run_task, task).result()
+        self._idle.put(worker)
+        return result
 
     def _take_worker(self) -> "_Worker":
         with self._lock:

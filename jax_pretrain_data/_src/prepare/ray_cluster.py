@@ -1,18 +1,23 @@
-"""Runs tasks on a Ray cluster, with Ray's own scheduling and retries."""
+"""Runs tasks on a Ray cluster."""
 
 import concurrent.futures
+import contextlib
 import logging
+import os
 import pickle
+import re
 import socket
 import urllib.parse
 from collections.abc import Callable
+from pathlib import Path
 
 from jax_pretrain_data._src.errors import import_extra, quoted, run_error
-from jax_pretrain_data._src.prepare.shared import ATTEMPTS, Runner, gave_up
+from jax_pretrain_data._src.prepare.shared import Runner
 from jax_pretrain_data._src.prepare.tasks import Task
 from jax_pretrain_data._src.prepare.version import version
 
 _SECONDS_TO_CONNECT = 5
+_WHERE = "Run the command on one of the cluster's nodes, or connect from outside with --ray=ray://HEAD:10001."
 
 
 class RayCluster(Runner):
@@ -20,24 +25,24 @@ class RayCluster(Runner):
 
     def __init__(self, address: str) -> None:
         self._ray = ray = import_extra("ray", "ray")
-        _check_reachable(address)
+        if address == "auto":
+            address = os.environ.get("RAY_ADDRESS") or address
+        if address != "auto":
+            _check_reachable(address)
+        if address.startswith("ray://"):
+            import_extra("grpc", "ray")
         try:
             ray.init(address, logging_level=logging.ERROR)
         except (ConnectionError, ray.exceptions.RayError) as error:
-            raise run_error(f"--ray: cannot join a cluster at {quoted(address)} ({error}).") from None
+            raise run_error(f"--ray: cannot join {quoted(address)} ({error}). {_WHERE}") from None
         self.workers = max(1, int(ray.cluster_resources().get("CPU", 1)))
-        self._remote = ray.remote(num_cpus=1, max_retries=ATTEMPTS - 1)(_remote_function(version()))
+        errors = ray.exceptions
+        self.deaths = errors.WorkerCrashedError, errors.NodeDiedError, errors.OutOfMemoryError
+        # With any retries of its own, Ray would repeat a task that runs out of memory for ever.
+        self._remote = ray.remote(num_cpus=1, max_retries=0)(_remote_function(version()))
 
     def submit(self, task: Task) -> concurrent.futures.Future[int | Exception]:
         return self._remote.remote(pickle.dumps(task)).future()
-
-    def result(self, future: concurrent.futures.Future[int | Exception], task: Task) -> int | Exception:
-        errors = self._ray.exceptions
-        try:
-            result = future.result()
-        except (errors.WorkerCrashedError, errors.NodeDiedError, errors.OutOfMemoryError):
-            return gave_up(task)
-        return run_error(result) if isinstance(result, str) else result
 
     def close(self) -> None:
         self._ray.shutdown()  # It only leaves the cluster, which then cancels what is left of our tasks.
@@ -45,8 +50,6 @@ class RayCluster(Runner):
 
 def _check_reachable(address: str) -> None:
     """Ray would try for minutes, or with `local` start a cluster of its own."""
-    if address == "auto":
-        return
     try:
         parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
         if not parts.hostname or not parts.port:
@@ -57,6 +60,20 @@ def _check_reachable(address: str) -> None:
             f"--ray: cannot reach a cluster at {quoted(address)} ({error}). Start one with `ray start`, and "
             "give the address that it prints."
         ) from None
+    if parts.scheme != "ray" and not _has_local_node():
+        raise run_error(
+            f"--ray: {quoted(address)} is for a machine that runs a Ray node, unlike this one. {_WHERE}"
+        )
+
+
+def _has_local_node() -> bool:
+    """Whether a Ray node runs here. A driver talks to it through a local socket, and crashes without one."""
+    for command in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):  # The process may have ended.
+            found = re.search(rb"\0--raylet_socket_name=([^\0]+)", command.read_bytes())
+            if found and os.path.exists(found[1]):
+                return True
+    return False
 
 
 def _remote_function(ours: str) -> Callable[[bytes], object]:
@@ -73,7 +90,7 @@ def _remote_function(ours: str) -> Callable[[bytes], object]:
         except ImportError:
             theirs = "none, or an old one"
         if theirs != ours:
-            return (
+            return ModuleNotFoundError(
                 f"--ray: the worker on {socket.gethostname()} has another version of jax_pretrain_data "
                 f"({theirs}) than this process ({ours}). Install the same one on every node."
             )

@@ -3,9 +3,11 @@
 import abc
 import concurrent.futures
 import contextlib
+import contextvars
 import dataclasses
 import os
 import pickle
+import queue
 import threading
 import time
 import uuid
@@ -13,6 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jax_pretrain_data._src.data.work import Call, Opened, Work
+from jax_pretrain_data._src.errors import logger
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.prepare.tasks import Briefing, Task
 from jax_pretrain_data._src.progress import progress
@@ -20,7 +23,7 @@ from jax_pretrain_data._src.storage.cache import Cache
 from jax_pretrain_data._src.storage.cache_errors import explaining_write_failures
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 
-ATTEMPTS = 4  # at a task whose workers die
+_ATTEMPTS = 4  # at a task whose workers die
 _TASK_BYTES, _CALLS_A_TASK, _TASKS_A_WORKER = 64 << 20, 256, 4
 _SOURCES_AT_ONCE = 64
 
@@ -28,23 +31,14 @@ _SOURCES_AT_ONCE = 64
 class Runner(abc.ABC):
     workers: int
     least_worth_sharing: int  # bytes
+    deaths: tuple[type[Exception], ...] = ()  # what a task's future raises if its worker has died
 
     @abc.abstractmethod
     def submit(self, task: Task) -> concurrent.futures.Future[int | Exception]: ...
 
-    def result(self, future: concurrent.futures.Future[int | Exception], task: Task) -> int | Exception:
-        return future.result()
-
     @abc.abstractmethod
     def close(self) -> None:
         """Ends the tasks that are left."""
-
-
-def gave_up(task: Task) -> OSError:
-    return OSError(
-        f"{ATTEMPTS} workers died in one task of source {task.source!r}, perhaps for lack of memory. "
-        "Give each worker more, and run again: what is finished is kept."
-    )
 
 
 class SharedWork(Work):
@@ -58,7 +52,7 @@ class SharedWork(Work):
         """A thread for each source, which mostly waits. One alone may have too few files for a cluster."""
         threads = concurrent.futures.ThreadPoolExecutor(_SOURCES_AT_ONCE, "jpd-source")
         try:
-            futures = [threads.submit(open_source, name) for name in names]
+            futures = [threads.submit(contextvars.copy_context().run, open_source, name) for name in names]
             for future in concurrent.futures.as_completed(futures):
                 future.result()
             return [future.result() for future in futures]
@@ -71,18 +65,29 @@ class SharedWork(Work):
         if self._total < self._runner.least_worth_sharing:
             self._advance(size, 0)
             return
+        finished = queue.SimpleQueue[concurrent.futures.Future[Any]]()
+        self._stopped.add_done_callback(finished.put)
         waiting = {}
+
+        def submit(some: list[Call], attempt: int) -> None:
+            future = self._runner.submit(Task(self._briefing, source, name, [call.argument for call in some]))
+            waiting[future] = some, attempt
+            future.add_done_callback(finished.put)
+
         for some in _in_tasks(calls, self.workers):
-            task = Task(self._briefing, source, name, [call.argument for call in some])
-            waiting[self._runner.submit(task)] = task, sum(call.size for call in some)
-        finished = concurrent.futures.as_completed([*waiting, self._stopped])
+            submit(some, 1)
         while waiting:
-            if (future := next(finished)) is self._stopped:
+            future = finished.get()
+            if self._stopped.done():
                 raise concurrent.futures.CancelledError
-            task, task_size = waiting.pop(future)
-            if isinstance(result := self._runner.result(future, task), Exception):
+            some, attempt = waiting.pop(future)
+            if isinstance(future.exception(), self._runner.deaths):
+                _report_death(source, attempt)
+                submit(some, attempt + 1)
+            elif isinstance(result := future.result(), Exception):
                 raise result
-            self._advance(task_size, result)
+            else:
+                self._advance(sum(call.size for call in some), result)
 
     def stop(self) -> None:
         self._stopped.set_result(None)
@@ -94,6 +99,15 @@ class SharedWork(Work):
             self._tokens += tokens
             rate = self._tokens / (time.monotonic() - self._started)
             self._report(self._done, total=self._total, description=f"Preparing, {rate:,.0f} tokens/s")
+
+
+def _report_death(source: str, attempt: int) -> None:
+    if attempt == _ATTEMPTS:
+        raise OSError(
+            f"{_ATTEMPTS} workers died in one task of source {source!r}, perhaps for lack of memory. "
+            "Give each worker more, and run again: what is finished is kept."
+        )
+    logger.warning("A worker died in a task of source %r, which starts again.", source)
 
 
 def _in_tasks(calls: Sequence[Call], workers: int) -> Iterator[list[Call]]:

@@ -1,6 +1,5 @@
 """`prepare` on a real Ray cluster of two nodes, with the cache in a bucket."""
 
-import contextlib
 import os
 import secrets
 import subprocess
@@ -9,12 +8,16 @@ import tempfile
 import time
 from pathlib import Path
 
+import pytest
+
 from jax_pretrain_data._src.cli.main import main
 from tests.prepare.support import entries_in, write_run
 from tests.storage.support import filesystem
 from tests.support import ROOT
 
 ADDRESS = "127.0.0.1:6390"
+HEAD = ["--head", "--port=6390", "--include-dashboard=false", "--disable-usage-stats"]
+PREPARE = [sys.executable, "-m", "jax_pretrain_data", "prepare"]
 ENVIRONMENT = {
     "PYTHONPATH": str(ROOT),
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -22,48 +25,58 @@ ENVIRONMENT = {
 }
 
 
-@contextlib.contextmanager
-def cluster():
+def start_node(*flags, **environment):
     """Its processes end with the test's namespace."""
     start = [Path(sys.executable).with_name("ray"), "start", "--num-cpus=1", "--object-store-memory=80000000"]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # A socket's path must be short.
-        head = [
-            "--head",
-            "--port=6390",
-            "--include-dashboard=false",
-            "--disable-usage-stats",
-            f"--temp-dir={folder}",
-        ]
-        for flags in (head, [f"--address={ADDRESS}"]):
-            subprocess.run(
-                [*start, *flags], env=os.environ | ENVIRONMENT, check=True, stdout=subprocess.DEVNULL
-            )
-        yield
+    environment = os.environ | ENVIRONMENT | environment
+    subprocess.run([*start, *flags], env=environment, check=True, stdout=subprocess.DEVNULL)
 
 
-def test_entries_equal_a_local_runs_though_a_worker_and_the_driver_are_killed(only_loopback, s3, tmp_path):
+@pytest.fixture(scope="module")
+def cluster(only_loopback):
+    """The folder of its sockets, whose paths must be short."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        start_node(*HEAD, f"--temp-dir={folder}", "--ray-client-server-port=10001")
+        start_node(f"--address={ADDRESS}")
+        yield folder
+
+
+def prepare(*flags, hiding=None, **environment):
+    """The finished command. `hiding` a cluster's sockets from it puts it as if on another machine."""
+    outside = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hiding]
+    command = [*(outside if hiding else []), *PREPARE, *flags]
+    return subprocess.run(command, env=os.environ | ENVIRONMENT | environment, capture_output=True, text=True)
+
+
+def test_entries_equal_a_local_runs_though_a_worker_and_the_driver_are_killed(cluster, s3, tmp_path):
     config = write_run(tmp_path, storage=s3.storage())
     assert main(["prepare", config, "--workers=1", f"--set=cache_dir={tmp_path}/alone"]) == 0
-    command = [sys.executable, "-m", "jax_pretrain_data", "prepare", config, f"--ray={ADDRESS}"]
-    command.append(f"--set=cache_dir={s3.url}/cache")
-    environment = os.environ | ENVIRONMENT
-    with cluster():
-        for name in ("die", "wait"):
-            (tmp_path / name).touch()
-        with subprocess.Popen(command, env=environment) as driver:
-            while not (tmp_path / "waiting").exists():  # That is the second attempt at the task.
-                assert driver.poll() is None
-                time.sleep(0.05)
-            driver.kill()
-        assert (tmp_path / "died").exists()
-        (tmp_path / "wait").unlink()
-        subprocess.run(command, env=environment, check=True)
-        stored = filesystem(s3.storage()).under(f"{s3.url}/cache")
-        found = {file.path.removeprefix(f"{s3.url}/cache/"): file.read(0, file.size) for file in stored}
-        assert found == entries_in(tmp_path / "alone")
+    flags = [config, f"--ray={ADDRESS}", f"--set=cache_dir={s3.url}/cache"]
+    for name in ("die", "wait"):
+        (tmp_path / name).touch()
+    with subprocess.Popen([*PREPARE, *flags], env=os.environ | ENVIRONMENT) as driver:
+        while not (tmp_path / "waiting").exists():  # That is the second attempt at the task.
+            assert driver.poll() is None
+            time.sleep(0.05)
+        driver.kill()
+    assert (tmp_path / "died").exists()
+    (tmp_path / "wait").unlink()
+    prepare(*flags).check_returncode()
+    stored = filesystem(s3.storage()).under(f"{s3.url}/cache")
+    found = {file.path.removeprefix(f"{s3.url}/cache/"): file.read(0, file.size) for file in stored}
+    assert found == entries_in(tmp_path / "alone")
 
-        (tmp_path / "web/9.jsonl").write_text('{"text": "a"}\noops')
-        failed = subprocess.run(command, env=environment, capture_output=True, text=True)
-        assert (
-            failed.returncode == 1 and f"DataError: {tmp_path}/web/9.jsonl line 2: it is not" in failed.stderr
-        )
+    (tmp_path / "web/9.jsonl").write_text('{"text": "a"}\noops')
+    failed = prepare(*flags)
+    assert failed.returncode == 1 and f"DataError: {tmp_path}/web/9.jsonl line 2: it is not" in failed.stderr
+
+
+def test_another_machine_is_told_to_use_the_client_which_works(cluster, tmp_path):
+    config = write_run(tmp_path)
+    refused = prepare(config, f"--ray={ADDRESS}", hiding=cluster)
+    assert refused.returncode == 1 and "--ray=ray://HEAD:10001" in refused.stderr, refused.stderr
+    assert main(["prepare", config, "--workers=1", f"--set=cache_dir={tmp_path}/alone"]) == 0
+    (tmp_path / "die").touch()
+    done = prepare(config, "--ray=ray://127.0.0.1:10001", f"--set=cache_dir={tmp_path}/ray", hiding=cluster)
+    assert done.returncode == 0 and done.stderr.count("which starts again") == 1, done.stderr
+    assert entries_in(tmp_path / "ray") == entries_in(tmp_path / "alone")
