@@ -45,6 +45,6 @@ def _cgroup_folders() -> Iterator[Path]:
     with contextlib.suppress(OSError, ValueError):
         for line in _MEMBERSHIP.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
-            if not controllers or "cpu" in controllers.split(","):
-                own = PurePosixPath(name.lstrip("/"))
-                yield from (_CGROUPS / controllers / group for group in (own, *own.parents))
+            if not controllers or "cpu" in controllers.split(","):  # v2 names none.
+                root, own = _CGROUPS / ("cpu" if controllers else ""), PurePosixPath(name.lstrip("/"))
+                yield from (root / group for group in (own, *own.parents))
