@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Runs tests on the oldest version of each dependency that pyproject.toml allows, beside transformers 4.
+# Arguments go to pytest. It leaves out torch, which is several gigabytes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+unset PYTHONDONTWRITEBYTECODE
+venv=${VENV:-.venv-oldest}
+export PATH="$(realpath "$venv")/bin:$PATH"
+if ! cmp -s pyproject.toml "$venv/installed"; then
+  "${PYTHON:-python3.11}" -m venv "$venv"
+  pip install --quiet uv
+  uv=(uv --quiet --system-certs pip)
+  "${uv[@]}" compile pyproject.toml --resolution=lowest-direct \
+    --extra={image,lmdb,ray,remote,sentencepiece,train} >"$venv/oldest.txt"
+  "${uv[@]}" install --python="$venv" --requirements="$venv/oldest.txt" --editable . "transformers<5" \
+    azure-storage-blob flask flask-cors hypothesis "moto[s3]" pytest tifffile
+  cp pyproject.toml "$venv/installed"
+fi
+pytest "$@"
