@@ -22,11 +22,12 @@ def columns(rng):
     def some(make):
         return [None if rng.random() < 0.1 else make() for _ in range(rng.integers(4))]
 
+    sides = pa.array(rng.integers(2, size=ROWS), pa.int8())
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(rng.random((ROWS, 2, 2)))
     return {
         "text": pa.array(values(word)),
         "large": pa.array(values(word), pa.large_string()),
-        "view": pa.array(values(word), pa.string_view()),
+        "either": pa.UnionArray.from_sparse(sides, [pa.array(values(word)), pa.array(range(ROWS))]),
         "category": pa.array(values(word)).dictionary_encode(),
         "flag": pa.array(values(lambda: bool(rng.integers(2)))),
         "number": pa.array(values(lambda: int(rng.integers(99))), pa.int16()),
