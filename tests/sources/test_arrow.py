@@ -96,8 +96,7 @@ def test_a_saved_data_set_is_its_listed_shards(tmp_path):
     (folder / "state.json").write_text(json.dumps({"_data_files": [{"filename": name} for name in names]}))
     (tmp_path / "dataset_dict.json").write_text('{"splits": ["train"]}')
     assert documents(jpd.sources.Arrow(path=folder)) == ["a", "b"]
-    with pytest.raises(jpd.ConfigError, match="holds a DatasetDict"):
-        documents(jpd.sources.Arrow(path=tmp_path))
+    assert documents(jpd.sources.Arrow(path=tmp_path)) == ["a", "b"]
     (folder / names[1]).unlink()
     with pytest.raises(jpd.DataError, match="00001-of-00002.arrow: .* it is missing"):
         documents(jpd.sources.Arrow(path=folder))

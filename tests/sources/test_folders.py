@@ -1,10 +1,9 @@
 """A folder or glob stands for its data, whatever else other programs have left there."""
 
-import bz2
-import gzip
+import itertools
 import json
 import lzma
-import os
+import re
 import shutil
 from pathlib import Path
 
@@ -43,37 +42,75 @@ def write(path, text, kind=None):
     return path
 
 
-def texts(kind, path):
-    return documents(SOURCES[kind](path=path))
+def texts(kind, path, **keys):
+    return documents(SOURCES[kind](path=path, **keys))
 
 
-@pytest.fixture
-def warnings(caplog, tmp_path):
-    """What has been logged so far, without the test's own name, which is in its folder's."""
-    return lambda: "\n".join(caplog.messages).replace(str(tmp_path), "")
+def refused(name, check="unread_files"):
+    return pytest.raises(jpd.ConfigError, match=rf"{re.escape(name)}(?s:.*)allow: \[{check}\]")
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.parametrize("pattern", ["", "**/*"])
-def test_bookkeeping_is_passed_over_in_silence(tmp_path, warnings, kind, pattern):
+def test_bookkeeping_backups_and_notes_are_passed_over(tmp_path, kind, pattern):
     write(tmp_path / f"out/part-0.{kind}", "data")
     names = ["_SUCCESS", "_committed_12", "_started_12", "_metadata", "_spark_metadata/0", "a_$folder$"]
     names += [f".part-0.{kind}.crc", f"._part-0.{kind}", f"__MACOSX/a.{kind}", f".git/a.{kind}", "Icon\r"]
     names += ["dataset_infos.json", "lock.mdb", "a.lmdb-lock", "Thumbs.db", f"part-0.{kind}.dvc"]
-    for name in names + ([] if pattern else ["README.md", "LICENSE", "readme.txt", "load.py", "a.log"]):
+    names += [f"part-0.{kind}~", f"a.{kind}.bak", f"a_BASE_12.{kind}", f"part-0.{kind}.tmp"]
+    names += ["README.md", "LICENSE", "readme.txt", "LICENSE-MIT.txt", "md5sums.txt", "requirements.txt"]
+    for name in names + ([] if pattern else ["load.py", "a.log", "VERSION", "notes.md", "figure.png"]):
         put(tmp_path / "out" / name)
     assert texts(kind, tmp_path / "out" / pattern) == ["data"]
-    assert not warnings()
+
+
+def spark(folder, kind):
+    write(folder / f"day=1/part-00000-5f3a-c000.snappy.{kind}", "data")
+    write(folder / f"_temporary/0/_temporary/attempt_1/part-00000-5f3a-c000.snappy.{kind}", "failed")
+    return ["_SUCCESS", "._SUCCESS.crc", f"day=1/.part-00000-5f3a-c000.snappy.{kind}.crc"]
+
+
+def datatrove(folder, kind):
+    write(folder / f"output/00000.{kind}", "data")
+    put(folder / "logs/completions/00000", b"")
+    logs = ["executor.json", "executor.pik", "stats.json", "stats/00000.json", "logs/task_00000.log"]
+    return [
+        f"logs/{name}" for name in (*logs, "ranks_to_run.json", "launch_script.slurm", "slurm_logs/1.out")
+    ]
+
+
+def hub_snapshot(folder, kind):
+    write(folder / f"data/train-00000-of-00001.{kind}", "data")
+    names = ["README.md", ".gitattributes", "LICENSE", "dataset_infos.json", "toy.py", "assets/plot.png"]
+    return [*names, "metadata.json", "stats.csv", "urls.txt", ".cache/huggingface/download/a.incomplete"]
+
+
+def save_to_disk(folder, kind):
+    for name in ("data-00000-of-00002", "cache-0123456789abcdef", "data-00000-of-00001"):
+        write(folder / f"train/{name}.arrow", "data" if name.endswith("1") else "stale", kind)
+    put(folder / "train/state.json", b'{"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}')
+    return ["dataset_dict.json", "train/dataset_info.json"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "kind"),
+    [*itertools.product([spark, datatrove, hub_snapshot], ["jsonl", "parquet"]), (save_to_disk, "parquet")],
+)
+def test_what_tools_leave_in_a_folder_needs_no_key(tmp_path, tool, kind):
+    for name in tool(tmp_path, kind):
+        put(tmp_path / name)
+    assert texts(kind, tmp_path) == ["data"]
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.parametrize("pattern", ["", "**/*"])
-def test_unfinished_data_is_left_out_with_a_warning(tmp_path, warnings, kind, pattern):
-    write(tmp_path / f"out/part-0.{kind}", "data")
-    for name in ["_temporary/0/attempt_1/a.{}", "1.0.incomplete/a.{}", "a.{}.part", "a.{}~", "a_BASE_12.{}"]:
-        write(tmp_path / "out" / name.format(kind), "stale", kind)
-    assert texts(kind, tmp_path / "out" / pattern) == ["data"]
-    assert "and 2 more: left out, as unfinished" in warnings()
+@pytest.mark.parametrize("name", ["_temporary/0/b.{}", "1.0.incomplete/b.{}", "b.{}.part", "a.{}.aria2"])
+def test_unfinished_data_is_refused(tmp_path, kind, pattern, name):
+    write(tmp_path / f"a.{kind}", "data")
+    put(tmp_path / name.format(kind))
+    with refused(name.format(kind)):
+        texts(kind, tmp_path / pattern)
+    assert texts(kind, tmp_path / pattern, allow="unread_files") == ["data"]
 
 
 def test_a_leftover_is_read_if_it_is_asked_for(tmp_path):
@@ -85,19 +122,27 @@ def test_a_leftover_is_read_if_it_is_asked_for(tmp_path):
 def test_relative_paths(tmp_path, monkeypatch):
     write(tmp_path / "_temporary/out/a.txt", "data")
     write(tmp_path / "_temporary/out/_temporary/a.txt", "stale")
+    put(tmp_path / "_temporary/out/_SUCCESS")
     monkeypatch.chdir(tmp_path / "_temporary/out")
     for path in (".", "./", "**/*.txt", "../out", "../../_temporary/out/**"):
         assert texts("txt", path) == ["data"]
 
 
-def test_only_parquet_folders_hide_every_name_with_an_underscore(tmp_path, warnings):
+def test_only_parquet_folders_hide_every_name_with_an_underscore(tmp_path):
     for kind in ("txt", "parquet"):
         for name in ("_c0=1/a", "_old/b", "c"):
             write(tmp_path / kind / f"{name}.{kind}", name[-1])
     assert texts("txt", tmp_path / "txt") == ["a", "b", "c"]
-    assert not warnings()
-    assert texts("parquet", tmp_path / "parquet") == ["a", "c"]
-    assert "'_old/b.parquet': left out" in warnings()
+    with refused("_old/b.parquet"):
+        texts("parquet", tmp_path / "parquet")
+    assert texts("parquet", tmp_path / "parquet", allow="unread_files") == ["a", "c"]
+
+
+def test_a_table_that_a_saved_data_set_does_not_list(tmp_path):
+    save_to_disk(tmp_path, "parquet")
+    write(tmp_path / "train/more.parquet", "more")
+    with refused("more.parquet"):
+        texts("parquet", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +172,7 @@ def test_the_copies_that_map_leaves_in_the_datasets_cache(tmp_path, pattern):
     assert texts("parquet", tmp_path / "cache-0*") == ["cac"]
 
 
-def test_a_repository_in_the_hubs_cache(tmp_path, warnings):
+def test_a_repository_in_the_hubs_cache(tmp_path):
     blob = write(tmp_path / "blobs" / ("ab" * 32), "data", "jsonl")
     put(tmp_path / "refs/main")
 
@@ -137,67 +182,69 @@ def test_a_repository_in_the_hubs_cache(tmp_path, warnings):
         return folder
 
     add_revision("1")
-    assert texts("jsonl", tmp_path) == ["data"] and not warnings()
+    assert texts("jsonl", tmp_path) == ["data"]
     newest = add_revision("2")
     with pytest.raises(jpd.ConfigError, match="several revisions"):
         texts("jsonl", tmp_path)
     assert texts("jsonl", newest) == ["data"]
 
 
-@pytest.mark.parametrize("word", ["test", "validation", "val", "valid", "dev", "eval", "Test"])
-@pytest.mark.parametrize("held_out", ["{}/chunk1/a.txt", "a_{}0.txt", "split={}/train.txt"])
-@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
-def test_held_out_data_beside_other_data_is_warned_of(tmp_path, warnings, word, held_out, pattern):
-    write(tmp_path / "a.txt", "a")
-    write(tmp_path / held_out.format(word), "b")
-    assert len(jpd.sources.Text(path=tmp_path / pattern)) == 2
-    assert f"{word.lower()} and " in warnings() or f" and {word.lower()} " in warnings()
-
-
-def test_one_split_or_a_list_is_not_warned_of(tmp_path, warnings):
-    for name in ("dev/train/a", "dev/train/train-latest", "dev/train/devices", "dev/test/a", "dev/test/b"):
-        write(tmp_path / f"{name}.txt", "a")
-    train, test = tmp_path / "dev/train", tmp_path / "dev/test"
-    for path in (train, test, tmp_path / "*/test/*", [train, test]):
-        texts("txt", path)
-    assert not warnings()
-
-
-@pytest.mark.parametrize("name", ["b.jsonl.br", "b.zip", "b.parquet", "b.csv", "part-00001", "license.jsonl"])
-def test_a_data_file_that_is_skipped_is_a_warning(tmp_path, warnings, name):
-    write(tmp_path / "a.jsonl", "data")
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("jsonl", name) for name in ("b.jsonlines", "a.jsonlines", "a.jsonl.1", "b.jsonl.br", "b.zip")),
+        *(("jsonl", name) for name in ("b.parquet", "b.txt", "inner/part-00001")),
+        *(("parquet", name) for name in ("b.pqt", "b.parquet.gzip", "000000_0", "b.jsonl")),
+        *(("txt", name) for name in ("b.md", "wiki_01", "b.raw")),
+    ],
+)
+def test_a_file_that_may_be_data_is_read_or_refused(tmp_path, kind, name):
+    write(tmp_path / f"a.{kind}", "data")
     put(tmp_path / name)
-    assert texts("jsonl", tmp_path) == ["data"]
-    assert f"{name!r}: left out" in warnings()
+    with refused(name):
+        texts(kind, tmp_path)
+    assert texts(kind, tmp_path, allow="unread_files") == texts(kind, tmp_path / f"*.{kind}") == ["data"]
 
 
-def test_notes_are_left_out_of_a_folder_and_warned_of_in_a_glob(tmp_path, warnings):
-    for name in ("LICENSE-MIT", "README_en", "md5sums", "notice", "requirements"):
-        write(tmp_path / f"{name}.txt", name)
-    assert texts("txt", tmp_path) == ["notice"]
-    assert texts("txt", tmp_path / "*_en.txt") == ["README_en"]
-    assert "'README_en.txt': read as data" in warnings()
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("b.txt", ""), ("b.txt", "*.txt"), ("b", ""), ("b", "**/*.txt")]
+)
+def test_a_broken_link_to_a_file_or_folder(tmp_path, name, pattern):
+    write(tmp_path / "a.txt", "data")
+    (tmp_path / "README.md").symlink_to("gone")
+    assert texts("txt", tmp_path / pattern) == ["data"]
+    (tmp_path / name).symlink_to("unmounted/b")
+    with refused(f"{name} is a broken link"):
+        texts("txt", tmp_path / pattern)
+    assert texts("txt", tmp_path / pattern, allow="unread_files") == ["data"]
 
 
-def test_a_file_beside_its_compressed_self_is_read_once(tmp_path, warnings):
-    files = {"a.txt": b"a", "a.txt.xz": lzma.compress(b"a"), "a.txt.gz": gzip.compress(b"other")}
-    files |= {"b.txt.bz2": bz2.compress(b"b"), "b.txt.gz": gzip.compress(b"b")}
-    for name, content in files.items():
-        put(tmp_path / name, content)
-    assert texts("txt", tmp_path) == ["a", "other", "b"]
-    assert "'a.txt.xz', 'b.txt.bz2': left out, as a compressed copy" in warnings()
+def test_notes_are_data_only_if_they_are_spelt_out(tmp_path):
+    for name in ("README_en.txt", "notice.txt", "license.jsonl"):
+        write(tmp_path / name[-3:] / name, name)
+    assert texts("txt", tmp_path / "txt") == texts("txt", tmp_path / "txt/*.txt") == ["notice.txt"]
+    assert texts("txt", tmp_path / "txt/README*") == ["README_en.txt"]
+    assert texts("jsonl", tmp_path / "onl") == ["license.jsonl"]
 
 
-@pytest.mark.parametrize("name", ["a (1).txt", "a copy.txt", "a - Copy (2).txt", "link.txt"])
-def test_a_likely_copy_is_a_warning(tmp_path, warnings, name):
-    original = write(tmp_path / "a.txt", "a")
-    write(tmp_path / "b.txt", "b")
-    texts("txt", tmp_path)
-    assert not warnings()
-    copy = os.symlink if name == "link.txt" else shutil.copy
-    copy(original, tmp_path / name)
-    assert sorted(texts("txt", tmp_path)) == ["a", "a", "b"]
-    assert f"{name!r}: seems to be a copy" in warnings()
+@pytest.mark.parametrize("pattern", ["", "a.*"])
+@pytest.mark.parametrize("quicker", ["a.txt", "a.txt.gz"])
+def test_a_file_beside_its_compressed_self_is_refused(tmp_path, pattern, quicker):
+    put(tmp_path / quicker, b"one")
+    put(tmp_path / "a.txt.xz", lzma.compress(b"one\ntwo"))
+    with refused("a.txt.xz"):
+        texts("txt", tmp_path / pattern)
+    assert texts("txt", tmp_path / pattern, allow="unread_files") == ["one"]
+    assert texts("txt", tmp_path / "*.xz") == ["one", "two"]
+
+
+@pytest.mark.parametrize("pattern", ["", "**/*.txt"])
+def test_folders_of_any_depth(tmp_path, pattern):
+    folder = tmp_path
+    for _ in range(300):
+        (folder := folder / "x").mkdir()
+    write(folder / "a.txt", "data")
+    assert texts("txt", tmp_path / pattern) == ["data"]
 
 
 def fill_megatron(folder):
@@ -219,20 +266,27 @@ FORMATS = {
 
 
 @pytest.mark.parametrize("format", ["megatron", "bert", "tsv"])
-def test_the_other_formats_follow_the_same_rules(tmp_path, warnings, format):
+def test_the_other_formats_follow_the_same_rules(tmp_path, format):
     fill, source = FORMATS[format]
-    fill(tmp_path / "out")
+    shard = fill(tmp_path / "out")
     count = len(source(path=tmp_path / "out"))
     fill(tmp_path / "out/_temporary/0")
-    put(tmp_path / "out/_committed_123")
+    with refused("_temporary/0"):
+        len(source(path=tmp_path / "out"))
+    put(tmp_path / "out/_SUCCESS")
     assert len(source(path=tmp_path / "out")) == count
-    fill(tmp_path / "out/validation/0")
-    if format == "bert":
-        with pytest.raises(jpd.DataError, match="another split"):
-            len(source(path=tmp_path / "out"))
-    else:
-        assert len(source(path=tmp_path / "out")) == 2 * count
-        assert "named validation and others" in warnings()
+    put(tmp_path / f"out/b{shard.suffix}.br")
+    with refused(f"b{shard.suffix}.br"):
+        len(source(path=tmp_path / "out"))
+
+
+def test_token_ids_may_lie_beside_what_they_were_made_from(tmp_path):
+    fill_megatron(tmp_path)
+    count = len(jpd.sources.Megatron(path=tmp_path))
+    for name in ("web.jsonl", "input.txt", "meta.pkl", "prepare.py", "a_train_indexmap_8ns_doc_idx.npy"):
+        put(tmp_path / name)
+    put(tmp_path / "cache/3a-GPTDataset-valid-description.txt")
+    assert len(jpd.sources.Megatron(path=tmp_path)) == count
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -258,15 +312,17 @@ def test_a_pointer_in_a_prepared_data_set(tmp_path):
         len(jpd.sources.Tfds(path=tmp_path))
 
 
-def test_data_that_dvc_or_annex_has_not_fetched(tmp_path, warnings):
+def test_data_that_dvc_or_annex_has_not_fetched(tmp_path):
     put(tmp_path / "a.txt.dvc")
     for path in (tmp_path, tmp_path / "a.txt"):
         with pytest.raises(jpd.ConfigError, match="dvc pull"):
             texts("txt", path)
     write(tmp_path / "more/b.txt", "b")
     put(tmp_path / "more.dvc")
-    assert texts("txt", tmp_path) == ["b"]
-    assert ": 'a.txt.dvc': the data that this stands for is missing" in warnings()
+    write(tmp_path / "b.txt", "b2")
+    for path in (tmp_path, tmp_path / "*.txt"):
+        with refused("'a.txt.dvc' would be left out"):
+            texts("txt", path)
     (tmp_path / "c.txt").symlink_to(".git/annex/objects/Xy/Zw/key")
     with pytest.raises(jpd.ConfigError, match="git annex get"):
         texts("txt", tmp_path / "c.txt")

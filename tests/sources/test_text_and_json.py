@@ -58,13 +58,6 @@ def test_a_folder_gives_its_data_files_in_natural_order(tmp_path):
     assert documents(jpd.sources.Text(path=tmp_path)) == ["a", "b", "c"]
 
 
-def test_a_folder_with_two_splits_is_warned_of(tmp_path, caplog):
-    for name in ("train.txt", "test.txt"):
-        (tmp_path / name).write_text("a")
-    documents(jpd.sources.Text(path=tmp_path))
-    assert "files named test and train" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("document", "expected"),
     [("line", ["a", " b", "c"]), ("block", ["a\n b", "c"]), ("file", ["a\n b\n\n\nc"])],

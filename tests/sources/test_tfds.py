@@ -34,6 +34,13 @@ def test_a_split_has_the_records_that_tfds_gives(prepared, name, split):
     assert "tensorflow" not in sys.modules
 
 
+def test_all_splits_are_read_only_if_that_is_meant(prepared):
+    keys = {"path": prepared[0] / "tfrecord" / "toy", "split": "all"}
+    with pytest.raises(jpd.ConfigError, match="toy-test.* belongs to another split"):
+        len(jpd.sources.Tfds(**keys))
+    assert len(jpd.sources.Tfds(**keys, allow="held_out_files")) == 15
+
+
 def test_text_and_conversations_are_tokenised(prepared):
     path, tokenizer = prepared[0] / "parquet" / "toy", {"path": "bytes", "chat_template": PLAIN}
     texts = documents(jpd.sources.Tfds(path=path, split="test", columns={"text": "text"}))

@@ -9,10 +9,18 @@ pytestmark = pytest.mark.xdist_group("emulators")
 
 
 def test_leftovers_in_a_bucket(s3):
-    for name in ("a.txt.bz2", "a.txt.gz", "_temporary/0/a.txt", "_SUCCESS"):
+    for name in ("a.txt.bz2", "_temporary/0/a.txt", "_SUCCESS"):
         s3.put(f"out/{name}", bz2.compress(b"data"))
     for path in (s3.url, f"{s3.url}/out/", f"{s3.url}/out/**"):
         assert documents(jpd.sources.Text(path=path), storage=s3.storage()) == ["data"]
+
+
+@pytest.mark.parametrize("name", ["b.jsonlines", "a.jsonl.gz", "b.jsonl.part", "val/b.jsonl"])
+def test_a_bucket_is_refused_as_a_disk_is(s3, name):
+    for key in ("a.jsonl", name):
+        s3.put(f"out/{key}", b'{"text": "one"}')
+    with pytest.raises(jpd.ConfigError, match=name):
+        documents(jpd.sources.Json(path=f"{s3.url}/out"), storage=s3.storage())
 
 
 def test_a_delta_table_in_a_bucket(s3):

@@ -1,7 +1,6 @@
 """A bucket gives the files that a disk does, from few requests."""
 
 import contextlib
-import gzip
 import os
 import random
 import re
@@ -172,21 +171,12 @@ def test_natural_order_compares_text_and_numbers_in_turn(paths):
 
 def test_what_takes_reads_to_learn_is_kept_in_the_cache(counted):
     for number in range(5):
-        counted.put([f"text/{number}/a.txt", f"saved/{number}/a.arrow", f"saved/{number}/old.arrow"])
-        counted.put([f"text/{number}/a.txt.gz"], gzip.compress(b"bytes" if number else b"other"))
+        counted.put([f"text/{number}/a.txt", f"saved/{number}/a.arrow", f"saved/{number}/data-0-of-1.arrow"])
         counted.put([f"text/{number}/empty.txt"], b"")
         counted.put([f"saved/{number}/state.json"], b'{"_data_files": [{"filename": "a.arrow"}]}')
     open_cache(counted.files)
     for is_first in (True, False):
         texts = find_files(counted.files, f"{counted.url}/text", has_suffix(".txt", ".gz"))
-        assert [file.name for file in texts] == [
-            "a.txt",
-            "a.txt.gz",
-            "empty.txt",
-            *["a.txt", "empty.txt"] * 4,
-        ]
+        assert [file.name for file in texts] == ["a.txt", "empty.txt"] * 5
         assert [file.name for file in find_tables(counted.files, f"{counted.url}/saved")] == ["a.arrow"] * 5
         assert is_first != (counted.requests() == (2, 2))
-    with counted.files._write(f"{counted.url}/text/4/a.txt") as out:
-        out.write(b"changed")
-    assert len(find_files(counted.files, f"{counted.url}/text", has_suffix(".txt", ".gz"))) == len(texts) + 1

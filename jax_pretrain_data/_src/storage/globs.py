@@ -12,6 +12,8 @@ from jax_pretrain_data._src.storage.overlap import map_overlapping
 
 _WILDCARD = re.compile(r"[*?\[]")
 
+_Search = tuple[str, tuple[str, ...]]  # a folder, and the parts of the pattern that are left
+
 
 class Tree(Protocol):
     """What a glob is matched against. `file` and `children` are those of a `Volume`."""
@@ -41,7 +43,13 @@ def split_pattern(pattern: str) -> tuple[str, list[str]]:
 
 def walk(tree: Tree, folder: str, parts: list[str]) -> list[File]:
     """The files below `folder` that match, each once. `**` stands for any number of folders."""
-    return list({file.path: file for file in _matches(tree, folder, parts)}.values()) if parts else []
+    found: dict[str, File] = {}
+    searches = [(folder, tuple(parts))] if parts else []
+    while searches:  # level by level, since folders can be nested deeper than Python's calls
+        steps = map_overlapping(lambda search: _step(tree, *search), searches)
+        found |= {file.path: file for files, _ in steps for file in files}
+        searches = list(dict.fromkeys(search for _, further in steps for search in further))
+    return list(found.values())
 
 
 def enters(parts: Sequence[str], names: Sequence[str]) -> bool:
@@ -60,13 +68,14 @@ def enters(parts: Sequence[str], names: Sequence[str]) -> bool:
     return is_match and enters(parts[1:], names[1:])
 
 
-def _matches(tree: Tree, folder: str, parts: list[str]) -> list[File]:
-    part, *rest = parts
+def _step(tree: Tree, folder: str, parts: tuple[str, ...]) -> tuple[list[File], list[_Search]]:
+    """The files that match directly in `folder`, and the searches that the first part leads to."""
+    part, rest = parts[0], parts[1:]
     if not has_wildcard(part):
         path = os.path.join(folder, part)
         if rest:
-            return _matches(tree, path, rest)
-        return [file] if (file := tree.file(path)) else []
+            return [], [(path, rest)]
+        return [file] if (file := tree.file(path)) else [], []
     if rest or part == "**":
         tree.expect_walk(folder, parts)
     files, folders = tree.children(folder, _matcher(part))
@@ -74,8 +83,8 @@ def _matches(tree: Tree, folder: str, parts: list[str]) -> list[File]:
         searches = [(inner, parts) for inner in folders] + ([(folder, rest)] if rest else [])
     else:
         searches = [(inner, rest) for inner in folders if rest]
-    deeper = map_overlapping(lambda search: _matches(tree, *search), searches)
-    return ([] if rest else files) + [file for found in deeper for file in found]
+    # A broken link may stand for a folder that would have been searched.
+    return [file for file in files if not rest or (file.is_broken_link and "." not in file.name)], searches
 
 
 @functools.lru_cache(256)

@@ -10,7 +10,7 @@ from jax_pretrain_data._src.errors import ConfigError, DataError
 from jax_pretrain_data._src.options import Paths
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import PathItem, find_files, has_suffix
+from jax_pretrain_data._src.storage.paths import PathItem, find_files, has_suffix, splits
 
 _is_table = has_suffix(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 
@@ -20,28 +20,42 @@ _PART_OF_A_TABLE = re.compile(r".*=.*|[0-9-]+|data")  # a folder's name
 # As in Spark and pyarrow. A partition is data whatever its column is called.
 _PRIVATE = re.compile(r"/_[^/=]*(/|$)")
 _MAPPED_COPY = re.compile(r"cache-[0-9a-f]+(_[0-9]+_of_[0-9]+)?\.arrow")  # what `Dataset.map` leaves
+_SAVED_SHARD = re.compile(r"data-[0-9]+-of-[0-9]+\.arrow")  # A later `save_to_disk` deletes none.
 
 
 def find_tables(files: FileSystem, paths: Paths) -> list[File]:
     def sift(item: PathItem, found: list[File]) -> list[File]:
         _refuse_versioned_tables(files, item, found)
+        _check_dataset_dict(files, found)
+        left_out = set(_mapped_copies(found))
         if not item.pattern:
             private = [file for file in found if _PRIVATE.search(item.below(file))]
-            found = item.without(found, private, "Spark and pyarrow do with names that start with '_'")
-            found = item.without(found, _unlisted(files, found), "not among the shards that state.json lists")
-        return item.without(found, _mapped_copies(found), "what `Dataset.map` leaves behind")
+            item.report_unread(
+                private, "as Spark and pyarrow do with names that start with '_'. Rename or move such files."
+            )
+            unlisted = _unlisted(files, _without(found, {*private, *left_out}))
+            item.report_unread(
+                [file for file in unlisted if not _SAVED_SHARD.fullmatch(file.name)],
+                "as not among the shards that state.json lists. Move such files, or select them with a glob.",
+            )
+            left_out.update(private, unlisted)
+        return _without(found, left_out)
 
-    return find_files(files, paths, _is_data, sift=sift)
+    return find_files(files, paths, _is_table, sift=sift)
 
 
-def _is_data(file: File) -> bool:
-    if file.name == "dataset_dict.json":
-        folder = os.path.dirname(file.path)
-        raise ConfigError(
-            f"path: {folder} holds a DatasetDict, with several splits. Name the folder of one, "
-            f"such as {folder}/train."
-        )
-    return _is_table(file)
+def _without(found: list[File], left_out: set[File]) -> list[File]:
+    return [file for file in found if file not in left_out]
+
+
+def _check_dataset_dict(files: FileSystem, found: list[File]) -> None:
+    """The folders of a saved `DatasetDict` are splits, whatever their names."""
+    siblings = collections.defaultdict(list)
+    for folder in _by_folder([file for file in found if file.name.endswith(".arrow")]):
+        siblings[os.path.dirname(folder)].append(folder)
+    for parent, folders in siblings.items():
+        if len(folders) > 1 and files.as_listed().file(os.path.join(parent, "dataset_dict.json")):
+            splits.report_two_splits(folders[0], folders[1])
 
 
 def _refuse_versioned_tables(files: FileSystem, item: PathItem, found: list[File]) -> None:

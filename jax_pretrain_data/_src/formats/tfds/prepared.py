@@ -16,6 +16,7 @@ from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, qu
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.paths.splits import check_splits
 from jax_pretrain_data._src.text.columns import Record
 
 _INFO = "dataset_info.json"
@@ -59,6 +60,8 @@ class Prepared:
         if not instructions:
             raise ConfigError(f"split: {quoted(split)} selects no record of {self._folder}. Widen it.")
         names = [os.path.relpath(one.filename, "/") for one in instructions]
+        if re.search(r"\ball\b", split):  # Splits that are spelt out are meant.
+            check_splits(names)
         self._files._snapshot().expect(os.path.join(self._folder, name) for name in names)
         return [
             TakenRecords(file, range(one.skip, one.skip + one.take), one.examples_in_shard)

@@ -13,6 +13,7 @@ from jax_pretrain_data._src.storage.contents.compression import (
     decompressed,
 )
 from jax_pretrain_data._src.storage.contents.signatures import (
+    TEXT_FORMATS,
     format_by_name,
     pointer_problem,
     refuse_other_kind,
@@ -66,7 +67,7 @@ def _refuse_unless_text(file: File, head: bytes) -> None:
         return
     # Without a NUL it may be text in another encoding, whatever its name.
     by_name = [] if b"\0" in head else [format_by_name(file.name) or ""]
-    refuse_other_kind(file, "text", "json", "csv", *by_name, head=head)
+    refuse_other_kind(file, *TEXT_FORMATS, *by_name, head=head)
     if file.name.lower().endswith(_CODECS_WITHOUT_SIGNATURE) and head.startswith(file.read(0, 1)):
         raise DataError(
             f"{file.path}: this kind of compression is not read. "

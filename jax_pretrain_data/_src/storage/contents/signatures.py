@@ -47,6 +47,7 @@ _WEAK_KINDS = {
     rb"\x1f\x9d": ("in the legacy .Z format", _UNPACK),
 }
 
+TEXT_FORMATS = ("text", "json", "csv")
 # What each format reads, for files without a signature, and for folders.
 _FORMAT_BY_NAME = {
     r"\.(txt|text)": "text",
@@ -54,7 +55,7 @@ _FORMAT_BY_NAME = {
     r"\.(csv|tsv)": "csv",
     r"\.(parquet|parq|pq|arrows?|feather|ipc)": "arrow",
     r"\.(tfrecords?|tfrec|array_?record)(-[0-9]+-of-[0-9]+)?": "tf_example",
-    r"\.(tar|tgz)": "webdataset",
+    r"\.(tar|tgz|tbz2|txz|tzst)": "webdataset",
     r"\.mds": "mds",
     r"\.(lmdb|mdb)": "lmdb",
     r"\.(h5|hdf5)": "bert_hdf5",
@@ -64,7 +65,7 @@ _FORMAT_BY_NAME = {
 }
 # The formats that a format's side files would be for, going by their names.
 _SIDE_FILES = {"megatron": {"tokens"}, "tokens": {"csv"}, "mds": {"json"}, "webdataset": {"arrow", "json"}}
-_READ_COMPRESSED = ("text", "json", "csv", "tf_example", "webdataset", "mds")
+_READ_COMPRESSED = (*TEXT_FORMATS, "tf_example", "webdataset", "mds")
 _CODEC = r"(\.(gz|gzip|zst|zstd|xz|bz2|lz4|br|snappy))?$"
 
 

@@ -13,10 +13,11 @@ from jax_pretrain_data._src.storage import leftovers
 from jax_pretrain_data._src.storage.contents import compression
 from jax_pretrain_data._src.storage.contents.decoding import open_text
 from jax_pretrain_data._src.storage.contents.signatures import format_by_name, main_format
+from jax_pretrain_data._src.storage.disk.files import BrokenLink
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.globs import has_wildcard, split_pattern
-from jax_pretrain_data._src.storage.paths import data_files
+from jax_pretrain_data._src.storage.paths import data_files, splits
 from jax_pretrain_data._src.storage.paths.data_files import PathItem
 from jax_pretrain_data._src.storage.remote.snapshot import Snapshot
 
@@ -67,14 +68,14 @@ def find_files(
         is_data: Picks the format's files out of a folder. A file that is named or globbed need not pass it.
         implied_suffixes: For formats named by a prefix, what to try adding to an entry.
     """
-    entries = [os.path.expanduser(path) for path in (paths if isinstance(paths, tuple) else [paths])]
-    entries = [line for entry in entries for line in expand_list(files, entry)]
+    written = [os.path.expanduser(path) for path in (paths if isinstance(paths, tuple) else [paths])]
+    entries = [(entry, line) for entry in written for line in expand_list(files, entry)]
     if not entries:
         raise ConfigError("path: the list is empty. Name at least one file.")
     snapshot = files._snapshot()
-    snapshot.expect(entry for entry in entries if "://" in entry and not has_wildcard(entry))
+    snapshot.expect(line for _, line in entries if "://" in line and not has_wildcard(line))
     matches = files.map(
-        lambda entry: _match(files, snapshot, entry, is_data, implied_suffixes, sift), entries
+        lambda entry: _match(files, snapshot, entry[1], is_data, implied_suffixes, sift), entries
     )
     found = [file for match in matches for file in match]
     path, count = collections.Counter(os.path.normpath(file.path) for file in found).most_common(1)[0]
@@ -83,6 +84,10 @@ def find_files(
             f"path: {path} is named {count} times, so an epoch would repeat it. "
             "Name it once; to see it more often, make it a source with a weight of its own."
         )
+    paths_by_entry = collections.defaultdict(list)
+    for (entry, _), match in zip(entries, matches, strict=True):
+        paths_by_entry[entry] += [file.path for file in match]
+    splits.check_entries(paths_by_entry)
     return found
 
 
@@ -111,23 +116,25 @@ def _match(
             snapshot.glob(text)
     for suffix in (*suffixes, ""):
         if file := snapshot.file(text + suffix):
+            if isinstance(file, BrokenLink):
+                raise ConfigError(f"path: {file.problem}")
             return [file]
     if listed := _in_order(snapshot.under(text)):
         item = PathItem(text, root=text)
-        found = data_files.from_folder(item, listed, is_data)
     else:
         root, parts = split_pattern(text)
         item = PathItem(text, root, pattern="/".join(parts))
         with_suffix = [file for suffix in suffixes for file in snapshot.glob(text + suffix)]
         listed = _in_order(with_suffix or snapshot.glob(text))
-        found = data_files.from_glob(item, listed)
-    found = files._without_markers(snapshot, found)
+        if listed and "://" not in text and "**" not in parts:  # That would walk the whole tree again.
+            listed += [one for one in snapshot.glob(f"{text}.dvc") if not os.path.exists(one.path[:-4])]
+    found = files._without_markers(snapshot, data_files.data_among(item, listed, is_data, snapshot.file))
     if sift:
         found = sift(item, found)
     if not found:
         raise _no_data(item, listed) if listed else _no_match(text, suffixes)
-    found = data_files.without_repeats(files, item, found)
-    data_files.warn_of_mixed_splits(item, found)
+    data_files.refuse_hub_revisions(item, found)
+    found = data_files.without_compressed_twins(item, found)
     if len(found) < len(listed):
         logger.info("%s: reading %d of its %d files.", text, len(found), len(listed))
     return found
@@ -140,8 +147,7 @@ def _in_order(files: list[File]) -> list[File]:
 def _no_data(item: PathItem, listed: list[File]) -> ConfigError:
     problem = f"{item.text} matches" if item.pattern else f"the folder {item.text} holds"
     example, fix = listed[0], "Check `format`, or name the files with a glob."
-    never_read = (leftovers.is_notes, leftovers.is_stale, leftovers.is_never_data)
-    others = [file for file in listed if not any(test(item.below(file)) for test in never_read)]
+    others = [file for file in listed if not leftovers.is_never_data(item.below(file))]
     by_format = {format_by_name(file.name): file for file in reversed(others)}
     if other := main_format(by_format):
         example, fix = by_format[other], f"{fix} By its name, that file is for `format: {other}`."
@@ -155,10 +161,6 @@ def _no_data(item: PathItem, listed: list[File]) -> ConfigError:
 def _no_match(text: str, suffixes: Sequence[str]) -> ConfigError:
     where = "" if os.path.isabs(text) or "://" in text else f" in the working directory, {os.getcwd()}"
     fix = "Check the spelling."
-    for path in (text + suffix for suffix in (*suffixes, "")):
-        if os.path.islink(path) and not os.path.exists(path):
-            is_annexed = "annex/objects/" in os.readlink(path)
-            fix = f"It is a broken link. {'Run `git annex get`.' if is_annexed else 'Restore its target.'}"
-        elif os.path.isfile(path.rstrip("/") + ".dvc"):
-            fix = "DVC has yet to fetch it. Run `dvc pull`."
+    if any(os.path.isfile(f"{text.rstrip('/')}{suffix}.dvc") for suffix in (*suffixes, "")):
+        fix = "DVC has yet to fetch it. Run `dvc pull`."
     return ConfigError(f"path: {text!r} matches no file{where}. {fix}")

@@ -2,14 +2,14 @@
 
 import contextlib
 import contextvars
-import os
+import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jax_pretrain_data._src import checks
 
 _SPELLINGS = {
-    "train": "train|training|trn",
+    "train": "train|training",
     "validation": "validation|validate|valid|val|dev|development",
     "test": "test|tests|testing|tst|devtest",
     "evaluation": "evaluation|eval|evals",
@@ -17,14 +17,17 @@ _SPELLINGS = {
 }
 _SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words.split("|")}
 _DECORATED = re.compile(f"(?:mini|news)?({'|'.join(_SPLIT_OF)})(?:sets?|data(?:set)?|split|(?<=test)[ab])?")
-_WORD = re.compile(r"(?i:h[eo]ld[ _-]?out)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_LETTERS = re.compile(r"(?i)h[eo]ld[ _-]out|[a-z]+")
+_CAMEL_CASE = re.compile(r"H[eo]ldOut|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ONE_DIGIT = str.maketrans("123456789", "0" * 9)
 
 _chosen_columns: contextvars.ContextVar[Collection[str]] = contextvars.ContextVar("columns", default=())
 
 
 def _words(text: str) -> list[str]:
-    return [re.sub("[ _-]", "", word).lower() for word in _WORD.findall(text)]
+    runs = [re.sub("[ _-]", "", run) for run in _LETTERS.findall(text)]
+    by_run = ([run] if _split_of_word(run.lower()) else _CAMEL_CASE.findall(run) for run in runs)
+    return [word.lower() for words in by_run for word in words]
 
 
 def _split_of_word(word: str) -> str | None:
@@ -68,17 +71,8 @@ def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
 
 
 def _below_shared_folder(paths: Sequence[str]) -> list[str]:
-    start = os.path.commonprefix(list(paths)).rfind("/") + 1
+    start = posixpath.commonprefix(list(paths)).rfind("/") + 1
     return [path[start:] for path in paths]
-
-
-def _two_splits(paths: Sequence[str]) -> tuple[str, str] | None:
-    """A held-out path and one of another split, if there are such."""
-    examples: dict[frozenset[str], str] = {}
-    for splits, path in zip(_splits_of(_below_shared_folder(paths)), paths, strict=False):
-        examples.setdefault(splits, path)
-    ranked = sorted(examples, key=lambda splits: len(splits - {"train"}))
-    return (examples[ranked[-1]], examples[ranked[0]]) if ranked[1:] and ranked[-1] - {"train"} else None
 
 
 def report_two_splits(held_out: str, other: str) -> None:
@@ -91,8 +85,17 @@ def report_two_splits(held_out: str, other: str) -> None:
 
 def check_splits(paths: Sequence[str]) -> None:
     """Reports `held_out_files` if the paths, below the folder that they share, mention different splits."""
-    if found := _two_splits(paths):
-        report_two_splits(*found)
+    if len(paths) < 2:
+        return
+    below = _below_shared_folder(paths)
+    shared_name = posixpath.basename(paths[0].removesuffix(below[0]).rstrip("/"))
+    inherited = frozenset(filter(None, [split_named(shared_name)]))
+    examples: dict[frozenset[str], str] = {}
+    for splits, path in zip(_splits_of(below), paths, strict=True):
+        examples.setdefault(splits or inherited, path)
+    least, *others = sorted(examples, key=lambda splits: len(splits - {"train"}))
+    if others and others[-1] - {"train"}:
+        report_two_splits(examples[others[-1]], examples[least])
 
 
 def check_entries(paths_by_entry: Mapping[str, Sequence[str]]) -> None:
