@@ -5,6 +5,7 @@ import pickle
 import struct
 
 import pyarrow
+import pyarrow.parquet
 import pytest
 
 import jax_pretrain_data as jpd
@@ -42,6 +43,26 @@ def test_every_codec_in_every_format(tmp_path, codec):
         path.write_bytes(compress(path.read_bytes()))
         path.rename(f"{path}.{codec}")
     assert jpd.sources.ImageTextTsv(path=tmp_path / "pairs")[0]["text"] == ["one"]
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        *(("parquet", codec) for codec in ("snappy", "gzip", "brotli", "zstd", "lz4")),
+        *((container, codec) for container in ("new_file", "new_stream") for codec in ("zstd", "lz4")),
+    ],
+)
+def test_every_codec_that_arrow_writes(tmp_path, container, codec):
+    texts = [f"{number} " * 9 for number in range(6)]
+    table, path = pyarrow.table({"text": texts}), tmp_path / "a"
+    if container == "parquet":
+        pyarrow.parquet.write_table(table, path, compression=codec, row_group_size=2)
+    else:
+        options = pyarrow.ipc.IpcWriteOptions(compression=codec)
+        with getattr(pyarrow.ipc, container)(path, table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=2)
+    source = jpd.sources.Arrow(path=path)
+    assert documents(source) == [record["text"] for record in source] == texts
 
 
 @pytest.mark.parametrize("window_log", [28, 31])

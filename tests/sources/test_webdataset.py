@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.data import shards
+from jax_pretrain_data._src.formats import ext
 from jax_pretrain_data.sources import Webdataset
 from tests.other_writers import FOLDER
 from tests.sources.columns import documents
 from tests.sources.foreign import as_they_read, outcomes_of_damage, records
+from tests.sources.test_compression import CODECS
 
 OUR_NAMES = {"__key__": "key", "jpg": "image", "txt": "text", "cls": "label"}
 
@@ -113,16 +116,55 @@ def test_names_and_sizes_of_any_length(tmp_path_factory, names, format, size):
     assert list(saved(tmp_path_factory.mktemp("tar"), archive(members, format))) == expected
 
 
-def test_a_range_of_numbers_and_img2datasets_companions(tmp_path, caplog):
+def test_a_range_of_numbers_and_img2datasets_companions(tmp_path):
     for number in range(8, 12):
         saved(tmp_path, [("a.txt", b"%d" % number)], f"{number:05}.tar")
         for companion in (".parquet", "_stats.json", ".tar.idx"):
             (tmp_path / f"{number:05}{companion}").write_text(f"{number}{companion}")
     assert documents(Webdataset(path=tmp_path)) == ["8", "9", "10", "11"]
     assert documents(Webdataset(path=tmp_path / "{00009..00010}.tar")) == ["9", "10"]
-    assert "left out" not in caplog.text
+    assert documents(Webdataset(path=tmp_path / "*")) == ["8", "9", "10", "11"]
     with pytest.raises(jpd.ConfigError, match="00012.tar' matches no file"):
         len(Webdataset(path=tmp_path / "{00009..00012}.tar"))
+
+
+def test_a_mistyped_range_is_refused_before_it_is_spelt_out(tmp_path, monkeypatch):
+    saved(tmp_path, [], "0000000.tar")
+    counts, find_files = [], ext.find_files
+    monkeypatch.setattr(ext, "find_files", lambda *call: counts.append(len(call[1])) or find_files(*call))
+    with pytest.raises(jpd.ConfigError, match="9999999.tar' matches no file"):
+        len(Webdataset(path=tmp_path / "{0000000..9999999}.tar"))
+    assert counts == [2]
+
+
+@pytest.mark.parametrize("read", [len, documents])
+@pytest.mark.parametrize("name", ["a.tar", "a.tgz"])
+@pytest.mark.parametrize("kinds", [("png", "txt"), ("txt", "json"), ("json", "txt")], ids=str)
+def test_members_that_lie_apart_are_refused(tmp_path, monkeypatch, read, name, kinds):
+    monkeypatch.setattr(shards, "CHUNK_RECORDS", 2)
+    content = archive([(f"{key}.{kind}", b"1") for kind in kinds for key in "abcde"])
+    with pytest.raises(jpd.DataError, match="members of the record 'a' are not neighbours.*--sort=name"):
+        read(saved(tmp_path, gzip.compress(content) if name == "a.tgz" else content, name))
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.tar", ""),
+        ("a.tar", "gz"),
+        ("a.tgz", "gz"),
+        ("a.tar.bz2", "bz2"),
+        ("a.tbz2", "bz2"),
+        ("a.txz", "xz"),
+    ],
+)
+def test_compression_is_undone_at_both_levels(tmp_path, name, codec):
+    members = {"a.txt.gz": b"one", "a.json.gz": b'{"n": 1}', "a.cls.gz": b"3", "a.nii.gz": b"scan"}
+    content = archive([(member, gzip.compress(data)) for member, data in members.items()])
+    saved(tmp_path, CODECS[codec](content) if codec else content, name)
+    source = Webdataset(path=tmp_path)
+    assert list(source) == [{"key": "a", "text": "one", "json": {"n": 1}, "label": 3, "nii": b"scan"}]
+    assert documents(source) == ["one"]
 
 
 class Explosive:
@@ -135,6 +177,9 @@ class Explosive:
     [
         ([("a.txt", b"1"), ("a.TXT", b"2")], "two members named 'a.TXT'"),
         ([("a.txt", b"\xff")], "'a.txt': it is not a valid .txt file"),
+        ([("a.txt.gz", gzip.compress(b"one")[:-3])], "'a.txt.gz': it is not whole gzip data"),
+        ([("a.x.gz", gzip.compress(bytes(1 << 20)) * 257)], "unpacked, the record is over 256 MiB"),
+        ([("a.pyd.gz", gzip.compress(pickle.dumps(Explosive())))], "it is a pickle"),
         ([("a.cls", b"cat")], "not a valid .cls file"),
         ([("a.json", b"{")], "'a.json': it is not valid JSON"),
         ([("a.json", b"[" * 200 + b"]" * 200)], "nested deeper"),

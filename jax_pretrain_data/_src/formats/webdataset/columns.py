@@ -2,7 +2,10 @@
 
 import collections
 import functools
+import gzip
+import io
 import re
+import zlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -38,19 +41,33 @@ def record_of(
     members: Iterable[tuple[str, bytes]], set_aside: Collection[str]
 ) -> dict[str, Any] | ext.BadContent:
     """The columns that are `set_aside`, and those of unknown kinds, stay bytes."""
-    key, stored = "", {}
+    key, stored, room = "", {}, ext.MAX_RECORD_BYTES
     for name, data in members:
         if not (parts := key_and_column(name)):
             continue
-        key, column = parts
+        key, column = parts[0], parts[1].removesuffix(".gz")
         if column in stored:
             return ext.BadContent(f"it has two members named {ext.quoted(name)}. Remove one.")
-        is_set_aside = column in set_aside or _OUR_NAMES.get(column) in set_aside
+        if parts[1] in set_aside or column in set_aside or _OUR_NAMES.get(column) in set_aside:
+            stored[column] = data
+            continue
         try:
-            stored[column] = data if is_set_aside else _decoded(column, data)
+            plain = data if column == parts[1] else _gunzipped(data, room)
+            stored[column], room = _decoded(column, plain), room - len(plain)
         except ext.BadContent as problem:
             return ext.BadContent(f"its member {ext.quoted(name)}: {problem}")
     return {"key": key} | dict(zip(_names(tuple(stored)), stored.values(), strict=True))
+
+
+def _gunzipped(data: bytes, limit: int) -> bytes:
+    """Of the codecs, WebDataset writes only gzip for a member."""
+    try:
+        plain = gzip.GzipFile(fileobj=io.BytesIO(data)).read(max(limit, 0) + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ext.BadContent(f"it is not whole gzip data ({error}). Write it again.") from None
+    if len(plain) > limit:
+        raise ext.BadContent(f"unpacked, the record is over {ext.MAX_RECORD_BYTES >> 20} MiB. Split it.")
+    return plain
 
 
 def _decoded(column: str, data: bytes) -> Any:

@@ -10,6 +10,7 @@ from jax_pretrain_data._src.formats import ext
 _BLOCK = tarfile.BLOCKSIZE
 _LONGEST_HEADER = 1 << 15  # Only a long name, or a file's attributes, make one longer than a block.
 _PIECE = 1 << 20
+_WORTH_A_REQUEST = 16 << 20  # Streaming past fewer bytes of a remote file is quicker than asking anew.
 
 
 class Member(NamedTuple):
@@ -23,8 +24,8 @@ class Member(NamedTuple):
 class _Forward:
     """A stream for `tarfile`, which would trust any size that a header gives."""
 
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._position, self.last_read = stream, 0, b""
+    def __init__(self, stream: BinaryIO, shortest_seek: int = 0) -> None:
+        self._stream, self._shortest_seek, self._position, self.last_read = stream, shortest_seek, 0, b""
 
     def tell(self) -> int:
         return self._position
@@ -32,7 +33,7 @@ class _Forward:
     def seek(self, position: int) -> None:
         if position < self._position:
             raise ValueError("a size is negative")
-        if self._stream.seekable():
+        if self._stream.seekable() and position - self._position >= self._shortest_seek:
             self._position = self._stream.seek(min(position, 1 << 62))
         while self._position < position and self.take(min(_PIECE, position - self._position)):
             pass
@@ -49,9 +50,16 @@ class _Forward:
         return data
 
 
+def is_header(block: bytes) -> bool:
+    try:
+        return bool(tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape"))
+    except tarfile.HeaderError:
+        return False
+
+
 def members_of_file(file: ext.File, stream: BinaryIO) -> Iterator[Member]:
     """Every regular file. It is a `DataError` unless the archive is whole."""
-    source, member = _Forward(stream), None
+    source, member = _Forward(stream, _WORTH_A_REQUEST if "://" in file.path else 0), None
     try:
         for member in _members(source):
             yield member
