@@ -63,6 +63,66 @@ def test_where_compares_numbers_and_text(tmp_path):
     assert len(saved(tmp_path, CLEAN, where={"id": "007"})) == 1
 
 
+def two_files(folder, first, second, **keys):
+    saved(folder, first)
+    saved(folder, second, "b.csv")
+    return jpd.sources.Csv(path=folder, **keys)
+
+
+def fields(source):
+    return jpd.Loader(sources={"a": source}, batch_size=4, shuffle=False).batch(0)
+
+
+def test_answers_that_look_like_numbers_are_text(tmp_path):
+    source = saved(tmp_path, "prompt,good,rejected\n1+1=,2.0,NA\n", pairs=True, columns={"chosen": "good"})
+    assert documents(source) == ["1+1=2.0", "1+1=NA"]
+
+
+@pytest.mark.parametrize("content", ["prompt,completion\na,\n", "prompt,completion\n,a\n", "id,text\n1,\n"])
+def test_an_empty_required_cell_is_a_null(tmp_path, content):
+    with pytest.raises(jpd.DataError, match="line 2: .* is null"):
+        documents(saved(tmp_path, content))
+
+
+@pytest.mark.parametrize("keys", [{"where": {"n": {"min": 1}}}, {"keep_columns": ["n"]}, {}], ids=str)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_the_cell_that_spoils_a_column_is_named(tmp_path, keys, is_first):
+    tables = ["text,n\na,1\nb,2\n", 'text,n\nc,3\nd,"1,250.75"\n']
+    source = two_files(tmp_path, *(tables[::-1] if is_first else tables), **keys)
+    name = "a" if is_first else "b"
+    with pytest.raises((jpd.ConfigError, jpd.DataError), match=f"{name}.csv line 3.*'1,250.75'"):
+        documents(source) if keys else fields(source)
+
+
+def test_a_column_has_one_type_in_all_files(tmp_path):
+    tables = "text,n,zip\na,1,123\nb,2,456\n", "text,n,zip\nc,2.5,007\nd,4,123\n"
+    source = two_files(tmp_path, *tables)
+    assert [record["zip"] for record in source] == ["123", "456", "007", "123"]
+    assert fields(source)["n"].tolist() == [1, 2, 2.5, 4]
+    assert documents(two_files(tmp_path, *tables, where={"zip": "123"})) == ["a", "d"]
+
+
+def test_a_change_of_where_tokenises_nothing_again(tmp_path):
+    path = saved(tmp_path, CLEAN).path
+    for where in ({"score": {"min": 0}}, {"id": "12"}):
+        documents(jpd.sources.Csv(path=path, where=where), cache_dir=tmp_path / ".cache")
+    assert len(list(tmp_path.glob(".cache/*/tokens/*"))) == 1
+
+
+def test_a_quote_that_would_join_the_rows_of_a_tsv(tmp_path):
+    table = 'id\ttext\n1\t"Cast off, she said.\n2\tThe rope fell.\n3\tHold on."\n'
+    with pytest.raises(jpd.ConfigError, match=r"a quote on line 2 joins the lines up to 4(?s:.*)joined_rows"):
+        documents(saved(tmp_path, table, "a.tsv"))
+    assert len(documents(saved(tmp_path, table, "a.tsv", allow="joined_rows"))) == 1
+    # No writer that quotes would leave the last line so.
+    assert documents(saved(tmp_path, table + '4\t"No," he said.\n', "b.tsv")) == [
+        '"Cast off, she said.',
+        "The rope fell.",
+        'Hold on."',
+        '"No," he said.',
+    ]
+
+
 def test_a_column_that_would_change_training_is_seen(tmp_path):
     with pytest.raises(jpd.DataError, match="line 2: it has the preference columns 'label'"):
         documents(saved(tmp_path, "prompt,completion,label\na,b,False\n"))
@@ -108,7 +168,7 @@ def test_we_read_what_arrow_does(tmp_path_factory, rows, delimiter):
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows([("text", "note"), *rows])
     options = pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True)
     expected = pyarrow.csv.read_csv(io.BytesIO(text.getvalue().encode()), parse_options=options).to_pylist()
-    assert records(saved(tmp_path_factory.mktemp("csv"), text.getvalue())) == expected
+    assert records(saved(tmp_path_factory.mktemp("csv"), text.getvalue(), allow="joined_rows")) == expected
 
 
 @pytest.mark.usefixtures("memory_cap")
