@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -21,12 +21,20 @@ def stored_name(value: Any) -> str:
     return getattr(value, "stored_name", None) or type(value).__name__
 
 
-def make_named(value: Any, key: str, selector: str, ours: ModuleType, bases: Mapping[str, type]) -> Any:
+def make_named(
+    value: Any,
+    key: str,
+    selector: str,
+    ours: ModuleType,
+    bases: Mapping[str, type],
+    by_extension: Callable[[str], str | None] = lambda extension: None,
+) -> Any:
     """The object that a mapping stands for. Any other value is one already.
 
     Args:
         selector: The key of the mapping that names the class. The others are its fields.
         bases: What the class may be a subclass of, by the names that users know.
+        by_extension: Our name for what reads such files, since people write `parquet` for `arrow`.
     """
     if not isinstance(value, Mapping):
         return value
@@ -34,7 +42,7 @@ def make_named(value: Any, key: str, selector: str, ours: ModuleType, bases: Map
     name = fields.pop(selector, None)
     with prefixed(f"{key}.{selector}: "):
         is_path = isinstance(name, str) and "." in name
-        chosen = _imported(name, bases) if is_path else _one_of_ours(name, classes(ours))
+        chosen = _imported(name, bases) if is_path else _one_of_ours(name, classes(ours), by_extension)
     with prefixed(f"{key}."):
         if issubclass(chosen, Options):
             return chosen._from_mapping(fields)
@@ -45,10 +53,12 @@ def make_named(value: Any, key: str, selector: str, ours: ModuleType, bases: Map
         return chosen(**fields)
 
 
-def _one_of_ours(name: Any, known: Mapping[str, type]) -> type:
+def _one_of_ours(name: Any, known: Mapping[str, type], by_extension: Callable[[str], str | None]) -> type:
     if not isinstance(name, str) or name not in known:
         problem = "this key is required" if name is None else f"{quoted(name)} is unknown"
-        raise ConfigError(f"{problem}. {suggest(name or '', known)}")
+        reader = isinstance(name, str) and by_extension(f".{name}")
+        fix = f"Such files are read by `format: {reader}`." if reader else suggest(name or "", known)
+        raise ConfigError(f"{problem}. {fix}")
     return known[name]
 
 

@@ -11,7 +11,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.named_classes import classes
 from tests.other_writers import FOLDER
-from tests.sources.columns import epoch
+from tests.sources.columns import documents, epoch
 from tests.sources.foreign import copy_of
 from tests.support import write_corpus
 
@@ -71,8 +71,7 @@ def message(name, path):
 @pytest.mark.parametrize("wrong", FORMATS)
 def test_a_file(files, wrong):
     for right, paths in files.items():
-        # Any text is plain text.
-        for path in paths if right != wrong and (wrong != "text" or right not in ("json", "csv")) else ():
+        for path in paths if right != wrong else ():
             assert f"`format: {right}`" in message(wrong, path), path
 
 
@@ -83,6 +82,41 @@ def test_a_folder(files, wrong):
         fits = right == wrong or (wrong, right) in (("json", "mds"), ("csv", "tokens"))
         for folder in () if fits else {path.parent for path in paths}:
             assert f"`format: {right}`" in message(wrong, folder), folder
+
+
+@pytest.mark.parametrize("document", ["line", "block", "file"])
+def test_json_lines_are_not_text_under_any_name(tmp_path, document):
+    (tmp_path / "a.txt").write_text('\n{"text": "one"}\n{"text": "two"}\n')
+    with pytest.raises(jpd.ConfigError, match=r"Set `format: json`(?s:.*)unparsed_text"):
+        epoch(jpd.sources.Text(path=tmp_path, document=document))
+    assert (
+        '{"text": "two"}'
+        in documents(jpd.sources.Text(path=tmp_path, document=document, allow="unparsed_text"))[-1]
+    )
+
+
+def test_text_may_mention_json_and_code_may_include_it(tmp_path):
+    (tmp_path / "a.txt").write_text('{"text": "one"}\nis a record\n')
+    (tmp_path / "package.json").write_text('{\n"name": "a"}')
+    assert len(jpd.sources.Text(path=tmp_path)) == 2
+    assert len(jpd.sources.Text(path=tmp_path / "*", document="file")) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "right"),
+    [
+        ("parquet", "arrow"),
+        ("jsonl", "json"),
+        ("tsv", "csv"),
+        ("txt", "text"),
+        ("tar", "webdataset"),
+        ("npy", "tokens"),
+        ("TFRecord", "tf_example"),
+    ],
+)
+def test_an_extension_in_place_of_a_format(name, right):
+    with pytest.raises(jpd.ConfigError, match=f"is unknown. Such files are read by `format: {right}`"):
+        jpd.Loader(sources={"a": {"format": name, "path": "data"}}, batch_size=1)
 
 
 def test_flat_tokens_and_megatrons_are_told_apart(tmp_path):

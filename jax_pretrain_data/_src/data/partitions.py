@@ -5,11 +5,12 @@ The column exists only where a key of the source names it, and a value that a re
 
 import re
 import urllib.parse
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import DerivedShard, NumberedRecords, Scanned, Shard
@@ -17,7 +18,7 @@ from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.text.columns import Record
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_TYPES = {
+_TYPES: dict[str, Callable[[str], Any]] = {
     r"-?[0-9]{1,18}": int,
     r"-?[0-9]{1,15}(\.[0-9]+)?": float,
     "(?i)true|false": lambda text: text[0] in "tT",
@@ -50,12 +51,12 @@ def _column(shards: Sequence[Shard], name: str) -> dict[int, Any]:
     texts = {
         number: urllib.parse.unquote(found[1])
         for number, shard in enumerate(shards)
-        if "=" in shard.file.path and (found := folder.match(shard.file.path)) and found[1] != _NULL
+        if "=" in shard.file.path and (found := folder.match(shard.file.path))
     }
-    distinct = set(texts.values())
+    distinct = set(texts.values()) - {_NULL}
     fitting = (kind for form, kind in _TYPES.items() if all(re.fullmatch(form, text) for text in distinct))
     convert = next(fitting, str)
-    return {number: convert(text) for number, text in texts.items()}
+    return {number: None if text == _NULL else convert(text) for number, text in texts.items()}
 
 
 def _filled(record: Record | BadContent, values: dict[str, Any]) -> Record | BadContent:
@@ -73,6 +74,12 @@ class _Partition(DerivedShard):
     @property
     def cache_key(self) -> str:
         return self._shard.cache_key
+
+    def _watch_every_file(self) -> None:
+        self._shard._watch_every_file()
+
+    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        return self._shard._scan_hashes(rule) if self._has_a_file_a_record else super()._scan_hashes(rule)
 
     def locate(self, record: int, line: int | None = None) -> Location:
         return self._shard.locate(record, line)

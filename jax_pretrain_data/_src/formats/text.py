@@ -3,19 +3,25 @@
 import dataclasses
 import io
 import itertools
+import json
+import re
 from collections.abc import Iterator
 from typing import Literal
 
-from jax_pretrain_data._src.data.shards import Scanned, Shard
+from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.data.shards import Chunk, Scanned, Shard
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lines import LineShard, line_blocks, too_large
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
+from jax_pretrain_data._src.storage.contents.signatures import format_by_name
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 
 _NOT_UTF8 = "the line is not valid UTF-8. Save the file as UTF-8."
+_LINES_JUDGED = 16
+_JSON_ARRAY = re.compile(r'\s*\[\s*\{\s*"[^"]*"\s*:')
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,7 +51,31 @@ class TextShard(LineShard):
     def scan_otherwise(self) -> Iterator[Scanned] | None:
         return None if self.document == "line" else self._scan_documents()
 
+    def _chunks(self) -> Iterator[tuple[list[str], Chunk]]:
+        if not (self._part and self._part[0]):
+            self._check_is_plain()
+        return super()._chunks()
+
+    def _check_is_plain(self) -> None:
+        """JSON or a table can be read as text, but its quotes and other columns would be trained on."""
+        with open_text(self.file) as text:
+            _, block = next(line_blocks(self.file, text.stream), (0, []))
+        lines = list(itertools.islice(filter(str.strip, block), _LINES_JUDGED))
+        is_json_lines = bool(lines) and all(map(_is_json_object, lines))
+        other = format_by_name(self.file.name)
+        if self.document == "file":  # In a corpus of code, a JSON file or a table is a document.
+            other = "json" if is_json_lines and (len(lines) > 1 or ".jsonl" in self.file.name) else None
+        elif is_json_lines or _JSON_ARRAY.match("".join(lines)):
+            other = "json"
+        if lines and other in ("json", "csv"):
+            checks.report(
+                "unparsed_text",
+                f"format: {self.file.path} holds records, which `text` would train on with all their "
+                f"syntax and columns. Set `format: {other}`.",
+            )
+
     def _scan_documents(self) -> Iterator[Scanned]:
+        self._check_is_plain()
         with open_text(self.file) as text:
             blocks = line_blocks(self.file, text.stream)
             numbered = itertools.chain.from_iterable(enumerate(lines, first) for first, lines in blocks)
@@ -78,3 +108,10 @@ class TextShard(LineShard):
             size += text.write(line + "\n")
         if first:
             yield first, text.getvalue()[:end]
+
+
+def _is_json_object(line: str) -> bool:
+    try:
+        return line.lstrip().startswith("{") and bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return False
