@@ -89,6 +89,16 @@ ANSWER = assistant([text("A")])
         ("a.jsonl", {"conversations": json.dumps(SHAREGPT), "images": ["7.png", "9.png"]}),
         ("a.jsonl", about("<image><image>Q", 7, 9)),
         ("a.jsonl", about("Q", 7, 9)),
+        ("a.jsonl", {"prompt": json.dumps([user("Q")]), "completion": "A", "images": ["7.png", "9.png"]}),
+        (
+            "a.jsonl",
+            {
+                "messages": [
+                    user([{"type": "image_url", "value": "7.png"}, IMAGE | {"content": "9.png"}, text("Q")]),
+                    ANSWER,
+                ]
+            },
+        ),
         ("a.jsonl", {"instruction": "<image><image>Q", "output": "A", "images": ["7.png", "9.png"]}),
         ("a.jsonl", {"prompt": [user("Q")], "completion": [assistant("A")], "images": ["7.png", "9.png"]}),
         (
@@ -128,6 +138,31 @@ def test_a_template_writes_its_own_marker_and_no_image_in_an_answer_is_trained(l
     assert marked(batch, 0, 1) == "user:(##)\nQ$assistant:«A»(##)«\nB$»"
     batch = load([about([IMAGE, text("\nQ")], 1)], **keys).batch(0)
     assert marked(batch, 0, 1).startswith("user:(##)\n\nQ")  # Parts reach the template as they are.
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        (
+            about([IMAGE, text("Is <image> a tag?")], 1, answer="Yes, <image>."),
+            "(##)Is <image> a tag?$«Yes, <image>.$»",
+        ),
+        (about("<image>Q", 1, answer="Use <image>."), "(##)Q$«Use <image>.$»"),
+        (about("Q", 1, answer="<image> or <image>"), "(##)Q$«<image> or <image>$»"),
+        (about("Q", answer="Use <image>."), "Q$«Use <image>.$»"),
+        ({"instruction": "<image>Q", "output": "Use <image>.", "image": "1.png"}, "(##)Q$«Use <image>.$»"),
+    ],
+)
+def test_a_marker_is_text_where_the_images_are_placed_otherwise(load, record, expected):
+    batch = load([record], tokenizer={"path": "bytes", "chat_template": SHORT}).batch(0)
+    assert marked(batch, 0, 1) == expected
+
+
+def test_markers_that_are_only_in_answers_are_refused(load):
+    records = [about("As SVG?", 1, answer="Use <image> here.")]
+    with pytest.raises(jpd.ConfigError, match="line 1: its only <image> markers are in answers"):
+        load(records)
+    assert marked(load(records, allow=["images_in_answers"]).batch(0), 0, 1).endswith("«Use »(##)« here.$»\n")
 
 
 def varied(count=50):
@@ -204,12 +239,13 @@ def test_overlong_counts_images_and_never_cuts_one(load, method):
     records = [about("<image>a<image>b<image>c", 1, 2, 3), about("abcdefghijklmn<image>", 4)]
     keys = {"tokenizer": {"path": "bytes", "chat_template": SHORT}, "batch_size": 8}
 
-    def rows(overlong):
+    def rows(overlong, allow=()):
         loader = load(
             [*records, about("<image>abcdefgh", 5)],
             16,
             method,
             packing={"max_images": 2, "overlong": overlong},
+            allow=allow,
             **keys,
         )
         batch = loader.batch(0)
@@ -223,7 +259,9 @@ def test_overlong_counts_images_and_never_cuts_one(load, method):
 
     whole, starts = [("(##)abcdefgh$«A$»", [5])], [("(##)a(##)b", [1, 2]), ("abcdefghijklmn", [])]
     assert rows("drop") == whole
-    assert rows("truncate") == sorted(whole + starts)
+    with pytest.raises(jpd.ConfigError, match="leaves 2 records .* no trained token .*line 1"):
+        rows("truncate")
+    assert rows("truncate", ["untrained_records"]) == sorted(whole + starts)
     assert rows("split") == sorted([*whole, *starts, ("(##)c$«A$»", [3]), ("(##)$«A$»", [4])])
     with pytest.raises(jpd.ConfigError, match="2 of 3 records .* or have more than 2 images .*line 1"):
         rows("error")

@@ -177,3 +177,12 @@ def test_keys_that_cannot_work_are_refused(tmp_path):
     )
     with pytest.raises(jpd.DataError, match="b.jsonl: .*'x' is a list .* a number in others"):
         loader_of(mixed, 4, "none")
+
+
+def test_a_start_does_not_go_through_all_kept_columns_for_each(tmp_path, monkeypatch):
+    calls, resized = [], jpd.ext.Spec.resized
+    monkeypatch.setattr(jpd.ext.Spec, "resized", lambda *given: calls.append(1) or resized(*given))
+    names = [f"c{number}" for number in range(100)]
+    source = stored(tmp_path, [{"input_ids": [1, 2], **dict.fromkeys(names, 7)}], keep_columns=names)
+    assert loader_of(source, 4, "none").batch(0)["c99"][0].tolist() == [7]
+    assert 0 < len(calls) < 10

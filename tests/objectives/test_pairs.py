@@ -39,6 +39,20 @@ def test_ids_and_trained_tokens_are_those_of_trl(tmp_path):
         {"prompt": "Q", "messages": [user("Q"), assistant("A")]}  # as UltraFeedback is stored
         | {"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("B")]},
         {"instruction": "Q", "input": "", "chosen": "A", "rejected": "B"},
+        {
+            "prompt": [user("Q")],
+            "chosen": [user("Q"), assistant("A")],
+            "rejected": [user("Q"), assistant("B")],
+        },
+        {"prompt": json.dumps([user("Q")]), "chosen": json.dumps([assistant("A")]), "rejected": "B"},
+        {
+            "chosen": json.dumps([user("Q"), assistant("A")]),
+            "rejected": json.dumps([user("Q"), assistant("B")]),
+        },
+        {"messages": [user("Q"), assistant("A")], "rejected_response": "B"},
+        {"messages": [user("Q"), assistant("A")], "rejected_messages": [user("Q"), assistant("B")]},
+        {"chosen_messages": [user("Q"), assistant("A")], "rejected_messages": [user("Q"), assistant("B")]},
+        {"instruction": "Q", "output": "A", "rejected_response": "B"},
         {"conversations": [{"from": "human", "value": "Q"}]}
         | {"chosen": {"from": "gpt", "value": "A"}, "rejected": {"from": "gpt", "value": "B"}},
     ],
@@ -139,7 +153,7 @@ def test_a_shortened_pair_fits_and_each_side_keeps_a_trained_token():
         (PLAIN_PAIR | {"chosen": []}, "must hold an answer"),
         (PLAIN_PAIR | {"weight": 2}, "'weight'"),
         (PLAIN_PAIR | {"images": ["a.png"]}, "'images'"),
-        ({"question": "Q", "chosen": "Yes", "rejected": "No"}, "no prompt"),
+        ({"question": "Q", "chosen": "Yes", "rejected": "No"}, "no prompt.*prompt: question"),
         ({"input": "Q", "chosen": "It is", "rejected": "It is not"}, "no 'instruction'"),
         ({"messages": [user("Q"), assistant("A")], "chosen": "A", "rejected": "B"}, "ends with an answer"),
         (

@@ -44,23 +44,20 @@ def test_parse_special_tokens_lets_a_message_hold_control_tokens():
     assert 258 in encode(record, byte_encoder(parse_special_tokens=True)).ids
 
 
-def test_tools_are_written_out_for_a_template_that_knows_none(caplog):
+def test_tools_are_written_out_for_a_template_that_knows_none():
     assert shown(TOOL_USE) == (
         '<bos>system:You can call these tools:\n{"name": "f"}<eos>\n<bos>user:Q<eos>\n'
         '<bos>assistant:«{"name": "f", "arguments": {"x": "<eos>"}}<eos>»\n'
         "<bos>tool:3<eos>\n<bos>assistant:«A<eos>»\n"
     )
     assert encode(TOOL_USE, byte_encoder()).ids.tolist().count(256) == 5
-    assert "no form for the definitions of tools" in caplog.text
-    assert "no form for tool calls" in caplog.text
 
 
-def test_tools_fit_a_template_with_only_two_roles(caplog):
+def test_tools_fit_a_template_with_only_two_roles():
     strict = "{% for m in messages if m.role in ('system', 'tool') %}{{ raise_exception('No.') }}{% endfor %}"
     text = shown(TOOL_USE, byte_encoder(strict + PLAIN))
     assert text.startswith('<bos>user:You can call these tools:\n{"name": "f"}\n\nQ<eos>')
     assert "<bos>user:3<eos>" in text
-    assert "no form for the results of tools" in caplog.text
     assert_refused(
         chat("system", "S", "assistant", "A"), r"refuses it \('No.'\)", byte_encoder(strict + PLAIN)
     )
@@ -121,10 +118,9 @@ def test_answers_are_found_in_templates_that_rewrite_turns(old, new, expected):
     assert trained(shown(TWO_TURNS, byte_encoder(PLAIN.replace(old, new)))) == expected
 
 
-def test_a_template_without_control_tokens_works(caplog):
+def test_a_template_without_control_tokens_works():
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"  # noqa: E501
     assert trained(shown(TWO_TURNS, byte_encoder(template))) == ["A;", "B;"]
-    assert caplog.text.count("may not learn to stop") == 1
     assert trained(shown(TWO_TURNS, byte_encoder("{{ messages | length }}" + template))) == ["A;", "B;"]
 
 
@@ -197,17 +193,6 @@ def test_a_template_may_not_drop_part_of_a_message_with_calls(content, names, lo
     record = chat("user", "Q", "assistant", content)
     record["messages"][1]["tool_calls"] = [{"name": name, "arguments": {}} for name in names]
     assert_refused(record, f"leaves out its {lost}", byte_encoder(template))
-
-
-@pytest.mark.parametrize(
-    "answer", [{"content": "<think>Hm.</think>A"}, {"content": "A", "reasoning_content": "Hm."}]
-)
-def test_dropped_reasoning_is_warned_of(answer, caplog):
-    record = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", **answer}]}
-    encode(record, byte_encoder(PLAIN.replace("m.content", "m.reasoning_content ~ m.content")))
-    assert not caplog.text
-    encode(record, byte_encoder(PLAIN.replace("m.content", "m.content.split('</think>')[-1]")))
-    assert "leaves out the reasoning" in caplog.text
 
 
 def test_arguments_are_found_under_their_other_names_or_missed_aloud():

@@ -19,6 +19,10 @@ USER, ASSISTANT = chat("user", "Q", "assistant", "A")["messages"]
         ({"prompt": "1+1=", "completion": "2"}, "1+1=«2<eos>»"),
         ({"prompt": "Q", "completion": ""}, "Q«<eos>»"),
         ({"prompt": [USER], "completion": [ASSISTANT]}, EXCHANGE),
+        ({"prompt": json.dumps([USER]), "completion": json.dumps([ASSISTANT]).encode()}, EXCHANGE),
+        ({"prompt": [USER], "completion": "A"}, EXCHANGE),
+        ({"prompt": "Q", "completion": [ASSISTANT]}, EXCHANGE),
+        ({"prompt": [USER], "completion": [USER, ASSISTANT]}, EXCHANGE),
         (
             {"prompt": [USER, ASSISTANT, USER], "completion": [ASSISTANT]},
             EXCHANGE.replace("«", "").replace("»", "") + EXCHANGE,
@@ -88,7 +92,14 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("record", "match"),
     [
-        ({"body": "x"}, "it has the columns 'body', but needs one of"),
+        ({"id": "7", "body": "xyz"}, "it has the columns 'id', 'body', but needs one of.*{text: body}"),
+        ({"Question": "Q", "answer": "A"}, "{prompt: Question, completion: answer}"),
+        ({"instruction": "Q", "reply": "A"}, "{output: reply}"),
+        ({"the chat": [USER, ASSISTANT]}, "{messages: 'the chat'}"),
+        ({"tokens": [1, 2]}, "{input_ids: tokens}"),
+        (chat("user", "Q", "assistant", object()), "'content' holds <object"),
+        (chat("user", "Q", "assistant", "A", tools=[len]), "'tools' holds <built-in"),
+        ({"messages": [USER, ASSISTANT | {"thinking": ["Hm."]}]}, "has the thinking .* must be a string"),
         ({"text": None}, "'text' is null"),
         ({"text": 3}, "'text' is 3, but must be a string"),
         ({"text": "\ud800"}, "not valid Unicode"),

@@ -74,6 +74,14 @@ def test_what_was_missed_offline_is_fetched_online(hub, monkeypatch):
     assert identity() == identity(hub.folder)
 
 
+def test_a_processors_template_is_not_guessed_to_be_absent(hub, monkeypatch):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(NAME, name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(jpd.ConfigError, match="does not say whether .* has a chat_template.json"):
+        _ = load_tokenizer(jpd.Tokenizer(path=NAME), for_images=True).identity
+
+
 @pytest.mark.parametrize("is_mirror", [False, True])
 def test_a_missing_file_is_asked_for_once(hub, cache_dir, is_mirror):
     hub.is_mirror = is_mirror

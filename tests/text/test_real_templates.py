@@ -60,7 +60,7 @@ def test_the_sweeps_checks_see_wrong_spans():
                 "\n<think></think>\n<tool_call>tide\n<arg_key>port</arg_key>\n"
                 "<arg_value>W1argumentW</arg_value>\n</tool_call><|observation|>",
                 "\n<think></think>\nW3textW<|user|>",
-                "\n<think></think>\nW5textW",
+                "\n<think></think>\nW5textW<|user|>",
             ],
         ),
         (

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import random
 import sys
 
@@ -15,7 +16,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.encoding import long_texts
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from tests.image_support import mutated
-from tests.support import ROOT, causal_loader, segments
+from tests.support import ROOT, assert_same_batch, causal_loader, segments, state_after
 from tests.text.support import PLAIN, chat, encode, shown
 
 LINES = (ROOT / "LICENSE").read_text().splitlines()
@@ -113,6 +114,94 @@ def test_the_identity_is_that_of_the_content(llama_like, tmp_path):
     assert first.identity == second.identity != third.identity
     with pytest.raises(jpd.ConfigError, match="^tokenizer.eos_id: "):
         _ = third.document_ends
+
+
+@pytest.fixture
+def beside(llama_like, tmp_path):
+    """The model's path in a folder with these settings."""
+
+    def beside(added=None, **settings):
+        (tmp_path / "tokenizer_config.json").write_text(
+            json.dumps({"bos_token": "<s>", "eos_token": "</s>", **settings})
+        )
+        (tmp_path / "added_tokens.json").write_text(json.dumps(added or {}))
+        (path := tmp_path / "tokenizer.model").write_bytes(llama_like.read_bytes())
+        return path
+
+    return beside
+
+
+def listed(**tokens):
+    return {
+        "added_tokens_decoder": {
+            str(id_): {"content": f"<{name}>", "special": True} for name, id_ in tokens.items()
+        }
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "before", "after"),
+    [
+        ({"add_bos_token": True}, [1], [2]),
+        ({"tokenizer_class": "LlamaTokenizer"}, [1], [2]),
+        ({"tokenizer_class": "LlamaTokenizer", "add_bos_token": False}, [], [2]),
+        ({"eos_token": {"content": "<end>"}} | listed(end=403), [], [403]),
+    ],
+)
+def test_the_settings_beside_a_model_give_a_documents_ends(llama_like, beside, settings, before, after):
+    ids = encode({"text": "a b"}, load_tokenizer(jpd.Tokenizer(path=beside(**settings)))).ids.tolist()
+    assert ids == before + sentencepiece.SentencePieceProcessor(str(llama_like)).encode("a b") + after
+
+
+@pytest.mark.parametrize("is_older_layout", [False, True])
+def test_added_tokens_are_control_tokens_or_words(llama_like, beside, tmp_path, is_older_layout):
+    library = sentencepiece.SentencePieceProcessor(str(llama_like))
+    settings = listed(start=400, turn=library.piece_to_id("<turn>"))
+    settings["added_tokens_decoder"]["401"] = {"content": "<think>", "special": False}
+    if is_older_layout:
+        added = {one["content"]: int(id_) for id_, one in settings["added_tokens_decoder"].items()}
+        settings = {"added": added, "additional_special_tokens": ["<start>", "<turn>"]}
+    path = beside(chat_template="{% for m in messages %}<start>{{ m.content }}<turn>{% endfor %}", **settings)
+    encoder = load_tokenizer(jpd.Tokenizer(path=path))
+    record = chat("user", "a <start> <turn> b", "assistant", "<think>c")
+    ids = encode(record, encoder).ids.tolist()
+    assert [token for token in ids if token in (4, 400, 401)] == [400, 4, 400, 401, 4]
+    assert encoder.vocab_size == 402
+
+    (copy := tmp_path / "copy").mkdir()
+    for name, content in encoder.saved_files().items():
+        (copy / name).write_bytes(content)
+    assert load_tokenizer(jpd.Tokenizer(path=copy / "spiece.model")).identity == encoder.identity
+
+
+def test_the_settings_say_what_space_follows_a_control_token(beside):
+    def pieces(**settings):
+        path = beside(**settings)
+        (ids,) = load_tokenizer(jpd.Tokenizer(path=path, parse_special_tokens=True)).encode(["a</s>a</s> a"])
+        return "".join(sentencepiece.SentencePieceProcessor(str(path)).id_to_piece(ids.tolist()))
+
+    stripping = {"2": {"content": "</s>", "special": True, "rstrip": True}}
+    assert pieces() == "▁a</s>▁a</s>▁▁a"
+    assert pieces(legacy=False) == "▁a</s>a</s>▁a"
+    assert pieces(added_tokens_decoder=stripping) == "▁a</s>▁a</s>▁a"
+
+
+@pytest.mark.parametrize("settings", [listed(s=0), listed(far=2**30), {"added_tokens_decoder": {"x": 1}}])
+def test_added_tokens_that_do_not_fit_are_refused(beside, settings):
+    with pytest.raises(jpd.ConfigError, match="^tokenizer.path: the added tokens beside"):
+        load_tokenizer(jpd.Tokenizer(path=beside(**settings)))
+
+
+def test_a_state_resumes_beside_settings_unless_they_change_its_tokens(llama_like, beside):
+    def loader(path, **keys):
+        return causal_loader(LINES, 16, tokenizer={"path": path, **keys})
+
+    path = beside(add_bos_token=True, legacy=False, chat_template=PLAIN, **listed(start=400))
+    batches = iter(loader(path, bos_id=1))
+    batches.set_state(state_after(loader(llama_like, bos_id=1), 2))
+    assert_same_batch(next(batches), loader(llama_like, bos_id=1).batch(2))
+    with pytest.raises(jpd.ConfigError, match="tokenizer: it differs"):
+        iter(loader(path)).set_state(state_after(loader(llama_like), 2))
 
 
 def test_a_cut_model_is_refused_wherever_it_ends(llama_like, tmp_path):

@@ -55,7 +55,7 @@ def test_a_block_of_lines_parses_as_each_line_does(values):
 @pytest.mark.parametrize("columns", [None, {"text": "body"}])
 def test_plain_texts_are_encoded_as_each_is_alone(monkeypatch, path, columns):
     encoder, name = load_tokenizer(jpd.Tokenizer(path=path)), "body" if columns else "text"
-    records = [{name: text, "id": 1} for text in ["one two", "", "zwölf 猫 [SEP] <eos>"]]
+    records = [{name: text, "id": 1} for text in ["one two", "", "zwölf 猫 [SEP] <eos>."]]
     quick = encode_if_plain(records, encoder, columns)
     for odd in ({name: None}, {name: "\ud800"}, {name: "a", "weight": 0}, {"other": "a"}, BadContent("no")):
         assert encode_if_plain([*records, odd], encoder, columns) is None

@@ -42,7 +42,7 @@ def block(text, roles="('assistant',)"):
                 "{{ '<mask>' if m.role == 'user' else '<bos>' }}{{ m.content }}",
                 "{{ '<bos>' if add_generation_prompt }}",
             ),
-            "<mask>Q<bos>«A<mask>»R<bos>«B»",
+            "<mask>Q<bos>«A<mask>»R<bos>«B<mask>»",
         ),
         # It has no generation prompt.
         (each("{{ m.role[0] }}:{{ m.content }}<eos>"), "u:Q<eos>a:«A<eos>»u:R<eos>a:«B<eos>»"),
@@ -88,11 +88,10 @@ def test_a_name_in_the_header_is_not_trained():
         + "{% endgeneration %}",
     ],
 )
-def test_generation_blocks_cannot_train_a_result_or_leave_out_part_of_an_answer(template, caplog):
+def test_generation_blocks_cannot_train_a_result_or_leave_out_part_of_an_answer(template):
     record = chat("user", "Q", "assistant", "A", "tool", "3", "assistant", "B")
     record["messages"][3]["thinking"] = "Hm."
     assert trained(shown(record, byte_encoder(template))) == ["A<eos>", "Hm.B<eos>"]
-    assert caplog.text.count("The whole answer is trained all the same") == 1
 
 
 def test_generation_blocks_help_where_the_header_cannot_be_foreseen():
@@ -114,10 +113,9 @@ def test_generation_blocks_help_where_the_header_cannot_be_foreseen():
         "{% for c in m.tool_calls if m.content is none %}{{ c.function.name + c.function.arguments }}{% endfor %}",  # noqa: E501
     ],
 )
-def test_calls_get_the_form_that_the_template_takes(calls, caplog):
+def test_calls_get_the_form_that_the_template_takes(calls):
     template = PLAIN.replace("{{ m.content }}", "{{ m.content or '' }}" + calls)
     assert trained(shown(WITH_CALL, byte_encoder(template))) == ['f{"x":1}<eos>', "A<eos>"]
-    assert not caplog.text
 
 
 def test_a_template_that_needs_tools_is_not_taken_for_one_without_calls():

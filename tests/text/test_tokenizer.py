@@ -6,6 +6,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
+from tests.support import causal_loader, state_after
 from tests.text.support import PLAIN, SMOLLM, byte_encoder, chat, encode, shown, write_llama_like
 
 SPACE, SPACE_A, A, B, S, LESS, SLASH, MORE = range(3, 11)
@@ -45,6 +46,14 @@ def test_parsed_control_tokens_leave_one_start_and_one_end(tmp_path):
     assert document("<s>a</s>b</s>", encoder) == [1, A, 2, B, 2]
     assert document("a</s>b", encoder) == [1, SPACE_A, 2, B, 2]
     assert document("a<eos>", byte_encoder(parse_special_tokens=True)) == [97, 256]
+
+
+def test_white_space_and_a_templates_own_end_double_no_token():
+    encoder = byte_encoder(parse_special_tokens=True, bos_id=257)
+    assert shown({"text": "\n<bos>a<eos>\n"}, encoder) == "«\n<bos>a<eos>\n»"
+    assert shown({"prompt": "Q<eos>\n", "completion": "A<eos> \n"}, encoder) == "<bos>Q<eos>\n«A<eos> \n»"
+    assert shown(chat("user", "Q", "assistant", "A<eos>\n"), encoder).endswith("assistant:«A<eos>»\n")
+    assert shown(chat("user", "Q", "assistant", "A<mask>"), encoder).endswith("assistant:«A<mask><eos>»\n")
 
 
 def test_text_after_a_templates_control_token_is_not_taken_for_the_start_of_a_text(tmp_path):
@@ -151,6 +160,54 @@ def test_a_malformed_list_of_templates_is_a_config_error(tmp_path, template):
         _ = load(write_llama_like(tmp_path, chat_template=template)).identity
 
 
-def test_an_end_token_beyond_the_vocabulary_is_warned_of(caplog):
-    assert document("a", byte_encoder(eos_id=300)) == [97, 300]
-    assert "tokenizer.eos_id: 300 is beyond" in caplog.text
+def test_a_token_that_only_the_settings_list_is_added(tmp_path):
+    listed = {"2": {"content": "</s>", "special": True}, "11": {"content": "<turn>", "special": True}}
+    template = "{% for m in messages %}{{ m.content }}<turn>{% endfor %}"
+    bare = load(write_llama_like(tmp_path / "bare", chat_template=template))
+    encoder = load(write_llama_like(tmp_path, added_tokens_decoder=listed, chat_template=template))
+    assert encode(chat("user", "a", "assistant", "b"), encoder).ids.tolist() == [SPACE_A, 11, B, 11]
+    assert (bare.vocab_size, encoder.vocab_size) == (11, 12)
+    assert encoder.identity != bare.identity == encoder.former_identity
+
+
+@pytest.mark.parametrize(
+    "stored", [{"chat_template": PLAIN}, {"eos_token": "x", "chat_template": PLAIN}, PLAIN]
+)
+def test_a_template_is_taken_out_of_json(tmp_path, stored):
+    (path := tmp_path / "chat_template.json").write_text(json.dumps(stored, indent=2))
+    assert (
+        byte_encoder(str(path)).identity == byte_encoder(path.read_text()).identity == byte_encoder().identity
+    )
+
+
+@pytest.mark.parametrize("text", [json.dumps({"template": PLAIN}), json.dumps({"chat_template": PLAIN})[:-1]])
+def test_json_is_never_taken_for_a_template(tmp_path, text):
+    (path := tmp_path / "chat_template.json").write_text(text)
+    with pytest.raises(jpd.ConfigError, match="^tokenizer.chat_template: .*chat_template.json "):
+        byte_encoder(str(path))
+
+
+def test_a_processors_template_wins_with_images_and_else_stands_in(tmp_path):
+    def first_token(folder, **keys):
+        source = [chat("user", "a", "assistant", "b")]
+        return causal_loader(source, 64, "none", tokenizer={"path": folder}, **keys).batch(0)["input_ids"][
+            0, 0
+        ]
+
+    both, alone = (
+        write_llama_like(tmp_path / "both", chat_template=PLAIN),
+        write_llama_like(tmp_path / "alone"),
+    )
+    before = load(both).identity
+    texts = {"source": ["a b"] * 8, "length": 8, "tokenizer": {"path": alone}}
+    state = state_after(causal_loader(**texts), 1)
+    for folder in (both, alone):
+        (folder / "chat_template.json").write_text(json.dumps({"chat_template": "</s>" + PLAIN}))
+    images = {
+        "image_tokens": {"token": "<unk>", "count": 1},
+        "packing": {"max_images": 1},
+        "transforms": [{"kind": "next_token"}, {"kind": "decode_image", "size": 4}],
+    }
+    assert [first_token(both), first_token(both, **images), first_token(alone)] == [1, 2, 2]
+    assert load(both).identity == before and "chat_template.json" in load(both).saved_files()
+    iter(causal_loader(**texts)).set_state(state)  # Plain text has the same tokens.

@@ -9,7 +9,6 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.columns import Content, unused, worth_reading
-from jax_pretrain_data._src.text.encoding.records import encode_records
 from tests.support import causal_loader, segments
 from tests.text.support import PLAIN, assert_refused, byte_encoder, chat, encode, shown
 from tests.text.sweep import trained
@@ -136,14 +135,6 @@ def test_a_records_variables_override_the_tokenizers():
     assert encode(EXCHANGE | columns[2], encoder).ids.tolist().count(256) == 2
 
 
-def test_a_variable_that_the_template_lacks_is_warned_of(caplog):
-    encode(
-        EXCHANGE | {"chat_template_kwargs": {"efort": 1}}, byte_encoder(EFFORT, chat_template_kwargs={"x": 1})
-    )
-    assert "no variable 'efort'" in caplog.text
-    assert "no variable 'x'" in caplog.text
-
-
 def test_only_variables_that_are_set_change_the_identity():
     unset, empty, low, high = (
         byte_encoder(chat_template_kwargs=one).identity
@@ -227,17 +218,6 @@ def test_a_table_is_read_for_what_is_honoured_or_refused_and_the_rest_is_unused(
     assert worth_reading(["text", "image", "weight"], None) == ["text", "weight"]
     assert unused(stored, Content.MESSAGES, columns) == ["id", "images", "weight", "text"]
     assert unused(["text", "system"], Content.TEXT) == ["system"]
-
-
-@pytest.mark.parametrize(
-    "record", [{"text": "<bos>Hi<eos>"}, {"prompt": "<bos>", "completion": "A"}, chat("assistant", "<bos>")]
-)
-def test_spelt_control_tokens_are_warned_of_once(record, caplog):
-    encode_records([record, {"text": "a < b"}], byte_encoder(parse_special_tokens=True))
-    encode_records([EXCHANGE, {"text": "a < b"}], byte_encoder())
-    assert not caplog.text
-    encode_records([record, record], byte_encoder())
-    assert caplog.text.count("tokenizer.parse_special_tokens") == 1
 
 
 @pytest.mark.parametrize("value", [b"Hi", b"Hi" * 100, b"\xff"])

@@ -116,7 +116,7 @@ class ImageLimit(Overlong):
         counts[overlong] = [len(cut.pieces) for cut in self._cuts(record + overlong)]
         return counts
 
-    def survey(self, examined: int = 0) -> Survey:
+    def survey(self) -> Survey:
         survey, start = Survey(), self._records.start
         for lengths in self._documents.lengths.scan(self._records):
             _, overlong = self._images_and_overlong(lengths, start)
@@ -127,7 +127,8 @@ class ImageLimit(Overlong):
                 survey = survey._replace(
                     records=survey.records + 1,
                     tokens_lost=survey.tokens_lost + length - (cut.pieces[-1][1] if cut.pieces else 0),
-                    untrained=survey.untrained + (self.policy == "truncate" and not cut.is_trained),
                 )
+                if self.policy == "truncate" and not cut.is_trained:
+                    survey = survey.with_untrained([start + place])
             start += len(lengths)
         return survey

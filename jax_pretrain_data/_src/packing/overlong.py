@@ -2,11 +2,12 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.length_index import Pieces
@@ -16,7 +17,6 @@ from jax_pretrain_data._src.packing.plan import Segments
 from jax_pretrain_data._src.spec import IGNORE
 
 _TOKENS_AT_ONCE = 1 << 20
-_EXAMINED_AT_THE_START = 1024  # truncated records. `inspect` examines all.
 
 Placer = Callable[[np.ndarray, np.ndarray], None]
 
@@ -29,7 +29,12 @@ class Survey(NamedTuple):
     first_length: int = 0
     tokens_lost: int = 0
     cuts: int = 0
-    untrained: int = 0  # among those that were examined
+    untrained: int = 0  # those that truncating leaves no trained token
+    first_untrained: int = 0
+
+    def with_untrained(self, records: Sequence[int] | np.ndarray) -> "Survey":
+        first = int(records[0]) if len(records) and not self.untrained else self.first_untrained
+        return self._replace(untrained=self.untrained + len(records), first_untrained=first)
 
 
 class Overlong:
@@ -73,7 +78,7 @@ class Overlong:
         most = self._length + 1 if self.continues or self.end_tokens else self._length
         return Rule(self._length, stride, most, self.policy == "drop", drops_empty)
 
-    def survey(self, examined: int = _EXAMINED_AT_THE_START) -> Survey:
+    def survey(self) -> Survey:
         survey, start = Survey(), self._records.start
         for lengths in self._documents.lengths.scan(self._records) if self.may_occur else ():
             (places,) = np.nonzero(lengths > self._length)
@@ -82,12 +87,10 @@ class Overlong:
             if len(records) and not survey.records:
                 survey = Survey(first=int(records[0]), first_length=int(sizes[0]))
             lost = {"drop": sizes, "truncate": sizes - self._length}.get(self.policy, sizes[:0])
-            untrained = self.count_untrained(records[: max(0, examined - survey.records)])
-            survey = survey._replace(
+            survey = survey.with_untrained(self.untrained(records))._replace(
                 records=survey.records + len(records),
                 tokens_lost=survey.tokens_lost + int(lost.sum()),
                 cuts=survey.cuts + int(np.maximum(0, self._piece_counts(sizes) - 1).sum()),
-                untrained=survey.untrained + untrained,
             )
         return survey
 
@@ -116,12 +119,15 @@ class Overlong:
         return f"{survey.records:,} of {len(self._records):,} records in source {self._source!r} are"
 
     def refuse_if_due(self, survey: Survey) -> None:
+        """Call it while the plan is built, whose entry then keeps what was found."""
         if survey.records and self.policy == "error":
             raise self.refusal(self._which(survey), survey.first, survey.first_length)
+        if survey.untrained:
+            which = f"{survey.untrained:,} records"
+            checks.report("untrained_records", self.untrained_problem(which, survey.first_untrained))
 
     def report(self, survey: Survey) -> None:
-        """Refuses overlong records, or logs what becomes of them."""
-        self.refuse_if_due(survey)
+        """Logs what the policy makes of overlong records."""
         if survey.records:
             logger.log(
                 logging.INFO if self.policy == "split" else logging.WARNING,
@@ -131,14 +137,12 @@ class Overlong:
                 self.policy,
                 f"{survey.tokens_lost:,}",
             )
-        if survey.untrained:
-            logger.warning(
-                "Truncating leaves %s%d records of source %r no trained token. "
-                "Raise packing.length, or set packing.overlong to drop.",
-                "at least " if survey.records > _EXAMINED_AT_THE_START else "",
-                survey.untrained,
-                self._source,
-            )
+
+    def untrained_problem(self, which: str, first: int) -> str:
+        return (
+            f"packing.overlong: truncating leaves {which} of source {self._source!r} no trained token "
+            f"(first: {self._documents.locate(first)}). Set it to drop, or raise packing.length."
+        )
 
     def refusal(self, which: str, record: int, length: int, note: str = "") -> ConfigError:
         return ConfigError(
@@ -147,11 +151,11 @@ class Overlong:
             f"or raise packing.length.{note}"
         )
 
-    def count_untrained(self, records: np.ndarray) -> int:
-        """How many of these overlong records keep no trained token, if they are truncated."""
+    def untrained(self, records: np.ndarray) -> np.ndarray:
+        """Those of these overlong records that keep no trained token, if they are truncated."""
         if self.policy != "truncate" or not self._documents.has_labels:
-            return 0
-        count, at_once = 0, max(1, _TOKENS_AT_ONCE // self._length)
+            return records[:0]
+        is_untrained, at_once = np.zeros(len(records), bool), max(1, _TOKENS_AT_ONCE // self._length)
         for first in range(0, len(records), at_once):
             whole = self._documents.whole(records[first : first + at_once])
             tokens = self._documents.read(whole._replace(counts=np.minimum(whole.counts, self._length)))
@@ -159,12 +163,12 @@ class Overlong:
                 trained = running_total(tokens.labels != IGNORE)
                 # Nothing predicts a record's first token.
                 seconds = np.minimum(tokens.bounds[:-1] + 1, tokens.bounds[1:])
-                count += int(np.count_nonzero(trained[tokens.bounds[1:]] == trained[seconds]))
-        return count
+                is_untrained[first : first + at_once] = trained[tokens.bounds[1:]] == trained[seconds]
+        return records[is_untrained]
 
     def amend(self, summary: dict[str, Any]) -> dict[str, Any]:
         """A plan's summary, with what the policy changes."""
-        survey = self.survey(examined=len(self._records))
+        survey = self.survey()
         end_tokens_added = (self._length - self.stride) * survey.cuts
         return summary | {
             "tokens_in_rows": summary["tokens"] + end_tokens_added - survey.tokens_lost,

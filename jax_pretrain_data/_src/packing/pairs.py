@@ -42,8 +42,8 @@ class Pairs(Overlong):
         )
         return Segments(2 * placed.bounds, pieces, pieces.counts)
 
-    def count_untrained(self, records: np.ndarray) -> int:
-        return 0
+    def untrained(self, records: np.ndarray) -> np.ndarray:
+        return records[:0]
 
 
 def shortened(prompts: np.ndarray, sides: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:

@@ -30,7 +30,6 @@ class Unpacked(Plan):
         # With costly lengths, and a row for every record, an overlong record shows when it is read.
         self._is_measured = overlong.needs_table or documents.has_images or not documents.lengths_are_costly
         self._truncated: set[int] = set()
-        self._left_untrained = 0
         self._table: PieceTable | None = None
         self._row_count = len(selection.records)
         if self._is_measured and overlong.may_occur:
@@ -43,9 +42,8 @@ class Unpacked(Plan):
         builder = PartBuilder(
             self.documents.lengths, lambda: windows, self._overlong, rule, context, is_sorted=False
         )
-        # Release 1 worked all this out at each start, so its caches lack it.
         parts_key = self.cache_key(rule, *self._overlong.further_limits)
-        parts = PartEntries(builder, parts_key, context, is_dispensable=lambda: True)
+        parts = PartEntries(builder, parts_key, context)
 
         def build(writer: EntryWriter) -> dict[str, Any]:
             survey = self._overlong.survey()
@@ -55,7 +53,7 @@ class Unpacked(Plan):
             return {"overlong": survey, "parts": parts.build_all() if has_table else None}
 
         key, subject = [parts.key, self._overlong.policy], f"source {context.name!r}"
-        self._entry = context.cache.entry("unpacked", key, build, of=subject, is_dispensable=lambda: True)
+        self._entry = context.cache.entry("unpacked", key, build, of=subject)
         self._overlong.report(Survey(*self._entry.notes["overlong"]))
         if has_table:
             sizes = parts.build_all() if context.is_preparing else self._entry.notes["parts"]
@@ -105,18 +103,18 @@ class Unpacked(Plan):
             which = f"records in source {self.context.name!r} are"
             raise self._overlong.refusal(which, record, length, " Only truncate lets a saved run resume.")
         if record not in self._truncated:
+            if len(self._overlong.untrained(np.array([record]))):
+                self.context.checks.report(
+                    "untrained_records", self._overlong.untrained_problem("records", record)
+                )
             self._truncated.add(record)
-            untrained = self._overlong.count_untrained(np.array([record]))
-            self._left_untrained += untrained
-            # Only each power of two is logged.
-            if len(self._truncated).bit_count() == 1 or (untrained and self._left_untrained.bit_count() == 1):
+            if len(self._truncated).bit_count() == 1:  # Only each power of two is logged.
                 logger.warning(
-                    "Truncated %s to %d tokens: %d records of source %r so far, %d with no trained token.",
+                    "Truncated %s to %d tokens: %d records of source %r so far.",
                     self.documents.locate(record),
                     self.length,
                     len(self._truncated),
                     self.context.name,
-                    self._left_untrained,
                 )
 
     def stable_ids(self, rows: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from jax_pretrain_data._src.text.id_columns import ID_COLUMNS
 from jax_pretrain_data._src.text.kept import without_kept
 from jax_pretrain_data._src.text.messages import MEDIA
 from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
-from jax_pretrain_data._src.text.values import is_empty
+from jax_pretrain_data._src.text.values import is_empty, is_text
 
 Record = Mapping[str, Any]
 Columns = Mapping[str, str] | None  # our name for a column, mapped to the file's
@@ -37,13 +38,22 @@ class Content(enum.Enum):
         self.needed, self.optional = needed, optional
 
 
+CHOSEN, REJECTED = ((side, f"{side}_messages", f"{side}_response") for side in ("chosen", "rejected"))
+ANSWERS = ("output", "completion", "response", "answer")
 _OF_PAIRS = (
-    *("chosen", "rejected", "prompt", "conversations", "messages", "instruction", "input", "history"),
-    *_OF_CONVERSATIONS,
+    *(*CHOSEN, *REJECTED, *ANSWERS),
+    *("prompt", "conversations", "messages", "instruction", "input", "history", *_OF_CONVERSATIONS),
 )
 IMAGE_COLUMNS = ("image", "images")
-_RANKED = ("chosen", "rejected", "chosen_messages", "rejected_messages", "rejected_response")
-_JUDGED = ("label", "kto_tag")  # whether a single answer is a good one
+_RANKED = (*CHOSEN, *REJECTED)
+# The usual names of columns that belong to a prompt, and of those that say whether an answer is a good one.
+PROMPTS = (
+    *("prompt", "instruction", "question", "query", "problem", "input", "inputs", "choices", "options"),
+    *("context", "contexts", "passage", "passages", "document", "documents", "history", "chat_history"),
+    *("system", "system_prompt", "system_message", "system_instruction"),
+)
+VERDICTS = ("label", "labels", "kto_tag", "kto_label", "desirable", "is_desirable")
+_TELLING = frozenset({*PROMPTS, *ANSWERS, *VERDICTS})
 # Columns that weigh a record or its tokens, each with the value that changes nothing.
 _WEIGHTS = {
     **dict.fromkeys(("weight", "loss_weight", "loss_weights", "sample_weight", "loss_scale"), 1),
@@ -114,8 +124,49 @@ def recognise(record: Record, kinds: list[Content]) -> Content:
     expected = ", ".join(" with ".join(map(repr, kind.needed)) for kind in kinds)
     raise BadContent(
         f"it has the columns {', '.join(map(quoted, list(record)[:20])) or '(none)'}, but needs one of: "
-        f"{expected}. Map our name to yours, as in `columns: {{text: content}}`."
+        f"{expected}. Map our name to yours, as in `columns: {{{_likely_columns(record, kinds)}}}`."
     )
+
+
+def _likely_columns(record: Record, kinds: list[Content]) -> str:
+    """What `columns` may have to say of a record that is none of `kinds`.
+
+    >>> _likely_columns({"id": "7", "body": "A tide table"}, list(Content))
+    'text: body'
+    """
+    sizes = {name: len(value) for name, value in record.items() if isinstance(value, str | bytes | list)}
+    names = sorted((name for name in sizes if isinstance(name, str)), key=sizes.__getitem__, reverse=True)
+    if not names:
+        return "text: its_name"
+    question, answer = (
+        next((one for one in names if one.lower() in usual), None) for usual in (PROMPTS, ANSWERS)
+    )
+    if (
+        question
+        and len(names) > 1
+        and (answer or question != names[0] or question in ("prompt", "instruction"))
+    ):
+        is_alpaca = question == "instruction" or answer == "output" or Content.COMPLETION not in kinds
+        kind = Content.ALPACA if is_alpaca else Content.COMPLETION
+        theirs = (question, answer or next(name for name in names if name != question))
+        likely = dict(zip(kind.needed, theirs, strict=True))
+    elif isinstance(longest := record[names[0]], list) and longest and not is_text(longest[0]):
+        likely = {"messages" if isinstance(longest[0], Mapping) else "input_ids": names[0]}
+    else:
+        likely = {"text": names[0]}
+    pairs = (f"{ours}: {in_yaml(name)}" for ours, name in likely.items() if ours != name)
+    return ", ".join(pairs) or "text: its_name"
+
+
+def in_yaml(name: str) -> str:
+    """A column's name for a line of the config that a message suggests."""
+    return name if name.isidentifier() else quoted(name)
+
+
+@functools.lru_cache(maxsize=256)
+def telling(names: tuple[Any, ...]) -> tuple[str, ...]:
+    """Those of a record's columns that are named as `PROMPTS`, `ANSWERS` or `VERDICTS`, in any case."""
+    return tuple(name for name in names if isinstance(name, str) and name.lower() in _TELLING)
 
 
 def _refuse_preferences(record: Record, found: Content | None) -> None:
@@ -212,9 +263,11 @@ def worth_reading(stored: Collection[str], columns: Columns, reading: Reading = 
     kinds = [kind for kind in candidates(columns) if names.issuperset(kind.needed)]
     if not kinds or reading.pairs or not set(stored).issuperset(named):
         return list(stored)
-    wanted = {*_RANKED, *_JUDGED, *_further_columns(reading)}
+    wanted = {*_RANKED, *_further_columns(reading)}
     for kind in kinds:
         wanted.update(kind.needed, kind.optional, _refusable(kind))
+        if kind not in (Content.IDS, Content.TEXT):
+            wanted.update(telling(tuple(stored)))
     wanted = wanted - set_aside | named
     return [name for name in stored if name in wanted]
 

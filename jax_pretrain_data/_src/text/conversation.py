@@ -1,12 +1,13 @@
 """Every layout of a conversation, brought to the one that chat templates take."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.text.limits import MAX_MESSAGES
-from jax_pretrain_data._src.text.messages import Message, Turn, read_turn, simple_turns
-from jax_pretrain_data._src.text.values import as_list, as_structure, as_text
+from jax_pretrain_data._src.text.messages import Message, Turn, read_turn, simple_turns, spells_messages
+from jax_pretrain_data._src.text.values import as_list, as_structure, as_text, is_text, parsed
 
 # Arguments of transformers' `apply_chat_template` that are not a template's own variables.
 RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
@@ -25,14 +26,58 @@ def from_messages(record: Mapping[str, Any], column: str) -> Conversation:
 
 
 def from_completion(record: Mapping[str, Any]) -> Conversation:
-    """A `prompt` and a `completion` that are lists of messages. Only the completion is trained."""
-    prompt = [Turn(turn.message, is_trained=False) for turn in read_turns("prompt", record["prompt"])]
-    return from_turns(record, prompt + read_turns("completion", record["completion"]))
+    """A record that `completion_as_messages` gave. Only the completion is trained."""
+    prompt, completion = (read_turns(name, record[name]) for name in ("prompt", "completion"))
+    return from_turns(record, as_context(prompt) + after_prompt(prompt, completion))
 
 
 def from_alpaca(record: Mapping[str, Any]) -> Conversation:
     prompt, answer = alpaca_prompt(record), as_text("output", record["output"])
     return from_turns(record, [*prompt, Turn({"role": "assistant", "content": answer}, is_trained=True)])
+
+
+def as_content(name: str, value: Any) -> Any:
+    """A prompt or an answer: a string, or else messages, also if they are stored as JSON text."""
+    if not is_text(value):
+        return value
+    if spells_messages(text := as_text(name, value)):
+        with contextlib.suppress(BadContent):  # The check of the text refuses it.
+            messages = as_list(name, parsed(name, text))
+            if all(isinstance(one, dict) and ("role" in one or "from" in one) for one in messages):
+                return messages
+    return text
+
+
+def as_messages(name: str, value: Any, role: str) -> Any:
+    """`as_content`, with a string as one message of this role."""
+    content = as_content(name, value)
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
+
+
+def completion_as_messages(record: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """The record with its `prompt` and `completion` as messages, or None if they are one plain text."""
+    prompt, completion = as_content("prompt", record["prompt"]), record["completion"]
+    if isinstance(prompt, str) and is_text(completion):  # A plain prompt may ask for messages as JSON.
+        return None
+    prompt, completion = (
+        as_messages("prompt", prompt, "user"),
+        as_messages("completion", completion, "assistant"),
+    )
+    return {**record, "prompt": prompt, "completion": completion}
+
+
+def as_context(turns: list[Turn]) -> list[Turn]:
+    return [Turn(turn.message, is_trained=False) for turn in turns]
+
+
+def after_prompt(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """The turns of `answer`, without those at its start that repeat the end of `prompt`."""
+    if answer and answer[0].message["role"] != "assistant":
+        asked, given = ([turn.message for turn in turns] for turns in (prompt, answer))
+        for count in range(min(len(asked), len(given) - 1), 0, -1):
+            if asked[-count] == given[0] and asked[-count:] == given[:count]:
+                return answer[count:]
+    return answer
 
 
 def alpaca_prompt(record: Mapping[str, Any]) -> list[Turn]:

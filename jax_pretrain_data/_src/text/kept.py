@@ -1,5 +1,6 @@
 """`keep_columns`: numbers that go with a record, or with each of its tokens."""
 
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,13 +20,13 @@ Fields = dict[str, np.ndarray]
 
 
 def check_kept_names(names: Sequence[str]) -> None:
-    for name in names:
+    for name, count in collections.Counter(names).items():
         if name in (*STANDARD, "labels", "image") or is_private(name) or not name:
             raise ConfigError(
                 f"keep_columns: {quoted(name)} is reserved, as are all standard fields and names that start "
                 f"with an underscore. Rename it with `columns: {{my_name: {name}}}`, and keep my_name."
             )
-        if names.count(name) > 1:
+        if count > 1:
             raise ConfigError(f"keep_columns: it lists {quoted(name)} twice. Remove one.")
 
 
@@ -36,7 +37,7 @@ def widest(types: Iterable[np.dtype]) -> np.dtype:
 
 def without_kept(record: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
     """A weight or a label that is kept is no longer refused. A mask still decides what is trained."""
-    hidden = [name for name in names if name not in READ_ID_COLUMNS]
+    hidden = set(names).difference(READ_ID_COLUMNS) if names else None
     return {name: value for name, value in record.items() if name not in hidden} if hidden else record
 
 

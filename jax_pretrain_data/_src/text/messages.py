@@ -1,5 +1,7 @@
 """One message of any trainer's format, brought to the layout that chat templates take."""
 
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.errors import BadContent, quoted
@@ -22,6 +24,15 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+
+_QUOTE = r"""\\*["']"""  # Text that was encoded twice has escaped quotes.
+_SERIALISED_START = re.compile(
+    rf"""\s*"?(?:\[\s*\{{|\{{\s*{_QUOTE}(?:role|from|content|value|messages|conversations){_QUOTE})"""
+)
+_SERIALISED_KIND = re.compile(
+    rf"""["'](?:(?:role|from){_QUOTE}\s*:\s*{_QUOTE}(?i:{"|".join(_ROLES)})|type{_QUOTE}\s*:\s*{_QUOTE}text){_QUOTE}"""
+)
+_SERIALISED_TEXT = re.compile(rf"""["'](?:content|value|text|tool_calls){_QUOTE}\s*:""")
 
 # Keys that say whether a message or a part is trained, each with its value for "it is".
 _FLAGS = {
@@ -57,6 +68,24 @@ _PARTS = {
 class Turn(NamedTuple):
     message: Message
     is_trained: bool
+
+
+def spells_messages(text: str) -> bool:
+    """Whether `text` is messages, or a message's parts, as JSON or as Python prints them.
+
+    >>> spells_messages("[{'role': 'user', 'content': 'Hi'}]"), spells_messages('{"role": "user", "id": 7}')
+    (True, False)
+    """
+    return bool(
+        _SERIALISED_START.match(text) and _SERIALISED_KIND.search(text) and _SERIALISED_TEXT.search(text)
+    )
+
+
+def is_assistants(stored: Any) -> bool:
+    """Whether a message that is not yet read is the assistant's."""
+    speaker = stored.get("role") or stored.get("from") if isinstance(stored, Mapping) else None
+    speaker = speaker.decode(errors="replace") if isinstance(speaker, bytes) else speaker
+    return isinstance(speaker, str) and _ROLES.get(speaker.lower()) == "assistant"
 
 
 def simple_turns(stored: Any) -> list[Turn] | None:
@@ -167,6 +196,8 @@ def _with_reasoning_aliases(message: Message) -> Message:
     """Templates read reasoning under two names, so transformers fills in both."""
     for name in REASONING:
         if name in message:
+            if message[name] and not isinstance(message[name], str):
+                raise BadContent(f"has the {name} {quoted(message[name])}, but it must be a string.")
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
 

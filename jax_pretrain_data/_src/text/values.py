@@ -1,5 +1,9 @@
 """A record's cells as plain JSON values, however a format stores them."""
 
+import datetime
+import decimal
+import pathlib
+import uuid
 from collections.abc import Mapping, Sized
 from typing import Any
 
@@ -9,6 +13,16 @@ from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.json_values import parse_json
 from jax_pretrain_data._src.text.limits import check_nesting
+
+# JSON has no type for these, and their `str` is how people write them. That of any other object is a `repr`.
+_WRITTEN_AS_TEXT = (
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    decimal.Decimal,
+    uuid.UUID,
+    pathlib.PurePath,
+)
 
 
 def is_empty(value: Any) -> bool:
@@ -73,9 +87,13 @@ def _plain(name: str, value: Any) -> Any:
     if isinstance(value, str | bytes):
         return as_text(name, value)
     if isinstance(value, dict | Mapping):
-        return {str(_plain(name, key)): _plain(name, item) for key, item in value.items()}
+        return {str(_plain(name, key)): _plain(str(key), item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(name, item) for item in value]
     if isinstance(value, np.ndarray | np.generic):
         return _plain(name, value.tolist())
-    return value if value is None or isinstance(value, int | float) else str(value)
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, _WRITTEN_AS_TEXT):
+        return str(value)
+    raise BadContent(f"{quoted(name)} holds {quoted(value)}, which is not a JSON value. Convert it to one.")

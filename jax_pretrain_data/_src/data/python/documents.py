@@ -64,8 +64,18 @@ class PythonDocuments(Documents):
             )
             if not encoded.bad:
                 break
-            self._context.bad_records.report(self.locate(number), encoded.bad[0])
+            are_all_bad = not self._context.bad_records.mask and self._starts_all_bad()
+            self._context.bad_records.report(self.locate(number), encoded.bad[0], are_all_bad=are_all_bad)
+        self._report_findings(records, encoded)
         return number, encoded
+
+    def _starts_all_bad(self) -> bool:
+        read = self._records.read(np.arange(min(len(self), _SAMPLED_RECORDS)))
+        return len(encode_records(read, self._context.encoder, None, self._context.reading).bad) == len(read)
+
+    def _report_findings(self, records: np.ndarray, encoded: Encoded) -> None:
+        for check, (place, problem) in encoded.findings.items():
+            self._context.checks.report(check, f"{self.locate(int(records[place]))}: {problem}")
 
     def _may_have_images(self, number: int) -> bool:
         """Any conversation may, whether or not the first has some."""
@@ -123,6 +133,7 @@ class PythonDocuments(Documents):
         encoded = encode_records(read, self._context.encoder, None, self._context.reading)
         for place, problem in encoded.bad.items():
             self._context.bad_records.report(self.locate(int(records[place])), problem)
+        self._report_findings(records, encoded)
         return encoded
 
     def _lengths(self, records: np.ndarray) -> np.ndarray:

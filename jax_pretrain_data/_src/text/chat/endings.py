@@ -41,6 +41,18 @@ class Endings:
         space = closing[len(tokens) :] if ends_in_token(tokens, len(tokens)) else ""
         return gap.start + len(space) if text.startswith(space, gap.start, gap.stop) else gap.start
 
+    def unwritten(self, *, is_call: bool) -> str | None:
+        """The token that ends a last answer, if the template would write it only for the turn after it."""
+        if not self._role_token_ends_turn or self._boundary(False, None).closing.strip():
+            return None
+        return (is_call and self._final_tokens(True, "tool")) or self._final_tokens(False, "user")
+
+    @functools.cached_property
+    def end_token(self) -> str | None:
+        """The control token that follows the text of an answer, if one does."""
+        found = TOKEN.match(self._boundary(False, None).closing.lstrip())
+        return found[0] if found else self.unwritten(is_call=False)
+
     def _learn_patterns(self, is_call: bool, before: str | None) -> list[re.Pattern[str]]:
         """Patterns that end where the trained text does, the likeliest first."""
         if tokens := self._final_tokens(is_call, before):

@@ -3,7 +3,7 @@
 import enum
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jax_pretrain_data._src.errors import BadContent
@@ -44,13 +44,12 @@ class Forms:
         self.sample_start: list[Message] = [SYSTEM] if has_system else []
         self.sample_tools = [samples.tool()] if has_tools else []
 
-    def adapted(self, conversation: Conversation, warn: Callable[[str], None]) -> Conversation:
-        """Writes what the template knows nothing of into the messages, and says so."""
-        messages = [self._adapted_message(message, warn) for message in conversation.messages]
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """Writes what the template knows nothing of into the messages, as JSON."""
+        messages = [self._adapted_message(message) for message in conversation.messages]
         tools, trained = conversation.tools, conversation.trained
         if not tools or self._writes_tools:
             return conversation._replace(messages=messages, tools=[_with_envelope(tool) for tool in tools])
-        warn("it has no form for the definitions of tools, so they are written as JSON before the messages.")
         listing = "\n".join([_TOOLS_INTRODUCTION, *map(_as_json, tools)])
         first = messages[0]
         if first["role"] == "system":
@@ -103,16 +102,14 @@ class Forms:
         text = self._sample_text([question, ANSWER])
         return text if _PROBE in text and "'type'" not in text else ""  # It may just print the list.
 
-    def _adapted_message(self, message: Message, warn: Callable[[str], None]) -> Message:
+    def _adapted_message(self, message: Message) -> Message:
         if "tool_calls" in message and self._calls is not None:
             return _with_arguments(message, self._calls)
         if "tool_calls" in message:
-            warn("it has no form for tool calls, so they are written as JSON in the assistant's text.")
             message = _with_arguments(message, _Calls(0))
             lines = [message["content"], *(_as_json(call["function"]) for call in message.pop("tool_calls"))]
             return message | {"content": "\n".join(filter(None, lines))}
         if message["role"] == "tool" and not self._writes_results:
-            warn("it has no form for the results of tools, so they are written as the user's messages.")
             return message | {"role": "user"}
         return message
 

@@ -43,7 +43,7 @@ class Gaps:
     def _render_gap(self, before: list[Message], after: list[Message], prompt: bool) -> str | None:
         start = self._forms.sample_start if before and before[0] is not SYSTEM else []
         sample = Conversation([*start, *before, *after], self._forms.sample_tools, [], {})
-        messages, tools, *_ = self._forms.adapted(sample, warn=lambda _: None)
+        messages, tools, *_ = self._forms.adapted(sample)
         marked, first_after = Marked(messages), len(messages) - len(after)
         try:
             rendering = self._forms.render(marked.messages, tools, prompt=prompt)

@@ -4,49 +4,61 @@ A conversation is rendered as it is, and once more with `marks` that show where 
 the template writes between messages is known from samples (`gaps`), so no prefix is ever rendered.
 """
 
+import difflib
 import functools
 import itertools
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent, logger, quoted
+from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.text.chat.forms import Forms
 from jax_pretrain_data._src.text.chat.gaps import Gaps
 from jax_pretrain_data._src.text.chat.marks import Field, Marked, Point, moved
-from jax_pretrain_data._src.text.chat.spans import Layout, Span, Spans, cannot_tell
+from jax_pretrain_data._src.text.chat.spans import Layout, Rendered, Span, Spans, cannot_tell
 from jax_pretrain_data._src.text.chat.template import GENERATION, Template
 from jax_pretrain_data._src.text.controls import ALIAS_START, SECRET, Controls
 from jax_pretrain_data._src.text.conversation import Conversation
 from jax_pretrain_data._src.text.messages import Message
+from jax_pretrain_data._src.text.values import is_empty
 
 _SETTINGS_KEPT = 64  # Records may each bring other variables.
 
 
-class Rendered(NamedTuple):
-    text: str  # with aliases for control tokens
-    trained: list[Span]  # ranges of characters, in order
-
-
 class ChatTemplate:
-    def __init__(self, source: str, variables: Mapping[str, Any], controls: Controls, *, hide: bool) -> None:
-        """`variables` holds those such as `eos_token`. With `hide`, records cannot spell control tokens."""
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, Any],
+        controls: Controls,
+        *,
+        hide: bool,
+        must_read: Iterable[str],
+    ) -> None:
+        """A template for one tokenizer.
+
+        Args:
+            variables: The tokenizer's, such as `eos_token`, and the user's.
+            hide: Whether a control token that a record spells stays text.
+            must_read: The names of variables that would be set in vain if this template lacked them.
+        """
         self._template, self._variables = Template(source), variables
-        self._controls, self._hide, self._warnings = controls, hide, set[str]()
+        self._controls, self._hide, self._must_read = controls, hide, list(must_read)
         self._learnt = functools.lru_cache(_SETTINGS_KEPT)(self._learn)
 
-    def warn_of_unused(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self._template.variables:
-                self._warn_once(f"it has no variable {quoted(name)}, so setting that changes nothing.")
-
     def render(self, conversation: Conversation) -> Rendered:
-        self.warn_of_unused(conversation.variables)
+        self._check_variables(conversation.variables)
         used = {name: one for name, one in conversation.variables.items() if name in self._template.variables}
         has_system = conversation.messages[0]["role"] == "system"
         forms, spans = self._learnt(json.dumps(used), has_system, bool(conversation.tools))
-        conversation = forms.adapted(conversation, self._warn_once)
-        messages = [self._hidden_message(message) for message in conversation.messages]
+        conversation = forms.adapted(conversation)
+        if self._hide:
+            messages = [self._hidden_message(message) for message in conversation.messages]
+        else:
+            messages = [
+                self._without_end_token(one, spans.endings.end_token) for one in conversation.messages
+            ]
         tools = self._hidden(conversation.tools)
         conversation = conversation._replace(messages=messages, tools=tools)
         text, blocks = self._text_and_blocks(forms.render(messages, tools, marker=conversation.image_marker))
@@ -54,7 +66,7 @@ class ChatTemplate:
 
         def rendered(marked: Marked) -> Rendered:
             layout = Layout(text, roles, self._points(conversation, marked, forms, text), blocks)
-            return Rendered(text, spans.trained(layout, set(conversation.trained)))
+            return spans.trained(layout, set(conversation.trained))
 
         try:
             return rendered(Marked(messages))
@@ -64,16 +76,29 @@ class ChatTemplate:
         # The template may skip what is blank, which the marks were not.
         return rendered(Marked(messages, mark_blanks=False))
 
+    def _check_variables(self, own: Mapping[str, Any]) -> None:
+        for name in (*self._must_read, *(name for name, value in own.items() if not is_empty(value))):
+            if name not in self._template.variables:
+                where = "the record" if name in own else "tokenizer.chat_template_kwargs"
+                close = difflib.get_close_matches(name, sorted(self._template.variables), n=1)
+                fix = f"Did you mean {close[0]!r}?" if close else "Remove it."
+                checks.report(
+                    "unused_template_variables",
+                    f"{where} sets {quoted(name)}, but the chat template has no such variable. {fix}",
+                )
+
     def _learn(self, own_variables: str, has_system: bool, has_tools: bool) -> tuple[Forms, Spans]:
         variables = {**self._variables, **self._hidden(json.loads(own_variables))}
         forms = Forms(self._template, variables, has_system=has_system, has_tools=has_tools)
         gaps = Gaps(forms, self._controls, str(variables.get("eos_token", "")))
-        return forms, Spans(gaps, self._warn_once)
+        return forms, Spans(gaps)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("tokenizer.chat_template: %s", message)
+    def _without_end_token(self, message: Message, token: str | None) -> Message:
+        """An answer may already spell the token that the template writes after it."""
+        name = message["role"] == "assistant" and self._controls.at_end(message["content"])
+        if name and self._controls.mark(name) == token:
+            return message | {"content": message["content"].rstrip().removesuffix(name)}
+        return message
 
     def _hidden(self, value: Any) -> Any:
         return self._controls.hide_within(value) if self._hide else value
@@ -112,10 +137,16 @@ class ChatTemplate:
                     f"the chat template leaves out its {what} {quoted(self._controls.reveal(text))}. "
                     "Move that text, or set tokenizer.chat_template."
                 )
-        for place, kind, _ in missing:
+        for place, kind, text in missing:
             if kind == "argument":
-                self._warn_once("it leaves out arguments of a call, which are therefore not trained.")
-            elif place == conversation.trained[-1]:  # Templates drop earlier reasoning on purpose.
-                self._warn_once(
-                    "it leaves out the reasoning of a last answer, which is therefore not trained."
-                )
+                what, fix = "the argument", "Set"
+            elif place in conversation.trained:
+                is_earlier = place < conversation.trained[-1]  # Many templates keep only the last reasoning.
+                what, fix = "the reasoning", "Set the source's `train_on: last`, or" if is_earlier else "Set"
+            else:
+                continue
+            checks.report(
+                "dropped_content",
+                f"the chat template leaves out {what} {quoted(self._controls.reveal(text))}. {fix} "
+                "tokenizer.chat_template to one that writes it.",
+            )

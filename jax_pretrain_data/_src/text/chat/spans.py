@@ -8,9 +8,10 @@ import bisect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.text.chat.endings import Endings
 from jax_pretrain_data._src.text.chat.gaps import Gaps, ends_in_token
@@ -18,15 +19,6 @@ from jax_pretrain_data._src.text.chat.marks import Point
 from jax_pretrain_data._src.text.chat.openings import Openings, Start
 
 Span = tuple[int, int]
-
-_BLOCKS_OVERRULED = (
-    "its {% generation %} blocks leave out part of an answer, or hold another role's text. "
-    "The whole answer is trained all the same, and nothing else."
-)
-_NO_END_TOKEN = (
-    "it does not end each of the assistant's turns with a control token, so a model may not learn to stop. "
-    "A copy with {% generation %} blocks can write one, and say exactly what is trained."
-)
 
 
 class Layout(NamedTuple):
@@ -44,6 +36,10 @@ class _Run(NamedTuple):
     place: int
     role: str
     points: list[Point]
+
+    @property
+    def is_call(self) -> bool:
+        return self.points[-1].field.kind in ("name", "argument")
 
 
 class _Answer(NamedTuple):
@@ -63,28 +59,37 @@ def cannot_tell() -> BadContent:
     )
 
 
-class Spans:
-    def __init__(self, gaps: Gaps, warn: Callable[[str], None]) -> None:
-        self._openings = Openings(gaps)
-        self._endings = Endings(gaps, self._openings)
-        self._gaps, self._warn = gaps, warn
+class Rendered(NamedTuple):
+    text: str  # with aliases for control tokens
+    trained: list[Span]  # ranges of characters, in order
 
-    def trained(self, layout: Layout, places: Collection[int]) -> list[Span]:
-        """The spans of the answers at `places`, in order."""
+
+class Spans:
+    def __init__(self, gaps: Gaps) -> None:
+        self._gaps, self._openings = gaps, Openings(gaps)
+        self.endings = Endings(gaps, self._openings)
+
+    def trained(self, layout: Layout, places: Collection[int]) -> Rendered:
+        """The text with the spans of the answers at `places`. The last gets the end token that it lacks."""
         answers = [answer for answer in self._answers(layout) if answer.run.place in places]
         if len({answer.run.place for answer in answers}) < len(places):
             raise cannot_tell()
         # Blocks are written for training every answer. For fewer, they only stand in for the gaps.
         prefers_blocks = len(places) == layout.roles.count("assistant")
-        spans = []
+        text, spans = layout.text, []
         for answer in answers:
-            own = self._of_answer(layout, answer, prefers_blocks=prefers_blocks)
-            if answer.next_role != "assistant" and not ends_in_token(layout.text, own[-1][1]):
-                self._warn(_NO_END_TOKEN)
-            spans += [(start, stop) for start, stop in own if start < stop]
-        if layout.blocks and _blocks_hold_other_roles(layout):
-            self._warn(_BLOCKS_OVERRULED)
-        return spans
+            *earlier, (start, stop) = self._of_answer(layout, answer, prefers_blocks=prefers_blocks)
+            if answer.next_role is None and (token := self.endings.unwritten(is_call=answer.run.is_call)):
+                text, stop = text[:stop] + token + text[stop:], stop + len(token)
+            has_ending = text[answer.run.points[-1].at : stop].strip() or ends_in_token(text, stop)
+            if not has_ending and answer.next_role != "assistant":
+                checks.report(
+                    "endless_answers",
+                    "the chat template writes no end token after its answer, so a model would not learn to "
+                    "stop. Set tokenizer.chat_template to a copy that writes {{ eos_token }} there.",
+                )
+            spans += [span for span in (*earlier, (start, stop)) if span[0] < span[1]]
+        return Rendered(text, spans)
 
     def _of_answer(self, layout: Layout, answer: _Answer, *, prefers_blocks: bool) -> list[Span]:
         start, stop = answer.start, answer.stop
@@ -113,8 +118,7 @@ class Spans:
             else:
                 start = self._start(layout.text, opening, before)
             next_role = after.role if after else None
-            is_call = run.points[-1].field.kind in ("name", "argument")
-            stop = self._endings.stop(layout.text, closing, next_role, is_call=is_call)
+            stop = self.endings.stop(layout.text, closing, next_role, is_call=run.is_call)
             answers.append(_Answer(run, range(opening.start, closing.stop), start, stop, next_role))
         return answers
 
@@ -134,14 +138,13 @@ class Spans:
         start = self._openings.start(text, gap, "assistant")
         if earlier_stop is None or (start and start.header_end > earlier_stop):
             return start
-        at = self._endings.past_white_space(text, range(earlier_stop, gap.stop))
+        at = self.endings.past_white_space(text, range(earlier_stop, gap.stop))
         return Start(at, at)
 
     def _from_blocks(self, layout: Layout, answer: _Answer) -> list[Span]:
         """The answer's blocks, cut to its turn. There are none unless they hold all of its texts."""
         text, blocks = layout.text, _blocks_of(answer, layout.blocks)
         if not all(_holds(blocks, point.at) for point in answer.run.points):
-            self._warn(_BLOCKS_OVERRULED)
             return []
         first, last = blocks[0][0], self._blocks_stop(text, blocks[-1], answer)
         if answer.start:
@@ -187,14 +190,6 @@ def _blocks_of(answer: _Answer, blocks: list[Span]) -> list[Span]:
 def _holds(blocks: list[Span], at: int) -> bool:
     place = bisect.bisect(blocks, (at, math.inf))
     return place > 0 and at <= blocks[place - 1][1]
-
-
-def _blocks_hold_other_roles(layout: Layout) -> bool:
-    return any(
-        _holds(layout.blocks, at - 1) and _holds(layout.blocks, at + 1)
-        for at, field in layout.points
-        if layout.roles[field.place] != "assistant" and field.text
-    )
 
 
 def _without_idle_space(text: str, stop: int) -> int:

@@ -1,6 +1,7 @@
 """`pairs: true`: a record with a chosen and a rejected answer becomes both sides, one after the other."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,49 +9,80 @@ import numpy as np
 from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
 from jax_pretrain_data._src.text import conversation
-from jax_pretrain_data._src.text.columns import Content, Record, refuse_unsupported
-from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, rendered, text_of
+from jax_pretrain_data._src.text.columns import (
+    ANSWERS,
+    CHOSEN,
+    PROMPTS,
+    REJECTED,
+    Content,
+    Record,
+    refuse_unsupported,
+    telling,
+)
+from jax_pretrain_data._src.text.content_checks import check_other_columns, check_prompt
+from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, completed, rendered
 from jax_pretrain_data._src.text.messages import Turn
 from jax_pretrain_data._src.text.reading import Reading
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
-from jax_pretrain_data._src.text.values import as_text, is_empty, is_text
+from jax_pretrain_data._src.text.values import as_list, is_empty, is_text
 
 _SIDES = ("chosen", "rejected")
-_NO_PROMPT = (
-    "it has no prompt, and its answers start differently. Name it with `columns: {prompt: its_name}`."
-)
+_CONVERSATIONS = ("conversations", "messages")
 _EQUAL = "its 'chosen' and 'rejected' are equal, so it prefers nothing. Remove the record."
 
 
-def texts_of_pair(record: Record, encoder: Encoder, reading: Reading) -> list[RecordText]:
-    for side in _SIDES:
-        if record.get(side) is None:
+def texts_of_pair(stored: Record, encoder: Encoder, reading: Reading) -> list[RecordText]:
+    record = _with_sides(stored)
+    refuse_unsupported(record, Content.MESSAGES)
+    used = [*_SIDES, *Content.MESSAGES.optional]
+    if _is_plain_text(record):
+        prompt, answers = _plain_parts(record)
+        check_other_columns(record, used, [prompt, *answers])
+        return [completed(record, prompt, answer, encoder) for answer in answers]
+    start, endings, columns = _turns(record)
+    texts = [turn.message["content"] for turns in (start, *endings) for turn in turns]
+    check_other_columns(record, [*used, *columns], texts)
+    if all(is_text(record[side]) for side in _SIDES) and "instruction" in columns:
+        check_prompt(start[-1].message["content"], [record[side] for side in _SIDES])
+    return [_side(record, conversation.as_context(start) + ending, encoder, reading) for ending in endings]
+
+
+def _first_present(record: Record, names: Sequence[str]) -> str | None:
+    return next((name for name in names if record.get(name) is not None), None)
+
+
+def _with_sides(stored: Record) -> Record:
+    """The record with its answers as `chosen` and `rejected`, and these and its `prompt` as content."""
+    record = dict(stored)
+    chosen, rejected = _first_present(stored, CHOSEN), _first_present(stored, REJECTED)
+    if rejected and not chosen:  # As in ms-swift, the record's own answer is the chosen one.
+        chosen = _first_present(stored, (*_CONVERSATIONS, *ANSWERS))
+    for side, name in zip(_SIDES, (chosen, rejected), strict=True):
+        if name is None:
             raise BadContent(
                 f"it has no {side!r}, which every record of a source of pairs needs. Fill it in, or map our "
                 f"name to yours, as in `columns: {{{side}: its_name}}`."
             )
-    refuse_unsupported(record, Content.MESSAGES)
-    if _is_plain_text(record):
-        prompt, answers = _plain_parts(record)
-        sides = ({**record, "prompt": prompt, "completion": answer} for answer in answers)
-        return [text_of(side, Content.COMPLETION, encoder, reading) for side in sides]
-    start, endings = _turns(record)
-    context = [Turn(turn.message, is_trained=False) for turn in start]
-    return [_side(record, context + ending, encoder, reading) for ending in endings]
+        value = record.pop(name)
+        record[side] = (
+            as_list(name, value) if name in _CONVERSATIONS else conversation.as_content(name, value)
+        )
+    return record | {"prompt": conversation.as_content("prompt", record.get("prompt"))}
 
 
 def _is_plain_text(record: Record) -> bool:
-    if any(record.get(name) is not None for name in ("conversations", "messages", "instruction")):
+    if _first_present(record, (*_CONVERSATIONS, "instruction")):
         return False
     return all(is_text(record[side]) for side in _SIDES) and (
-        record.get("prompt") is None or is_text(record["prompt"])
+        record["prompt"] is None or is_text(record["prompt"])
     )
 
 
 def _plain_parts(record: Record) -> tuple[str, list[str]]:
-    chosen, rejected = (as_text(side, record[side]) for side in _SIDES)
-    if record.get("prompt") is not None:
-        return as_text("prompt", record["prompt"]), [chosen, rejected]
+    chosen, rejected = (record[side] for side in _SIDES)
+    if record["prompt"] is not None:
+        check_prompt(record["prompt"], [chosen, rejected])
+        return record["prompt"], [chosen, rejected]
     if not is_empty(record.get("input")):
         raise BadContent("it has 'input' but no 'instruction'. Set `columns: {instruction: input}`.")
     # As in TRL, each answer keeps a character, and the space before it.
@@ -58,47 +90,56 @@ def _plain_parts(record: Record) -> tuple[str, list[str]]:
     if shared == min(len(chosen), len(rejected)) or chosen[:shared].endswith(" "):
         shared -= 1
     if shared < 1:
-        raise BadContent(_EQUAL if chosen == rejected else _NO_PROMPT)
+        raise BadContent(_EQUAL) if chosen == rejected else _no_prompt(record)
     return chosen[:shared], [chosen[shared:], rejected[shared:]]
 
 
-def _turns(record: Record) -> tuple[list[Turn], list[list[Turn]]]:
-    """Those of the prompt, and those of each answer."""
+def _no_prompt(record: Record) -> BadContent:
+    names = (name for name in telling(tuple(record)) if name.lower() in PROMPTS and record[name] is not None)
+    return BadContent(
+        "it has no prompt, and its answers start differently. Name it with "
+        f"`columns: {{prompt: {next(names, 'its_name')}}}`."
+    )
+
+
+def _turns(record: Record) -> tuple[list[Turn], list[list[Turn]], Sequence[str]]:
+    """Those of the prompt, those of each answer, and the columns that gave the prompt."""
     chosen, rejected = answers = [_answer(side, record[side]) for side in _SIDES]
-    prompt = record.get("prompt")
+    prompt, columns = record["prompt"], ["prompt"]
     if prompt is not None and not is_text(prompt):
         start = conversation.read_turns("prompt", prompt)
-    elif chosen[0].message["role"] != "assistant":  # Each side is a whole conversation.
+    elif chosen[0].message["role"] != "assistant":  # It is a whole conversation.
+        if rejected[0].message["role"] == "assistant" and len(rejected) == 1:  # It replaces the last answer.
+            rejected = chosen[:-1] + rejected
         most = min(len(chosen), len(rejected)) - 1
         shared = next((place for place in range(most) if chosen[place] != rejected[place]), most)
-        start, answers = chosen[:shared], [chosen[shared:], rejected[shared:]]
-    elif column := next((one for one in ("conversations", "messages") if record.get(one) is not None), None):
-        start = conversation.read_turns(column, record[column])
+        start, answers, columns = chosen[:shared], [chosen[shared:], rejected[shared:]], []
+    elif column := _first_present(record, _CONVERSATIONS):
+        start, columns = conversation.read_turns(column, record[column]), []
         if start and start[-1].message["role"] == "assistant":
             raise BadContent(
                 f"its {column!r} ends with an answer, but must stop before it. Remove that turn."
             )
     elif record.get("instruction") is not None:
-        start = conversation.alpaca_prompt(record)
+        start, columns = conversation.alpaca_prompt(record), ["instruction", "input", "history"]
     elif prompt is not None:
-        start = [Turn({"role": "user", "content": as_text("prompt", prompt)}, is_trained=False)]
+        start = [Turn({"role": "user", "content": prompt}, is_trained=False)]
     else:
         start = []
     if not start:
-        raise BadContent(_NO_PROMPT)
+        raise _no_prompt(record)
+    answers = [conversation.after_prompt(start, turns) for turns in answers]
     for side, turns in zip(_SIDES, answers, strict=True):
         if not turns[0].is_trained:
             raise BadContent(
                 f"its {side!r} goes on from the prompt with a {turns[0].message['role']} message that is not "
                 "trained. Give both sides the same prompt, and then an answer each."
             )
-    return start, answers
+    return start, answers, columns
 
 
 def _answer(side: str, value: Any) -> list[Turn]:
-    if is_text(value):
-        return [Turn({"role": "assistant", "content": as_text(side, value)}, is_trained=True)]
-    if not (turns := conversation.read_turns(side, value)):
+    if not (turns := conversation.read_turns(side, conversation.as_messages(side, value, "assistant"))):
         raise BadContent(f"its {side!r} is {quoted(value)}, but must hold an answer. Fill it in.")
     return turns
 

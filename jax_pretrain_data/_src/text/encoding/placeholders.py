@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import BadContent, quoted, run_error
 from jax_pretrain_data._src.kernels.image_marks import image_marks
 from jax_pretrain_data._src.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
@@ -26,6 +27,12 @@ def text_with_images(found: Illustrated, encoder: Encoder, reading: Reading) -> 
     assert keys is not None
     if count * keys.count > _MOST_PLACEHOLDERS:
         raise BadContent(f"its {count:,} images take over {_MOST_PLACEHOLDERS:,} tokens. Split it.")
+    if found.is_doubtful:
+        checks.report(
+            "images_in_answers",
+            "its only <image> markers are in answers, where they may be text, and its prompt would have no "
+            "image. Write a marker in the prompt, or a part of type 'image', for each image.",
+        )
     marker = keys.marker or keys.token
     turns = conversation_of(found.record, found.kind)._replace(image_marker=marker if count else "")
     text = rendered(turns, encoder, reading)

@@ -7,6 +7,7 @@ import numpy as np
 
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.columns import Columns, Content, candidates, worth_reading
+from jax_pretrain_data._src.text.content_checks import is_suspect
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.long_texts import is_long
 from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
@@ -26,7 +27,8 @@ def encode_if_plain(
     texts = [record.get(stored) for record in records]
     if set(map(type, texts)) != {str} or is_long(max(texts, key=len)) or not all(map(is_valid, texts)):
         return None
-    encoder.warn_of_spelt_tokens(*texts)
+    if any(is_suspect(text, encoder) for text in texts):
+        return None
     parts = encoder.encode_as_any_integers(texts)
     before, after = (np.array(ends, np.int32) for ends in encoder.document_ends)
     with_ends = [np.concatenate([after, before])] * (2 * len(parts) + 1)

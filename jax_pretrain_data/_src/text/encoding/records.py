@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.errors import BadContent, run_error
 from jax_pretrain_data._src.spec import fill_of
@@ -22,6 +23,7 @@ from jax_pretrain_data._src.text.encoding.pairs import joined_sides, texts_of_pa
 from jax_pretrain_data._src.text.encoding.placeholders import text_with_images, with_placeholders
 from jax_pretrain_data._src.text.encoding.plain_text import encode_if_plain
 from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, encode_texts, text_of
+from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.images import find_images
 from jax_pretrain_data._src.text.kept import kept_of_record, widest, without_kept
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
@@ -50,7 +52,13 @@ def encode_records(
         with contextlib.suppress(BadContent):  # Going through them one by one finds which.
             return ids_of_records(tokenised)
     kinds = candidates(columns)
-    parsed = [_parse(record, kinds, encoder, reading) for record in records]
+    parsed, found = [], {}
+    with checks.holding() as held:
+        for place, record in enumerate(records):
+            parsed.append(_parse(record, kinds, encoder, reading))
+            if held:
+                found[place] = held.copy()
+                held.clear()
     texts = [text for item in parsed if isinstance(item, list) for text in item]
     encoded = iter(encode_texts(texts, encoder) if encoder else ())
     items = [
@@ -61,6 +69,18 @@ def encode_records(
     labels = None
     if any(item.labels is not None for item in tokens):
         labels = np.concatenate([item.ids if item.labels is None else item.labels for item in tokens])
+    # Going backwards leaves the first of each check.
+    findings = {
+        check: (place, problem)
+        for place in reversed(found)
+        if place not in bad
+        for check, problem in found[place].items()
+    }
+    bare = (
+        place for place, item in enumerate(parsed) if isinstance(item, RecordTokens) and item.labels is None
+    )
+    if labels is not None and (first_bare := next(bare, None)) is not None:
+        findings["missing_columns"] = (first_bare, UNLABELLED)
     lengths = np.array([len(item.ids) for item in tokens], np.int64)
     documents = sum(isinstance(item, list) and item[0].trained is None for item in parsed)
     return Encoded(
@@ -71,6 +91,7 @@ def encode_records(
         are_documents=documents + sum(isinstance(item, BadContent) for item in parsed) == len(records),
         per_token=_joined_fields([item.per_token for item in tokens], lengths),
         per_record=_joined_fields([item.per_record for item in tokens], np.ones_like(lengths)),
+        findings=findings,
     )
 
 

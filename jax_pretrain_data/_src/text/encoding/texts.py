@@ -11,6 +11,14 @@ from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.spec import IGNORE
 from jax_pretrain_data._src.text import conversation
 from jax_pretrain_data._src.text.columns import Content, Record
+from jax_pretrain_data._src.text.content_checks import (
+    check_control_token,
+    check_conversation,
+    check_other_columns,
+    check_prompt,
+    check_text,
+)
+from jax_pretrain_data._src.text.controls import alias
 from jax_pretrain_data._src.text.encoding.edges import Edges
 from jax_pretrain_data._src.text.encoding.long_texts import Piece, encode_if_long
 from jax_pretrain_data._src.text.encoding.spliced import Parts, Spliced, encode_parts
@@ -43,24 +51,38 @@ def text_of(record: Record, kind: Content, encoder: Encoder, reading: Reading) -
     if isinstance(record.get("text"), Spliced):
         return _spliced(record["text"], kind, encoder)
     if kind is Content.TEXT:
-        text, trained = _plain_text(record, "text", encoder), None
-    elif kind is Content.COMPLETION and isinstance(record["prompt"], str | bytes):
-        for name in kind.optional:
-            if not is_empty(record.get(name)):
-                raise BadContent(f"a plain 'prompt' has no place for {name!r}. Use 'messages', or remove it.")
-        prompt = _plain_text(record, "prompt", encoder)
-        text = prompt + _plain_text(record, "completion", encoder)
-        trained = [(len(prompt), len(text))]
-    else:
-        return rendered(conversation_of(record, kind), encoder, reading)
+        check_text([text := _plain_text(record, "text")], encoder)
+        return _document(encoder.marked(text), None, encoder)
+    if kind is Content.COMPLETION:
+        if (with_messages := conversation.completion_as_messages(record)) is None:
+            prompt, completion = (_plain_text(record, name) for name in kind.needed)
+            check_prompt(prompt, [completion])
+            check_other_columns(record, kind.needed, [prompt, completion])
+            return completed(record, prompt, completion, encoder)
+        record = with_messages
+    return rendered(conversation_of(record, kind), encoder, reading)
+
+
+def completed(record: Record, prompt: str, completion: str, encoder: Encoder) -> RecordText:
+    """Two strings of `record` as one document, of which the second is trained."""
+    for name in Content.COMPLETION.optional:
+        if not is_empty(record.get(name)):
+            raise BadContent(f"a plain 'prompt' has no place for {name!r}. Use 'messages', or remove it.")
+    check_text([prompt, completion], encoder)
+    prompt = encoder.marked(prompt)
+    text = prompt + encoder.marked(completion)
+    return _document(text, [(len(prompt), len(text))], encoder)
+
+
+def _document(text: str, trained: Sequence[tuple[int, int]] | None, encoder: Encoder) -> RecordText:
     return RecordText(text, trained, needs_ends=True, pieces=encode_if_long(text, encoder))
 
 
 def rendered(turns: conversation.Conversation, encoder: Encoder, reading: Reading) -> RecordText:
+    check_conversation(turns, encoder)
     if reading.train_on == "last":
         turns = turns._replace(trained=turns.trained[-1:])
     text, trained = encoder.chat_template(with_tools=bool(turns.tools)).render(turns)
-    encoder.warn_of_spelt_tokens(text)
     return RecordText(text, trained, needs_ends=False, pieces=encode_if_long(text, encoder))
 
 
@@ -70,26 +92,31 @@ def _spliced(text: Spliced, kind: Content, encoder: Encoder) -> RecordText:
             f"`preprocess` changed its 'text', but its {kind.needed[0]!r} would be trained instead. Set "
             "`columns: {text: text}`, or remove the transform."
         )
+    if 0 <= text.opening < len(text.parts) and isinstance(opening := text.parts[text.opening], str):
+        check_control_token(encoder.controls.at_start(opening), encoder)
     return RecordText("", None, needs_ends=True, parts=Parts(text, encoder))
 
 
-def _plain_text(record: Record, name: str, encoder: Encoder) -> str:
+def _plain_text(record: Record, name: str) -> str:
     if isinstance(value := record[name], bytes) and is_tf_example(value):
         raise BadContent(
             "it is a serialised tf.train.Example, not text. Parse it in your source, or read the files "
             "with `format: tf_example` or `format: tfds`."
         )
-    text = encoder.marked(as_text(name, value))
-    encoder.warn_of_spelt_tokens(text)
-    return text
+    return as_text(name, value)
 
 
 def conversation_of(record: Record, kind: Content) -> conversation.Conversation:
     if kind is Content.COMPLETION:
-        return conversation.from_completion(record)
-    if kind is Content.ALPACA:
-        return conversation.from_alpaca(record)
-    return conversation.from_messages(record, kind.needed[0])
+        turns = conversation.from_completion(record)
+    elif kind is Content.ALPACA:
+        turns = conversation.from_alpaca(record)
+    else:
+        turns = conversation.from_messages(record, kind.needed[0])
+    texts = [message["content"] for message in turns.messages]
+    lacks_answer = turns.messages[-1]["role"] != "assistant"
+    check_other_columns(record, kind.needed + kind.optional, texts, lacks_answer=lacks_answer)
+    return turns
 
 
 def encode_texts(texts: list[RecordText], encoder: Encoder) -> list[RecordTokens]:
@@ -124,7 +151,7 @@ def encode_texts(texts: list[RecordText], encoder: Encoder) -> list[RecordTokens
 
     results = []
     for place, text in enumerate(texts):
-        before, after = _ends(parts[place], encoder) if text.needs_ends else ([], [])
+        before, after = _ends(text, parts[place], encoder) if text.needs_ends else ([], [])
         ids, labels = _joined(before, parts[place], after), None
         if place in edges:
             labels = np.full_like(ids, IGNORE)
@@ -145,13 +172,16 @@ def _edges(text: RecordText, parts: list[np.ndarray], spans: Sequence[tuple[int,
     return Edges(text.text, _joined([], parts, []), positions, known)
 
 
-def _ends(parts: list[np.ndarray], encoder: Encoder) -> tuple[list[int], list[int]]:
+def _ends(text: RecordText, parts: list[np.ndarray], encoder: Encoder) -> tuple[list[int], list[int]]:
     """The document's start and end, except where the text already spells them."""
     before, after = encoder.document_ends
     if encoder.options.parse_special_tokens:
-        last = np.concatenate([part[-len(after) :] for part in parts[-len(after) :]])
-        before = [] if parts[0][: len(before)].tolist() == before else before
-        after = [] if last[-len(after) :].tolist() == after else after
+        # White space may lie outside them, as does the line break after a template's last turn.
+        core, last = text.text.strip(), np.concatenate([part[-len(after) :] for part in parts[-len(after) :]])
+        if parts[0][: len(before)].tolist() == before or core.startswith("".join(map(alias, before))):
+            before = []
+        if last[-len(after) :].tolist() == after or core.endswith("".join(map(alias, after))):
+            after = []
     return before, after
 
 

@@ -1,14 +1,17 @@
 """What every loaded tokenizer offers."""
 
 import abc
+import contextlib
 import functools
+import json
 import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import logger, quoted, run_error
+from jax_pretrain_data._src.errors import quoted, run_error
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
     from jax_pretrain_data._src.text.chat.rendering import ChatTemplate
 
 ROLES = ("bos", "eos", "pad", "unk")  # of the tokens that a template can name, as in `eos_token`
+_TEMPLATE_IN_JSON = re.compile(r'\s*\{\s*"chat_template"')
 
 
 class Encoder(abc.ABC):
@@ -28,7 +32,6 @@ class Encoder(abc.ABC):
         self.options = options
         self.given_template = options.chat_template and _read_template(options.chat_template, files)
         self._chat_templates: dict[str, ChatTemplate] = {}
-        self._watches_for_spelt_tokens = not options.parse_special_tokens
 
     def encode(self, texts: Sequence[str], *, marked: bool = False) -> list[np.ndarray]:
         """Each text's int32 tokens, with nothing added, on all cores.
@@ -49,15 +52,14 @@ class Encoder(abc.ABC):
         """A text from the data, with aliases for the control tokens that it is allowed to spell."""
         return self.controls.mark(text) if self.options.parse_special_tokens else text
 
-    def warn_of_spelt_tokens(self, *marked: str) -> None:
-        """Warns once, since a text that was already put through a template loses its control tokens."""
-        if self._watches_for_spelt_tokens and (name := self.controls.spelt_in(*marked)):
-            self._watches_for_spelt_tokens = False
-            logger.warning(
-                "The data spells the control token %s, which is encoded as ordinary text. If it stands for "
-                "that token, as in text that a chat template wrote, set tokenizer.parse_special_tokens.",
-                quoted(name),
-            )
+    @staticmethod
+    def templated_problem(name: str) -> str:
+        """The finding for a text that starts or ends in the control token `name`."""
+        return (
+            f"its text starts or ends in {quoted(name)}, as if a chat template had written it. Say whether "
+            "that is the control token or only text: under `tokenizer`, set `parse_special_tokens: true` or "
+            "`parse_special_tokens: false`."
+        )
 
     @abc.abstractmethod
     def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
@@ -92,7 +94,8 @@ class Encoder(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def vocab_size(self) -> int: ...
+    def vocab_size(self) -> int:
+        """One more than the largest id, of added and control tokens too."""
 
     @property
     @abc.abstractmethod
@@ -116,12 +119,6 @@ class Encoder(abc.ABC):
         """The tokens before and after every document."""
         before, after = self.added
         bos_id, eos_id = self.options.bos_id, self.options.eos_id
-        for key, token in (("bos_id", bos_id), ("eos_id", eos_id)):
-            # It is no error, since a model may have more ids than its tokenizer.
-            if token is not None and token not in self.controls.names and token >= self.vocab_size:
-                logger.warning(
-                    "tokenizer.%s: %d is beyond the tokenizer's %d ids.", key, token, self.vocab_size
-                )
         if eos_id is None:
             eos_id = after[-1] if after else self.special_id("eos")
         if eos_id is None:
@@ -172,20 +169,38 @@ class Encoder(abc.ABC):
         }
         hide = not self.options.parse_special_tokens
         variables = self.options.chat_template_kwargs or {}
-        template = ChatTemplate(self._templates[name], {**tokens, **variables}, self.controls, hide=hide)
-        template.warn_of_unused(variables)
-        return template
+        # A variable may be meant for another of the tokenizer's templates.
+        others = " ".join(source for other, source in self._templates.items() if other != name)
+        must_read = [one for one in variables if not re.search(rf"\b{re.escape(one)}\b", others)]
+        return ChatTemplate(
+            self._templates[name], tokens | variables, self.controls, hide=hide, must_read=must_read
+        )
 
 
 def _read_template(value: str, files: FileSystem) -> str:
-    if "{{" in value or "{%" in value:
-        return value
-    if not (file := files.file(os.path.expanduser(value))):
+    """The template that the key `chat_template` holds or names."""
+    where = "it"
+    if not _is_jinja(value):
+        if not (file := files.file(os.path.expanduser(value))):
+            raise run_error(
+                f"tokenizer.chat_template: {quoted(value)} is neither a Jinja template nor a file. "
+                "Correct it."
+            )
+        with open_text(file) as text:
+            where, value = file.path, text.stream.read()
+    template: Any = value
+    with contextlib.suppress(ValueError, RecursionError):  # Jinja is not JSON.
+        stored = json.loads(value, strict=False)
+        template = stored.get("chat_template") if isinstance(stored, dict) else stored
+    if not (isinstance(template, str) and is_valid(template) and _is_jinja(template)):
         raise run_error(
-            f"tokenizer.chat_template: {quoted(value)} is neither a Jinja template nor a file. Correct it."
+            f"tokenizer.chat_template: {where} must hold one Jinja template, as UTF-8 text or as the "
+            "'chat_template' of a JSON object."
         )
-    with open_text(file) as text:
-        template = text.stream.read()
-    if not is_valid(template) or not ("{{" in template or "{%" in template):
-        raise run_error(f"tokenizer.chat_template: {file.path} must hold a Jinja template, saved as UTF-8.")
+    if _TEMPLATE_IN_JSON.match(template):
+        raise run_error(f"tokenizer.chat_template: {where} is not valid JSON. Correct it.")
     return template
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -1,39 +1,76 @@
 """Tokenizers in Hugging Face's format, on either major version of `tokenizers`."""
 
+import codecs
 import functools
 import hashlib
 import importlib.metadata
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from jax_pretrain_data._src.errors import logger, run_error
-from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.errors import ConfigError, logger, run_error
 from jax_pretrain_data._src.text.controls import Controls, alias
-from jax_pretrain_data._src.text.tokenizers.encoder import ROLES, Encoder
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
-from jax_pretrain_data._src.text.tokenizers.tokenizer_files import TEMPLATES, TokenizerFiles
+from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
+from jax_pretrain_data._src.text.tokenizers.tokenizer_files import DEFINITION
 
 _LARGE_WORK = 100 << 20  # bytes
 
 
-class HubEncoder(Encoder):
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[Any] | None = None
+
+
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Outline(msgspec.Struct):
+    """What every start needs of a `tokenizer.json`. It leaves out the merges, which are most of the file."""
+
+    model: _Model
+    added_tokens: list[_Added] | None = None
+
+
+class HubEncoder(SavedEncoder):
     """It is compiled only if there is text to encode."""
 
     _has_warned_of_speed = False
 
-    def __init__(self, options: Tokenizer, files: FileSystem) -> None:
-        super().__init__(options, files)
-        self._stored = TokenizerFiles(os.path.expanduser(options.path), options.revision, files)
+    def _parsed(self) -> dict[str, Any]:
+        definition = self._stored.parse(DEFINITION)
+        if not isinstance(definition.get("model"), dict):
+            raise run_error(f"tokenizer.path: {self.options.path} has no 'model'. Name a tokenizer.json.")
+        return definition
+
+    @functools.cached_property
+    def _size_and_further_tokens(self) -> tuple[int, list[AddedToken]]:
+        """How many ids `tokenizer.json` has, and the tokens that only the settings list."""
+        try:
+            outline = msgspec.json.decode(
+                self._stored.definition.removeprefix(codecs.BOM_UTF8), type=_Outline
+            )
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            self._parsed()  # Its errors are the plainer ones.
+            raise self._not_a_tokenizer(error) from None
+        vocabulary, added = (
+            outline.model.vocab or [],
+            {one.content: one.id for one in outline.added_tokens or ()},
+        )
+        last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
+        size = max([last, *added.values()]) + 1
+        further = [one for one in self._listed_tokens if one.id >= size and one.content not in added]
+        # As in transformers, they get the next ids.
+        return size, [token._replace(id=id_) for id_, token in enumerate(further, size)]
+
+    def _not_a_tokenizer(self, error: Exception) -> ConfigError:
+        return run_error(f"tokenizer.path: {self.options.path} is not a tokenizer: {error}")
 
     @functools.cached_property
     def _definition(self) -> dict[str, Any]:
-        definition = self._stored.parse("tokenizer.json")
-        if not isinstance(definition.get("model"), dict):
-            raise run_error(f"tokenizer.path: {self.options.path} has no 'model'. Name a tokenizer.json.")
+        definition, (_, further) = self._parsed(), self._size_and_further_tokens
         # Preset padding, truncation or dropout would change documents without a word.
         definition.update(padding=None, truncation=None)
         # A character of the alphabet, such as "!" made the pad token, must stay text.
@@ -43,7 +80,7 @@ class HubEncoder(Encoder):
             token
             for token in definition.get("added_tokens") or ()
             if not (token.get("special") and len(token["content"]) == 1 and token["content"] in alphabet)
-        ]
+        ] + [token._asdict() | {"normalized": False, "single_word": False} for token in further]
         if "dropout" in definition["model"]:
             definition["model"]["dropout"] = None
         return definition
@@ -55,7 +92,7 @@ class HubEncoder(Encoder):
             tokenizer = tokenizers.Tokenizer.from_str(msgspec.json.encode(definition).decode())
             return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         except Exception as error:  # The library raises nothing narrower.
-            raise run_error(f"tokenizer.path: {self.options.path} is not a tokenizer: {error}") from None
+            raise self._not_a_tokenizer(error) from None
 
     @functools.cached_property
     def _original(self) -> Any:
@@ -84,27 +121,36 @@ class HubEncoder(Encoder):
             )
 
     def saved_files(self) -> dict[str, bytes]:
-        return self._stored.all()
+        return {DEFINITION: self._stored.definition} | self._stored.beside()
 
     def decode(self, ids: Sequence[int]) -> str:
         text = self._original.decode(list(ids), skip_special_tokens=False)
         suffix = self._definition["model"].get("end_of_word_suffix")  # CLIP's own decoder leaves it in.
         return text.replace(suffix, " ") if suffix else text
 
-    @property
-    def _contents(self) -> list[Any]:
+    @functools.cached_property
+    def _model(self) -> list[Any]:
         named = {role: token for role in self._roles if (token := self._named(role)) is not None}
         return [hashlib.blake2b(self._stored.definition).hexdigest(), named]
 
-    @functools.cached_property
-    def _roles(self) -> list[str]:
-        keys = [*self._stored.parse("tokenizer_config.json"), *self._stored.parse("special_tokens_map.json")]
-        named = {key.removesuffix("_token") for key in keys if key.endswith("_token")}
-        return sorted({*ROLES, *(role for role in named if not role.startswith("add_"))})
+    @property
+    def _additions(self) -> dict[str, Any]:
+        _, further = self._size_and_further_tokens
+        return {"added": further} if further else {}
 
-    @functools.cached_property
+    @property
+    def _changes_documents(self) -> bool:
+        _, further = self._size_and_further_tokens
+        return not all(token.special for token in further)
+
+    @property
+    def _former_templates(self) -> dict[str, str]:
+        return super()._former_templates or self._tokenizers_templates()
+
+    @property
     def vocab_size(self) -> int:
-        return max(self._aliased.get_vocab().values()) + 1
+        size, further = self._size_and_further_tokens
+        return size + len(further)
 
     @functools.cached_property
     def controls(self) -> Controls:
@@ -113,11 +159,8 @@ class HubEncoder(Encoder):
 
     def _named(self, role: str) -> str | int | None:
         """The token for `role`, by text or id, from the first of the tokenizer's files that names it."""
-        token = self._stored.parse("tokenizer_config.json").get(f"{role}_token")
-        for name, key in (("special_tokens_map.json", f"{role}_token"), ("config.json", f"{role}_token_id")):
-            if token is None:
-                token = self._stored.parse(name).get(key)
-        token = token.get("content") if isinstance(token, dict) else token
+        if (token := super()._named(role)) is None:
+            token = self._stored.parse("config.json").get(f"{role}_token_id")
         return token if isinstance(token, str) or (isinstance(token, int) and token >= 0) else None
 
     def special_id(self, role: str) -> int | None:
@@ -133,21 +176,6 @@ class HubEncoder(Encoder):
         text, whole = self._encode(["a"])[0].tolist(), _ids(self._aliased.encode_batch(["a"]))[0].tolist()
         start = next(i for i in range(len(whole) + 1) if whole[i : i + len(text)] == text)
         return whole[:start], whole[start + len(text) :]
-
-    def _own_templates(self) -> dict[str, str]:
-        saved = {name: self._stored.read(file) for name, file in TEMPLATES.items()}
-        if any(saved.values()):
-            return {name: text.decode("utf-8-sig", errors="replace") for name, text in saved.items() if text}
-        templates = self._stored.parse("tokenizer_config.json").get("chat_template") or {}
-        if isinstance(templates, list) and all(isinstance(one, dict) for one in templates):
-            templates = {str(one.get("name")): one.get("template") for one in templates}
-        templates = templates if isinstance(templates, dict) else {"default": templates}
-        if not all(isinstance(template, str) for template in templates.values()):
-            raise run_error(
-                f"tokenizer.chat_template: that of {self.options.path} is neither a template nor a list of "
-                "names with templates. Set this key, or save the tokenizer again with `save_pretrained`."
-            )
-        return templates
 
 
 def _ids(encodings: Sequence[Any]) -> list[np.ndarray]:

@@ -27,7 +27,7 @@ def load_tokenizer(
     if not path.endswith(".json") and (file := files.file(path)):
         head = file.read(0, min(file.size, 1024))
         if _SENTENCEPIECE.match(head):
-            return SentencePieceEncoder(options, files, file)
+            return SentencePieceEncoder(options, files, for_images=for_images)
         if _TIKTOKEN.match(head):
             raise run_error(
                 f"tokenizer.path: {path} is a tiktoken file, which lacks the pattern and the special tokens "
@@ -37,4 +37,4 @@ def load_tokenizer(
             )
         if problem := pointer_problem(head):
             raise run_error(f"tokenizer.path: {path}: {problem}")
-    return HubEncoder(options, files)
+    return HubEncoder(options, files, for_images=for_images)

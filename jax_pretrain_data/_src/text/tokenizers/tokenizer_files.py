@@ -1,4 +1,4 @@
-"""The files of a Hugging Face tokenizer, from a folder or the Hub."""
+"""A tokenizer's main file and those beside it, from a folder or the Hub."""
 
 import contextlib
 import io
@@ -11,16 +11,18 @@ from typing import Any
 from jax_pretrain_data._src.errors import ConfigError, logger, run_error
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 
-_DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 TEMPLATES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-_OPTIONAL = (_SETTINGS, "special_tokens_map.json", "config.json", *TEMPLATES.values())
+_OPTIONAL = (SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, "config.json", *TEMPLATES.values(), PROCESSOR_TEMPLATE)
 
 
 class TokenizerFiles:
     def __init__(self, path: str, revision: str | None, files: FileSystem) -> None:
         self._path, self._revision, self._files = path, revision, files
         self._contents: dict[str, bytes | None] = {}
-        self._is_guessing = False  # whether a file was taken not to exist, without asking
+        self._guessed: set[str] = set()  # files that were taken not to exist, without asking
         self._named = named = files.file(path)
         self._folder = os.path.dirname(path) if named else path
         self._is_hub = not named and "://" not in path and not os.path.isdir(path)
@@ -35,22 +37,29 @@ class TokenizerFiles:
 
     @property
     def definition(self) -> bytes:
-        return self.read(_DEFINITION) or b""
+        return self.read(DEFINITION) or b""
 
     def read(self, name: str) -> bytes | None:
         if name not in self._contents:
             self._contents[name] = self._read(name)
         return self._contents[name]
 
-    def all(self) -> dict[str, bytes]:
-        return {
-            name: content for name in (_DEFINITION, *_OPTIONAL) if (content := self.read(name)) is not None
-        }
+    def refuse_to_guess(self, name: str) -> None:
+        """Raises if only the Hub could say whether there is such a file, and it cannot be asked."""
+        if self.read(name) is None and name in self._guessed:
+            raise run_error(
+                f"tokenizer.path: HF_HUB_OFFLINE is set, and its cache does not say whether {self._path!r} "
+                f"has a {name}. Load it once online, or set tokenizer.chat_template."
+            )
+
+    def beside(self) -> dict[str, bytes]:
+        """All but the main file."""
+        return {name: content for name in _OPTIONAL if (content := self.read(name)) is not None}
 
     def _archive(self) -> bytes | None:
         """All the files, unless it is still open whether the Hub has one of them."""
         self._load()
-        if self._is_guessing or not self._contents.keys() >= set(_OPTIONAL):
+        if self._guessed or not self._contents.keys() >= set(_OPTIONAL):
             return None
         with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
             for name, content in self._contents.items():
@@ -60,16 +69,16 @@ class TokenizerFiles:
 
     def _load(self) -> None:
         path = self._path
-        if self._is_hub and (downloaded := self._download(_DEFINITION)):
+        if self._is_hub and (downloaded := self._download(DEFINITION)):
             self._folder = os.path.dirname(downloaded)
         elif self._revision is not None and not self._is_hub:
             raise run_error(f"tokenizer.revision: it is for a Hub name, but {path} is not one. Remove it.")
-        if not (file := self._named or self._files.file(os.path.join(self._folder, _DEFINITION))):
+        if not (file := self._named or self._files.file(os.path.join(self._folder, DEFINITION))):
             raise run_error(
-                f"tokenizer.path: found no {_DEFINITION} at {path!r}. Give a Hub name, a folder "
+                f"tokenizer.path: found no {DEFINITION} at {path!r}. Give a Hub name, a folder "
                 "with that file, the file itself, a SentencePiece model's file, or 'bytes'."
             )
-        self._contents[_DEFINITION] = file.read(0, file.size)
+        self._contents[DEFINITION] = file.read(0, file.size)
         # All of them now, so that a tokenizer that was used once serves any purpose offline.
         with contextlib.suppress(ConfigError):
             for name in _OPTIONAL:
@@ -83,7 +92,7 @@ class TokenizerFiles:
         except (ValueError, RecursionError):
             parsed = None
         if not isinstance(parsed, dict):
-            is_named = name == _DEFINITION and self._folder != self._path and not self._is_hub
+            is_named = name == DEFINITION and self._folder != self._path and not self._is_hub
             raise run_error(
                 f"tokenizer.path: {self._path if is_named else f'{name} of {self._path}'} is not a JSON "
                 "object. Save the tokenizer again with `save_pretrained`."
@@ -98,6 +107,7 @@ class TokenizerFiles:
     def _hub_path(self, name: str) -> str | None:
         """Asks the Hub only once for each commit whether it has the file."""
         import huggingface_hub
+        from huggingface_hub import constants
 
         commit = os.path.basename(self._folder)
         if cached := huggingface_hub.try_to_load_from_cache(self._path, name, revision=commit):
@@ -107,9 +117,9 @@ class TokenizerFiles:
         if os.path.exists(absent):
             return None
         # transformers fetches only the files that its version knows of, but always the settings.
-        if huggingface_hub.is_offline_mode() and name != _SETTINGS:
+        if constants.HF_HUB_OFFLINE and name != SETTINGS:
             logger.info("%s: the Hub's cache has no %s. Offline, it is taken not to exist.", self._path, name)
-            self._is_guessing = True
+            self._guessed.add(name)
             return None
         if not (path := self._download(name)):
             with contextlib.suppress(OSError):
@@ -134,15 +144,14 @@ class TokenizerFiles:
             raise self._unavailable(name, error) from error
 
     def _unavailable(self, name: str, error: Exception) -> ConfigError:
-        import huggingface_hub
-        from huggingface_hub import errors
+        from huggingface_hub import constants, errors
 
         log_in = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
         if isinstance(error, errors.GatedRepoError):
             fix = f"It is gated: accept its terms on the Hub, then {log_in}."
         elif isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403):
             fix = f"Check the name. If it is private or gated, {log_in}."
-        elif huggingface_hub.is_offline_mode():
+        elif constants.HF_HUB_OFFLINE:
             fix = (
                 "HF_HUB_OFFLINE is set and its cache lacks that file. Load it once online, or name a folder."
             )

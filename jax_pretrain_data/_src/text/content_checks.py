@@ -1,0 +1,146 @@
+"""Checks that the prompt and the answers which were read from a record are what it means."""
+
+import contextlib
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.text.columns import ANSWERS, VERDICTS, Record, in_yaml, telling
+from jax_pretrain_data._src.text.conversation import Conversation, as_content
+from jax_pretrain_data._src.text.messages import IMAGE, WAS_A_PART, spells_messages
+from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+from jax_pretrain_data._src.text.values import is_text
+
+_VERDICT = re.compile(
+    r"\s*(?:true|false|yes|no|good|bad|(?:un)?desirable|chosen|accepted|rejected|[-+]?[01](?:\.0*)?)\s*",
+    re.IGNORECASE,
+)
+_NOT_WORDING = re.compile(rf"{IMAGE}|{WAS_A_PART}|<image>|[\W_]")
+_ONE_WORD = re.compile(r"[^\W\d]{1,12}[.!?]?")
+
+
+def is_suspect(text: str, encoder: Encoder) -> bool:
+    """Whether `check_text` may object to this text."""
+    return bool(encoder.controls.at_an_end(text)) or spells_messages(text)
+
+
+def check_text(texts: Sequence[str], encoder: Encoder) -> None:
+    """Checks a document, which is `texts` joined."""
+    check_control_token(encoder.controls.at_an_end("".join(texts)), encoder)
+    for text in texts:
+        _check_parsed(text)
+
+
+def check_conversation(conversation: Conversation, encoder: Encoder) -> None:
+    controls, questions, context = encoder.controls, [], []
+    for message in conversation.messages:
+        role, text = message["role"], message["content"]
+        if role == "assistant":
+            check_control_token(controls.at_an_end(text), encoder)
+        else:  # A question may well end in the name of a token.
+            check_control_token(controls.at_start(text), encoder)
+            (questions if role == "user" else context).append(text)
+        if role != "tool":  # Tools do answer in JSON.
+            _check_parsed(text)
+    if not any(map(str.strip, questions or context)):
+        _report_empty_prompt()
+
+
+def check_control_token(name: str | None, encoder: Encoder) -> None:
+    """Text that a chat template has already written would lose its control tokens."""
+    if name and not encoder.options.parse_special_tokens:
+        checks.report("templated_text", encoder.templated_problem(name))
+
+
+def _check_parsed(text: str) -> None:
+    if spells_messages(text):
+        checks.report(
+            "unparsed_text",
+            f"its text {quoted(text)} is messages written out as JSON or by Python, and would be trained "
+            "with its brackets and keys. Store them as lists, or parse them with `preprocess`.",
+        )
+
+
+def check_prompt(prompt: str, answers: Sequence[str]) -> None:
+    """Checks a prompt and its answers that are all strings."""
+    if not (prompt := prompt.strip()):
+        _report_empty_prompt()
+    # The answer to "Hello" may start in the same word.
+    elif all(answer.lstrip().startswith(prompt) for answer in answers) and not _ONE_WORD.fullmatch(prompt):
+        checks.report(
+            "repeated_prompt",
+            f"its answer starts with its prompt, {quoted(prompt)}, which would come twice and be trained. "
+            "Cut it from the answer, as `preprocess` can.",
+        )
+
+
+def _report_empty_prompt() -> None:
+    checks.report(
+        "empty_prompt",
+        "its prompt is empty, so its answer would be trained without a question. Fill it in, or name the "
+        "column that holds it with `columns`.",
+    )
+
+
+def check_other_columns(
+    record: Record, used: Collection[str], texts: Sequence[str], *, lacks_answer: bool = False
+) -> None:
+    """Checks that no column but the `used` ones would change what is trained.
+
+    Args:
+        texts: All that was read from the record. A column that only repeats some of it loses nothing.
+        lacks_answer: Whether its last message is not the assistant's.
+    """
+    for name in telling(tuple(record)):
+        if name in used or (value := record[name]) is None:
+            continue
+        if name.lower() in VERDICTS:
+            if _is_verdict(value):
+                checks.report(
+                    "ignored_columns",
+                    f"its {name!r} is {quoted(value)}, which may say whether the answer is a good one, but "
+                    "all answers would be trained alike. List it in the source's `keep_columns`, as a number "
+                    "or a boolean.",
+                )
+        elif (lacks_answer or name.lower() not in ANSWERS) and _is_lost(name, value, texts):
+            ours = "input" if "instruction" in used else "prompt"
+            ours = "system" if name.lower().startswith("system") else ours
+            can_map = name.lower() not in ANSWERS and name != ours and (ours != "prompt" or "chosen" in used)
+            mapping = f"Name it with `columns: {{{ours}: {in_yaml(name)}}}`, or add" if can_map else "Add"
+            checks.report(
+                "ignored_columns",
+                f"its {name!r} is {quoted(value)}, which would be left out. {mapping} it to the text with "
+                "`preprocess`.",
+            )
+
+
+def _is_verdict(value: Any) -> bool:
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return isinstance(value, str | int | float | np.generic) and bool(_VERDICT.fullmatch(str(value)))
+
+
+def _is_lost(name: str, value: Any, texts: Sequence[str]) -> bool:
+    whole = "".join(texts)
+    missing = [text for text in _texts_in(name, value) if text not in whole]
+    # Whoever built a prompt from it may have changed its spacing and punctuation.
+    wording = _NOT_WORDING.sub("", whole) if missing else ""
+    return any(_NOT_WORDING.sub("", text) not in wording for text in missing)
+
+
+def _texts_in(name: str, value: Any) -> Iterator[str]:
+    if is_text(value):
+        with contextlib.suppress(BadContent):
+            value = as_content(name, value)
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            if key not in ("role", "from", "type"):
+                yield from _texts_in(name, item)
+    elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
+        for item in np.atleast_1d(value) if isinstance(value, np.ndarray) else value:
+            yield from _texts_in(name, item)
