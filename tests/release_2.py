@@ -134,6 +134,15 @@ RUNS = {
         stages=[{"step": 8, "length": 32}],
     ),
 }
+# The changelog's upgrade steps, for the runs that need any.
+UPGRADES = {
+    "sample": {"allow": ["split_by_place"]},
+    "length stages": {"allow": ["restart_epoch"]},
+    "export": {"allow": ["restart_epoch"], "vocab_size": 2**18},
+} | {
+    name: {"vocab_size": 2**18}
+    for name in ("olmo", "datatrove", "numpy", "tf_example", "mds", "compressed mds")
+}
 
 
 def config(name):

@@ -1,4 +1,5 @@
 import contextlib
+import json
 import random
 
 import pytest
@@ -173,15 +174,31 @@ def test_fuzzed_configs_give_settings_or_a_config_error(tmp_path):
     assert 0 < accepted < 300
 
 
-@pytest.mark.parametrize("path", ["data", "data/a.txt", "data/*.txt"])
+@pytest.mark.parametrize("path", ["data", "data/a[1].txt", "data/*.txt"])
 def test_paths_may_start_at_the_configs_own_folder(tmp_path, monkeypatch, path):
     (folder := tmp_path / "run [1]" / "data").mkdir(parents=True)
-    (folder / "a.txt").write_text("abc")
+    (folder / "a[1].txt").write_text("abc")
     (folder.parent / "run.yaml").write_text(
         f"sources: {{a: {{format: text, path: ['${{config}}/{path}']}}}}\n"
         "tokenizer: {path: bytes}\npacking: {method: concat, length: 4}\nbatch_size: 1\n"
     )
     monkeypatch.chdir(tmp_path)
-    loader = jpd.Loader.from_config("run [1]/run.yaml", ["cache_dir=${config}/cache"])
-    assert loader.trace(0)[0][0].file == str(folder / "a.txt")
-    assert any((folder.parent / "cache").iterdir())
+    loader = jpd.Loader.from_config("run [1]/run.yaml", ["cache_dir=${config}/cache[2]"])
+    assert loader.trace(0)[0][0].file == str(folder / "a[1].txt")
+    assert any((folder.parent / "cache[2]").iterdir())
+
+
+def test_the_configs_folder_is_put_into_paths_and_nothing_else(tmp_path):
+    def keys(path, text):
+        own = {"kind": "my_lab.Scrub", "word_list": path}
+        source = {"format": "json", "path": [path], "exclude": [{"file": path, "record": 0}]}
+        source |= {"where": {"path": text}, "columns": {"text": text}, "preprocess": [own]}
+        return {
+            "sources": {"path": source, "b": {"format": "my_lab.Mine", "index": path, "where": {"a": text}}},
+            "tokenizer": {"path": path, "chat_template": path, "chat_template_kwargs": {"path": text}},
+            "image_tokens": {"before": text},
+            "storage": {"sas_token_files": [path]},
+        }
+
+    (tmp_path / "run.yaml").write_text(json.dumps(keys("${config}/x", "${config}/x")))
+    assert read_keys(tmp_path / "run.yaml") == keys(f"{tmp_path}/x", "${config}/x")

@@ -20,6 +20,7 @@ from jax_pretrain_data._src.order.stages import Stage
 from jax_pretrain_data._src.packing.source import Packing
 from jax_pretrain_data._src.storage.cache import CacheMode
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
+from jax_pretrain_data._src.storage.contents.signatures import format_by_name
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.globs import has_wildcard
 from jax_pretrain_data._src.storage.paths.locations import absolute, locations
@@ -101,7 +102,9 @@ def make_settings(keys: Mapping[str, Any]) -> Settings:
     keys = dict(keys)
     if isinstance(named := keys.get("sources"), Mapping):
         keys["sources"] = {
-            name: make_named(one, f"sources.{name}", "format", formats, {"ext.Format": Format})
+            name: make_named(
+                one, f"sources.{name}", "format", formats, {"ext.Format": Format}, by_extension=format_by_name
+            )
             for name, one in named.items()
         }
     listed = keys.get("transforms") or ()

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from jax_pretrain_data._src.cli.main import main
+from tests import release_2
 from tests.prepare.support import entries_in, write_run
 
 
@@ -59,3 +60,19 @@ def test_it_deletes_only_old_entries_that_no_config_needs_and_only_when_told(con
     assert all(entry["needed"] for entry in listed(capsys, configs[0]))
     assert main(["cache", *configs, "--prune", "--days=0"]) == 1
     assert "is not fully prepared" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("holdout", [None, 0.5])
+def test_pruning_keeps_all_that_prepare_builds(tmp_path, cache_dir, monkeypatch, holdout):
+    """Between them, these runs have every format and key that leaves an entry."""
+    monkeypatch.chdir(tmp_path)
+    release_2.write_data(tmp_path)
+    flags = []
+    for number, name in enumerate(release_2.RUNS):
+        keys = release_2.config(name) | release_2.UPGRADES.get(name, {}) | {"holdout": holdout}
+        (tmp_path / f"{number}.yaml").write_text(json.dumps(keys))
+        flags.append(f"--config={number}.yaml")
+        assert main(["prepare", flags[-1], "--workers=1"]) == 0
+    built = entries_in(cache_dir).keys()
+    assert main(["cache", *flags, "--prune", "--days=0", "--yes"]) == 0
+    assert entries_in(cache_dir).keys() == built

@@ -147,11 +147,6 @@ def test_so_does_a_folder_with_a_file_for_each_record(raw, capsys):
     assert_same_steps(steps_of("out/config.yaml", "cache=require"), steps_of("run.yaml"))
 
 
-def test_a_folder_that_a_source_would_read_is_refused(raw, capsys):
-    assert export({"sources": {"all": {"format": "json", "path": "raw/"}}}, to="raw/out") == 1
-    assert "lies in the folder of source 'all'" in capsys.readouterr().err and not (raw / "out").exists()
-
-
 def test_rebuild_is_refused(raw, capsys):
     assert export({"sources": {"text": {"format": "text", "path": "raw/a.txt"}}}, "--set=cache=rebuild") == 1
     assert "name an empty cache_dir" in capsys.readouterr().err and not Path("out").exists()

@@ -27,9 +27,9 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
     if prune != (days is not None) or (yes and not prune):
         raise ConfigError("--prune: it goes with --days, the age from which to delete; --yes goes with both.")
     cache = run_context(next(iter(configs.values()))).cache
-    layouts = _layouts(cache)
+    entries = _entries(cache)
     if prune:
-        _refuse_an_export(layouts, cache)
+        _refuse_an_export(entries, cache)
     needed, unprepared = set[str](), []
     for path, settings in configs.items():
         with prefixed(f"{path}: "), noting_keys() as keys:
@@ -41,9 +41,9 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
             f"--prune: {unprepared[0]} is not fully prepared, so it is not known what it needs. Run "
             "`jax-pretrain-data prepare` with it first."
         )
-    entries = _entries(layouts, cache)
     for entry in entries:
-        entry["needed"] = os.path.basename(entry["path"]) in needed
+        key = os.path.basename(entry["path"])
+        entry["needed"] = key in needed and entry["path"] == cache.path_of(entry["kind"], key)
         entry["prunable"] = days is not None and not entry["needed"] and entry["days"] >= days
     if yes:
         cache.files.map(cache.files._delete, [entry["path"] for entry in entries if entry["prunable"]])
@@ -56,16 +56,10 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
     }
 
 
-def _layouts(cache: Cache) -> list[str]:
-    """The folders of entries: that of the present layout, and those of earlier releases."""
-    names = cache.files.names(cache.folder)[1]
-    return [os.path.join(cache.folder, name) for name in names if re.fullmatch("v[0-9]+", name)]
-
-
-def _refuse_an_export(layouts: Sequence[str], cache: Cache) -> None:
+def _refuse_an_export(entries: Sequence[dict[str, Any]], cache: Cache) -> None:
     """The folder of an exported source looks like a cache, and `cache_dir` or a link may lead to one."""
-    for layout in layouts:
-        source = os.path.dirname(layout if "://" in layout else os.path.realpath(layout))
+    folders = {os.path.dirname(entry["path"]) for entry in entries}
+    for source in {(one if "://" in one else os.path.realpath(one)).rsplit("/", 2)[0] for one in folders}:
         if cache.files.file(os.path.join(source, NAME)):
             raise ConfigError(
                 f"--prune: {source} is part of an export, which may be the only copy of its data, so nothing "
@@ -77,13 +71,13 @@ def _is_prepared(settings: Settings) -> bool:
     """Preparing asks for every entry. Under `require`, that writes nothing."""
     try:
         with without_warnings():
-            prepare(dataclasses.replace(settings, cache="require"), runner=None)
+            prepare(dataclasses.replace(settings, cache="require"), runner=None).unopened.check_all()
     except CacheError:
         return False
     return True
 
 
-def _entries(layouts: Sequence[str], cache: Cache) -> list[dict[str, Any]]:
+def _entries(cache: Cache) -> list[dict[str, Any]]:
     """Only a file that lies where an entry does, and whose footer holds its own name, is one."""
 
     def describe(file: File) -> dict[str, Any] | None:
@@ -98,7 +92,8 @@ def _entries(layouts: Sequence[str], cache: Cache) -> list[dict[str, Any]]:
         return None
 
     found = []
-    for folder in layouts:
+    layouts = [name for name in cache.files.names(cache.folder)[1] if re.fullmatch("v[0-9]+", name)]
+    for folder in (os.path.join(cache.folder, name) for name in layouts):  # Earlier releases' count too.
         place = re.compile(re.escape(folder) + r"/[\w-]+/[0-9a-f]{32}")
         found += [file for file in cache.files.under(folder) if place.fullmatch(file.path)]
     return sorted(

@@ -53,16 +53,19 @@ def run(keys: Mapping[str, Any], settings: Settings, flags: Flags) -> dict[str, 
             opened, folders = export(keys, settings, flags.export, runner)
         else:
             opened = prepare(settings, runner)
+    errors = opened.unopened.errors
     result = {
         "cache_dir": opened.context.cache.folder,
         "shard": None,
-        "rows": {rows.context.name: len(rows) for rows in opened.sources},
+        "rows": {rows.context.name: len(rows) for rows in opened.sources if rows.context.name not in errors},
+        "unopened": {name: str(error) for name, error in errors.items()},
         "exported": _write_corpora(opened, flags.output) if flags.output else {},
     }
     return result | ({"export": flags.export, "folders": folders} if flags.export else {})
 
 
 def _write_corpora(opened: Run, output: str) -> dict[str, str]:
+    opened.unopened.check_all()
     prefixes, tokenised = {}, [_tokenised(rows) for rows in opened.sources]
     for rows in tokenised:
         name = rows.context.name
@@ -101,7 +104,7 @@ def _prepare_shard(settings: Settings, shard: str) -> dict[str, Any]:
                 own = source._own_context(dataclasses.replace(context, name=name))
                 with own.checks.active():
                     source._prepare(own, settings.packing, share)
-    return {"cache_dir": context.cache.folder, "shard": shard, "rows": {}, "exported": {}}
+    return {"cache_dir": context.cache.folder, "shard": shard, "rows": {}, "unopened": {}, "exported": {}}
 
 
 def _tokenised(rows: Rows) -> PackedRows:
@@ -139,6 +142,10 @@ def _documents(rows: PackedRows) -> Iterator[np.ndarray]:
 
 def show(result: dict[str, Any], console: Console) -> None:
     lines = [f"{name}: {rows:,} rows an epoch." for name, rows in result["rows"].items()]
+    lines += [
+        f"{name}: it did not open, so a step that needs it will fail. {why}"
+        for name, why in result["unopened"].items()
+    ]
     lines += [f"{name}: exported to {prefix}.bin and .idx." for name, prefix in result["exported"].items()]
     if result["shard"]:
         lines.append(
@@ -152,6 +159,6 @@ def show(result: dict[str, Any], console: Console) -> None:
             if name not in result["folders"]
         ]
         lines.append(f"The same run is now {os.path.join(result['export'], 'config.yaml')}.")
-    else:
+    elif not result["unopened"]:
         lines.append(f"All that this config needs is in {result['cache_dir']}.")
     print_lines(console, lines)

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple, cast
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.errors import ConfigError, keys_of
+from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.prepared.description import VERSION
+from jax_pretrain_data._src.formats.prepared.description import VERSION, Description
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, Prepared, path_in_source
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.loader.vocabulary import vocab_size_of
 from jax_pretrain_data._src.options import LOCATION
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.prepare.export_config import exported_config
@@ -64,15 +65,17 @@ def export(keys: Mapping[str, Any], settings: Settings, path: str, runner: Runne
     folder = ExportFolder(path, names, context.files)
     config = {key: value for key, value in keys.items() if key not in _NOT_OF_THE_DATA}
     folder.claim({"version": VERSION, "config": digest(json.dumps(config, default=str))})
-    unfinished = []
-    for name in names:
-        if not (published := folder.description(name)):
-            unfinished.append(name)
-        elif published.made_from != made_from(settings.sources[name], shards[name], context):
+    published = {name: description for name in names if (description := folder.description(name))}
+    for name, description in published.items():
+        if description.made_from != made_from(settings.sources[name], shards[name], context):
             raise belongs_to_another(folder.of(name))
     is_finished = folder.is_finished()
     try:
-        run = _write_sources(settings, folder, unfinished, runner)
+        run = _write_sources(settings, folder, published, runner)
+    except (DataError, FileNotFoundError):
+        if not is_finished and folder.is_finished():  # The winner of a race has deleted this one's work.
+            raise belongs_to_another(path) from None
+        raise
     finally:  # Also after a lost race, in which this process may have added files to the winner's.
         if not is_finished:
             folder.delete_undescribed()
@@ -101,31 +104,34 @@ def _exportable(settings: Settings, shards: Mapping[str, list[Shard]], runner: R
     return [name for name in names if not rows[name].documents.has_images]
 
 
-def _write_sources(settings: Settings, folder: ExportFolder, names: list[str], runner: Runner | None) -> Run:
-    """Writes the sources with these names. Returns the run that reads the export."""
-    sources = dict(settings.sources)
+def _write_sources(
+    settings: Settings, folder: ExportFolder, published: Mapping[str, Description], runner: Runner | None
+) -> Run:
+    """Writes the sources that are not `published` yet. Returns the run that reads the export."""
+    names = [name for name in folder.names if name not in published]
 
     def as_exported(name: str, kind: type[Prepared], **keys: Any) -> Prepared:
         stay = {key: getattr(settings.sources[name], key) for key in KEYS_THAT_STAY}
         return kind(**stay | {"path": folder.of(name)} | keys)
 
-    def prepared(changed: Mapping[str, Any]) -> Run:
-        sources.update(changed)
-        return prepare(dataclasses.replace(settings, sources=sources), runner, folder.path if names else None)
+    def prepare_with(sources: Mapping[str, Format], descriptions: Mapping[str, Description]) -> Run:
+        sources = settings.sources | {name: as_exported(name, Prepared) for name in published} | {**sources}
+        size = next(filter(None, (one.vocab_size for one in descriptions.values())), settings.vocab_size)
+        changed = dataclasses.replace(settings, sources=sources, vocab_size=size)
+        return prepare(changed, runner, folder.path if names else None)
 
-    sources |= {name: as_exported(name, Prepared) for name in folder.names if name not in names}
-    run = prepared({name: dataclasses.replace(sources[name], cache_dir=folder.of(name)) for name in names})
+    moved = {name: dataclasses.replace(settings.sources[name], cache_dir=folder.of(name)) for name in names}
+    run = prepare_with(moved, published)
     if not names:
         return run
-    drafts = {name: describe(sources[name], _rows_by_name(run)[name]) for name in names}
-    paths = {name: folder.write_draft(name, draft) for name, draft in drafts.items()}
+    drafts, readers = {}, {}
+    for name, source in moved.items():
+        size = vocab_size_of(run) if source.preprocess else None
+        drafts[name] = describe(source, _rows_by_name(run)[name])._replace(vocab_size=size)
+        path = folder.write_draft(name, drafts[name])
+        readers[name] = as_exported(name, _Draft, description_path=path, cache_dir=folder.of(name))
     with noting_keys() as needed:
-        run = prepared(
-            {
-                name: as_exported(name, _Draft, description_path=path, cache_dir=folder.of(name))
-                for name, path in paths.items()
-            }
-        )
+        run = prepare_with(readers, {**published, **drafts})
     for name, draft in drafts.items():
         found = [file for file in folder.files.under(folder.of(name)) if file.name in needed]
         indexes = dict(sorted((path_in_source(file), file.size) for file in found))

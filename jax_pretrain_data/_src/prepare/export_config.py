@@ -21,6 +21,8 @@ def exported_config(keys: Mapping[str, Any], run: Run, folders: Mapping[str, str
     config = dict(keys)
     files: dict[str, bytes] = {}
     config.pop("cache", None)
+    if run.settings.vocab_size:  # It has room for the ids of a `preprocess` key, which is gone.
+        config["vocab_size"] = run.settings.vocab_size
     if folders.keys() == keys["sources"].keys():  # Otherwise the sources that stay behind need them.
         config.pop("storage", None)
         config.pop("cache_dir", None)

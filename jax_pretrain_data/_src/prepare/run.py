@@ -8,7 +8,7 @@ from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.loader.validation import holds_out, validation_run, validation_settings
+from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
 from jax_pretrain_data._src.prepare.shared import Runner, sharing
 
 
@@ -30,8 +30,9 @@ def prepare(settings: Settings, runner: Runner | None, export: str | None = None
 
 def _prepare_validation(settings: Settings, context: Context) -> None:
     """Its records are few and already tokenised, so no worker is needed, and nothing is rebuilt twice."""
+    held_out = validation_settings(settings)
     if settings.cache == "rebuild":
-        settings = dataclasses.replace(settings, cache="auto")
-    own = dataclasses.replace(run_context(settings), is_preparing=True, is_exporting=context.is_exporting)
-    for rows in validation_run(validation_settings(settings), own).sources:
+        held_out = dataclasses.replace(held_out, cache="auto")
+    own = dataclasses.replace(run_context(held_out), is_preparing=True, is_exporting=context.is_exporting)
+    for rows in Run(held_out, own).sources:
         rows.measure()

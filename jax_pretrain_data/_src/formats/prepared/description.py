@@ -34,6 +34,7 @@ class Description(NamedTuple):
     content_hash: str | None = None  # likewise
     working_directory: str | None = None  # where the original's relative paths started
     made_from: str | None = None  # a hash of the original's listing, by which a second export knows its own
+    vocab_size: int | None = None  # the run's, if the original's `preprocess` may have named further ids
     version: int = VERSION
 
     def to_bytes(self) -> bytes:
