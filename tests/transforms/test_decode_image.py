@@ -22,7 +22,8 @@ JPEG = encoded(IMAGE, quality=90)
 
 
 def by_pillow(data):
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def central(image, side):
@@ -62,7 +63,14 @@ def test_real_photos_are_within_34_db_of_pillow(real_data, tmp_path):
         ("LA", "PNG", {}),
         ("1", "PNG", {}),
         ("P", "GIF", {"transparency": 3}),
+        ("P", "PNG", {"transparency": bytes(range(256))}),
         ("RGB", "WEBP", {}),
+        ("RGBA", "WEBP", {}),
+        ("RGBA", "AVIF", {}),
+        ("RGBA", "JPEG2000", {}),
+        ("LA", "JPEG2000", {}),
+        ("RGBA", "TIFF", {}),
+        ("LA", "TIFF", {}),
         ("RGB", "BMP", {}),
         ("RGB", "TIFF", {}),
     ],
@@ -74,6 +82,40 @@ def test_formats(mode, format, options):
     data = encoded(image, format, **options)
     assert psnr(decode(data, size=(48, 64)), by_pillow(data)) > 50
     assert psnr(decode(data, size=(9, 11)), by_pillow(data).resize((11, 9))) > 36
+
+
+def test_arrays_and_pillow_images_are_laid_on_white_too():
+    drawing = np.array([[[0, 0, 0, alpha] for alpha in (0, 153, 255)]], np.uint8)
+    for form in (
+        drawing,
+        drawing.tolist(),
+        Image.fromarray(drawing),
+        Image.fromarray(drawing).convert("RGBa"),
+    ):
+        assert decode(form, size=(1, 3))[0, :, 0].tolist() == [255, 102, 0]
+
+
+def test_the_images_of_conversations_are_neither_cropped_nor_mirrored():
+    turns = [
+        {"role": "user", "content": "<image>What is on the left?"},
+        {"role": "assistant", "content": "Sky"},
+    ]
+
+    def images(**keys):
+        return jpd.Loader(
+            sources={"a": 8 * [{"messages": turns, "images": [JPEG]}]},
+            tokenizer={
+                "path": "bytes",
+                "chat_template": "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}",
+            },
+            image_tokens={"token": "<mask>", "count": 1},
+            packing={"method": "none", "length": 32, "max_images": 1},
+            transforms=[{"kind": "next_token"}, DecodeImage(size=8, **keys)],
+            batch_size=8,
+        ).batch(0)["images"]
+
+    assert (images() == decode(JPEG, size=8, crop="stretch")).all()
+    assert (images() != images(crop="random")).any()
 
 
 def test_sixteen_bit_grey_is_scaled_not_clipped():
@@ -115,7 +157,7 @@ def test_every_form_of_an_image_gives_the_same_pixels(tmp_path):
     data, array = encoded(IMAGE, "PNG"), np.array(IMAGE)
     (tmp_path / "a.png").write_bytes(data)
     forms = [data, bytearray(data), np.frombuffer(data, np.uint8), IMAGE, Image.open(io.BytesIO(data))]
-    forms += [{"bytes": data, "path": "gone.png"}, {"bytes": None, "path": str(tmp_path / "a.png")}]
+    forms += [{"bytes": data, "path": "gone.png"}, {"bytes": None, "path": tmp_path / "a.png"}]
     forms += [array, array.tolist(), np.asfortranarray(array), np.array(IMAGE.convert("RGBA"))]
     for form in forms:
         assert (decode(form, size=(48, 64)) == array).all()

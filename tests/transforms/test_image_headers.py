@@ -71,7 +71,9 @@ def test_tiffs_in_separate_planes(bits, order):
 
 def test_grey_that_is_multiplied_by_its_alpha():
     pairs = np.dstack([LEVELS * 0.8, np.full((1, 4), 0.8)])
-    assert_levels(tiff([stored(pairs, 8)], 8, 1, more={277: [2], 338: [1]}), LEVELS, tolerance=1.5)
+    assert_levels(
+        tiff([stored(pairs, 8)], 8, 1, more={277: [2], 338: [1]}), LEVELS * 0.8 + 0.2, tolerance=1.5
+    )
 
 
 @pytest.mark.parametrize("maximum", [4, 100, 256, 1000, 4095, 65535])
@@ -115,13 +117,22 @@ def test_what_is_not_read_gives_the_true_reason(data, reason):
 
 def test_an_image_file_that_was_not_fetched_is_never_masked(tmp_path):
     (path := tmp_path / "a.png").write_bytes(LFS_POINTER)
-    sources, transforms = {"a": [{"image": {"path": str(path)}}]}, [jpd.transforms.DecodeImage(size=4)]
+    sources, transforms = {"a": [{"image": {"path": path}}]}, [jpd.transforms.DecodeImage(size=4)]
     with pytest.raises(jpd.DataError, match="a.png: this is a Git LFS pointer"):
         jpd.Loader(sources=sources, transforms=transforms, batch_size=1, bad_records="mask").batch(0)
 
 
 def chunk(kind, body):
     return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+@pytest.mark.parametrize(("bits", "channels"), [(2, 1), (4, 1), (8, 1), (16, 1), (8, 3), (16, 3)])
+def test_a_pngs_transparent_colour_is_white(bits, channels):
+    levels = np.array([[0, 1 / 3, 2 / 3, 1 / 3]])
+    data = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBxxx", 4, 1, bits, channels - 1))
+    data += chunk(b"tRNS", struct.pack(">H", (2**bits - 1) // 3) * channels)
+    data += chunk(b"IDAT", zlib.compress(b"\0" + stored(levels.repeat(channels), bits, ">")))
+    assert_levels(data + chunk(b"IEND", b""), np.array([[0, 1, 2 / 3, 1]]))
 
 
 def png_with(extra, place=33):

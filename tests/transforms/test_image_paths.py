@@ -88,10 +88,11 @@ def test_image_root_may_be_a_link_and_may_change_on_resume(folder, tmp_path):
     ],
     ids=lambda value: value[:30],
 )
-def test_a_path_that_leaves_its_folder_is_a_bad_record(folder, tmp_path, path, message):
+@pytest.mark.parametrize("form", [str, lambda path: {"bytes": None, "path": path}], ids=["text", "mapping"])
+def test_a_path_that_leaves_its_folder_is_a_bad_record(folder, tmp_path, path, message, form):
     (folder / "up").symlink_to(tmp_path)
     (folder / "link.png").symlink_to("../secret.png")
-    images = ["images/a b.png", path.replace("TMP", str(tmp_path))]
+    images = [form("images/a b.png"), form(path.replace("TMP", str(tmp_path)))]
     with pytest.raises(jpd.DataError, match=f"a.jsonl line 2: .*{message}"):
         levels(loader(folder / "a.jsonl", images))
     assert levels(loader(folder / "a.jsonl", images, bad_records="mask")) == [INSIDE, 0]
@@ -112,13 +113,6 @@ def test_no_random_path_reaches_a_file_outside(folder, tmp_path):
         except jpd.DataError as error:
             seen.add("refused" if "leads out" in str(error) else "missing")
     assert seen == {INSIDE, "refused", "missing"}
-
-
-def test_the_path_of_a_mapping_is_confined_once_there_is_a_root(folder, tmp_path):
-    images = [{"path": f"{tmp_path}/secret.png"}]
-    assert levels(loader(folder / "a.jsonl", images)) == [OUTSIDE]
-    with pytest.raises(jpd.DataError, match="leads out"):
-        levels(loader(folder / "a.jsonl", images, {"image_root": folder}))
 
 
 def test_a_snapshot_in_the_hubs_cache(tmp_path):
@@ -148,9 +142,10 @@ def test_your_own_code_sees_the_stored_text(folder, tmp_path):
     assert apply(DecodeImage(size=1), **record)["images"].item(0) == INSIDE
 
 
-def test_paths_from_your_own_source(folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", [lambda path: path, lambda path: {"path": path}], ids=["bare", "mapping"])
+def test_paths_from_your_own_source(folder, tmp_path, monkeypatch, form):
     monkeypatch.chdir(folder)
-    assert apply(DecodeImage(size=1), image="images/a b.png")["images"].item(0) == INSIDE
-    assert apply(DecodeImage(size=1), image=tmp_path / "secret.png")["images"].item(0) == OUTSIDE
+    assert apply(DecodeImage(size=1), image=form("images/a b.png"))["images"].item(0) == INSIDE
+    assert apply(DecodeImage(size=1), image=form(tmp_path / "secret.png"))["images"].item(0) == OUTSIDE
     with pytest.raises(jpd.DataError, match="give a pathlib.Path"):
-        apply(DecodeImage(size=1), image=str(tmp_path / "secret.png"))
+        apply(DecodeImage(size=1), image=form(str(tmp_path / "secret.png")))

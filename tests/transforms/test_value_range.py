@@ -208,25 +208,46 @@ def test_a_missing_decoder_is_never_masked(monkeypatch):
         decode(data, size=4, value_range="auto")
 
 
-def warnings_of(caplog, images, **options):
-    caplog.clear()
-    sources = {"scans": [{"image": image} for image in images]}
-    transforms = [DecodeImage(size=4, **options)]
-    list(jpd.Loader(sources=sources, transforms=transforms, batch_size=1, epochs=2, shuffle=False, threads=0))
-    return caplog.messages
+def test_deep_images_are_laid_on_white():
+    def drawing(opaque, dtype):
+        return np.array([[[0, 0, 0, share * opaque] for share in (0, 0.6, 1)]]).round(1).astype(dtype)
+
+    deep, twelve = drawing(65535, "u2"), drawing(4095, "u2")
+    forms = [
+        deep,
+        twelve,
+        drawing(1, "f4"),
+        imagecodecs.png_encode(deep),
+        imagecodecs.png_encode(deep[..., 2:].copy()),
+    ]
+    forms += [tiff(deep, extrasamples=[kind]) for kind in (1, 2)]
+    forms += [imagecodecs.jpeg2k_encode(twelve, level=0, bitspersample=12)]
+    for form in forms:
+        assert decode(form, size=(1, 3), value_range=(0, 4095))[0, :, 0].tolist() == [255, 102, 0]
+    assert not decode(
+        tiff(deep, extrasamples=[0]), size=(1, 3), value_range=(0, 4095)
+    ).any()  # It is no alpha.
 
 
-def test_one_warning_names_value_range_for_a_deep_image_that_comes_out_almost_black(caplog):
-    bright, colour = imagecodecs.png_encode(DEEP * 20), scaled("u2", 3)[0]
-    dim = [imagecodecs.png_encode(DEEP), imagecodecs.png_encode(colour), tiff(colour), Image.fromarray(DEEP)]
-    dim += [tiff(DEEP, photometric="miniswhite"), imagecodecs.jpeg2k_encode(colour, level=0)]
-    dim += [b"P6 20 18 65535\n" + colour.astype(">u2").tobytes()]
-    for image in dim:
-        (message,) = warnings_of(caplog, [bright, image, image])
-        assert message.startswith("scans record 1 ") and "value_range" in message
-    assert not warnings_of(caplog, dim, value_range="auto")
-    assert not warnings_of(caplog, [bright, encoded(Image.new("L", (4, 4), 3), "PNG")])
-    transform = DecodeImage(size=4)
-    for seed in range(3):
-        apply(transform, seed, image=dim[0])
-    assert len(caplog.messages) == 1
+def run_on(sources, value_range=None, **keys):
+    sources = {name: [{"image": image} for image in images] for name, images in sources.items()}
+    transforms = [DecodeImage(size=4, value_range=value_range)]
+    return list(jpd.Loader(sources=sources, transforms=transforms, batch_size=2, epochs=1, threads=0, **keys))
+
+
+def test_a_source_of_twelve_bits_in_sixteen_is_refused():
+    colour = scaled("u2", 3)[0]
+    dark = [imagecodecs.png_encode(DEEP), imagecodecs.png_encode(colour), tiff(colour), Image.fromarray(DEEP)]
+    dark += [tiff(DEEP, photometric="miniswhite"), imagecodecs.jpeg2k_encode(colour, level=0), tiff(DEEP * 5)]
+    dark += [b"P6 20 18 65535\n" + colour.astype(">u2").tobytes()]
+    bright = imagecodecs.png_encode(DEEP * 20)
+    for image in dark:
+        with pytest.raises(jpd.ConfigError, match=r"(?s)^scans record .*value_range.*\[dark_images"):
+            run_on({"photos": 4 * [bright], "scans": [image, image, bright]}, bad_records="mask")
+    assert run_on({"scans": dark}, "auto") and run_on({"scans": dark}, allow=["dark_images"])
+
+
+def test_one_dark_image_ends_no_run():
+    dark, bright = imagecodecs.png_encode(DEEP), imagecodecs.png_encode(DEEP * 20)
+    shallow = encoded(Image.new("L", (4, 4), 3), "PNG")
+    assert len(run_on({"deep": [dark, bright, bright], "web": [*40 * [shallow], dark]}, shuffle=False)) == 22

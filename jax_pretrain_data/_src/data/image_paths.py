@@ -36,20 +36,14 @@ class ImagePaths:
 
     def rooted(self, record: Record | BadContent, file: File) -> Record | BadContent:
         """A record of `file`, in which an image's path has learnt its folder."""
-        if isinstance(record, BadContent):
+        if isinstance(record, BadContent) or "image" not in record:
             return record
-        if isinstance(image := record.get("image"), str):
-            return {**record, "image": self._path(image, file)}
-        # Wherever release 1 could meet the path in a mapping, it used that as it is.
-        is_confined = self._root or file.path.startswith("hf://")
-        if is_confined and isinstance(image, Mapping) and isinstance(image.get("path"), str):
-            return {**record, "image": {**image, "path": self._path(image["path"], file)}}
-        return record
+        return {**record, "image": self.rooted_image(record["image"], file)}
 
     def rooted_image(self, image: Any, file: File) -> Any:
-        """The same for one image of a conversation, whose path is always kept within the folder."""
-        if isinstance(image, Mapping) and image.get("bytes") is None and isinstance(image.get("path"), str):
-            image = image["path"]
+        """The same for one image, in whichever form it is stored."""
+        if isinstance(image, Mapping) and isinstance(image.get("path"), str):
+            return {**image, "path": self._path(image["path"], file)}
         return self._path(image, file) if isinstance(image, str) else image
 
     def _path(self, text: str, file: File) -> str:
@@ -65,9 +59,9 @@ def stored_image(image: Any, files: FileSystem) -> Any:
     if isinstance(image, Mapping):
         if image.get("bytes") is not None:
             return image["bytes"]
-        if not isinstance(path := image.get("path"), str) or "\0" in path:
+        if not isinstance(image.get("path"), str | os.PathLike):
             raise BadContent(f"'image' is {quoted(image)}, but such a mapping must have `bytes` or a `path`.")
-        return stored_image(path, files) if isinstance(path, _Rooted) else _read(path, files)
+        image = image["path"]
     if isinstance(image, os.PathLike):  # No file can hold one, so it comes from the user's own code.
         return _read(os.fspath(image), files)
     if isinstance(image, _Rooted):

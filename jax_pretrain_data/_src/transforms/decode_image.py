@@ -1,9 +1,9 @@
 """`kind: decode_image`."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 
 from jax_pretrain_data._src.data.image_paths import MissingImage, stored_image
-from jax_pretrain_data._src.errors import BadContent, ConfigError, logger
+from jax_pretrain_data._src.errors import BadContent, ConfigError
 from jax_pretrain_data._src.options import Fraction, Positive
 from jax_pretrain_data._src.spec import IMAGE_OWNERS, LOCATIONS, Axis, Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers
@@ -25,8 +25,14 @@ from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
 Side = Annotated[int, pydantic.Field(gt=0, le=2**14)]
 Share = Annotated[float, pydantic.Field(ge=1e-6, le=1)]
 Ratio = Annotated[float, pydantic.Field(ge=1e-3, le=1e3)]
+Crop = Literal["random", "center", "stretch", "pad"]
 
 _DRAWS = 3 + boxes.RANDOM_BOX_DRAWS  # for each image
+_ROWS_JUDGED = 32
+_DARK_IMAGES = (
+    "its image has more than 8 bits but uses under a quarter of their range, as most such images of its "
+    "source do, so it would come out almost blank. Set decode_image's value_range, such as [0, 4095] or auto."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +43,8 @@ class DecodeImage(RandomMapTransform):
 
     Attributes:
         size: The side of the result, or its `[height, width]`.
-        crop: `random` for training; `center`; or, to keep all of the image, `stretch` or `pad`.
+        crop: `random` for training; `center`; or, to keep all of the image, `stretch` or `pad`. By default
+            `random`, but `stretch` for conversations, whose text may speak of any part or side.
         crop_fraction: How much of the shorter side `center` keeps.
         scale: The range of a `random` crop's share of the area.
         ratio: The range of a `random` crop's width over its height.
@@ -50,7 +57,7 @@ class DecodeImage(RandomMapTransform):
     """
 
     size: Side | tuple[Side, Side]
-    crop: Literal["random", "center", "stretch", "pad"] = "random"
+    crop: Crop | None = None
     crop_fraction: Share = 0.875
     scale: tuple[Share, Share] = (0.08, 1.0)
     ratio: tuple[Ratio, Ratio] = (3 / 4, 4 / 3)
@@ -73,11 +80,6 @@ class DecodeImage(RandomMapTransform):
                 "such as [0, 4095], or auto."
             )
 
-    @functools.cached_property
-    def _first_warning(self) -> threading.Lock:
-        """Whoever takes it gives the warning."""
-        return threading.Lock()
-
     @property
     def _shape(self) -> tuple[int, int]:
         return self.size if isinstance(self.size, tuple) else (self.size, self.size)
@@ -91,7 +93,8 @@ class DecodeImage(RandomMapTransform):
         else:
             fix = "Name the source's column with `columns: {image: its_name}`."
         spec.require("image", fix=fix)
-        is_packed, first_warning = IMAGE_OWNERS in spec, self._first_warning
+        is_packed = IMAGE_OWNERS in spec
+        crop = self.crop or ("stretch" if is_packed else "random")
         axes: tuple[Axis, ...] = ("image", *self._shape, 3) if is_packed else (*self._shape, 3)
         after = spec.without("image", IMAGE_OWNERS).with_fields(standard(images=axes))
         shape, slot_count = after.shape("images"), (spec.max_images or 1) if is_packed else 1
@@ -106,26 +109,40 @@ class DecodeImage(RandomMapTransform):
                     return BadContent(str(error))
                 raise
 
-        def decode(batch: Batch) -> Batch:
-            used = slots.in_use(batch) if is_packed else batch["row_mask"][:, None].copy()
-            images = buffers.empty((*used.shape, *self._shape, 3), np.uint8)
-            numbers = context.uniform(batch, slot_count * _DRAWS).reshape(*used.shape, _DRAWS).tolist()
-            places = np.argwhere(used).tolist()
+        def stored_in(batch: Batch) -> tuple[list[list[int]], list[Any]]:
+            """The rows and slots that have an image, and those images as they are stored."""
+            places = np.argwhere(slots.in_use(batch) if is_packed else batch["row_mask"][:, None]).tolist()
             stored = [batch["image"][row][slot] if is_packed else batch["image"][row] for row, slot in places]
-            for (row, slot), value in zip(places, context.files.map(fetch, stored), strict=True):
+            return places, context.files.map(fetch, stored)
+
+        @functools.cache
+        def is_mostly_dark(source: int) -> bool:
+            """A fixed sample decides, so that no run ends because it met one picture of the night."""
+            if context.first_rows is None:
+                return True
+            verdicts = list(map(self._is_dark, stored_in(context.first_rows(source, _ROWS_JUDGED))[1]))
+            return verdicts.count(True) > verdicts.count(False)
+
+        def decode(batch: Batch) -> Batch:
+            size = len(batch["row_mask"]), slot_count
+            images = buffers.empty((*size, *self._shape, 3), np.uint8)
+            numbers = context.uniform(batch, slot_count * _DRAWS).reshape(*size, _DRAWS).tolist()
+            for (row, slot), value in zip(*stored_in(batch), strict=True):
                 try:
                     if isinstance(value, BadContent):
                         raise value
                     picture = open_picture(value, self.value_range)
-                    self._decode(picture, numbers[row][slot], images[row, slot])
+                    self._decode(picture, crop, numbers[row][slot], images[row, slot])
                 except BadContent as problem:
                     if is_packed:
                         _reject_conversation(spec, batch, row, slot, problem, context)
                     else:
                         context.reject(batch, row, problem)
                     continue
-                if picture.is_almost_blank and first_warning.acquire(blocking=False):
-                    _warn_of_blank_image(_location(batch, row, slot))
+                if picture.is_dark and is_mostly_dark(
+                    int(batch["source_ids"][row]) if context.in_loader else 0
+                ):
+                    context.checks.report("dark_images", f"{_location(batch, row, slot)}: {_DARK_IMAGES}")
             images[~(slots.in_use(batch) if is_packed else batch["row_mask"])] = 0
             return {"images": images.reshape(len(images), *shape)}
 
@@ -134,7 +151,16 @@ class DecodeImage(RandomMapTransform):
 
         return Bound(after, decode, warmup=grey)
 
-    def _decode(self, picture: Picture, numbers: Sequence[float], out: np.ndarray) -> None:
+    def _is_dark(self, stored: Any) -> bool | None:
+        """None unless it is an image of more than 8 bits that can be decoded."""
+        with contextlib.suppress(BadContent):
+            if not isinstance(stored, BadContent):
+                picture = open_picture(stored)
+                self._decode(picture, "stretch", [0.0] * _DRAWS, np.empty((1, 1, 3), np.uint8))
+                return picture.is_dark
+        return None
+
+    def _decode(self, picture: Picture, crop: Crop, numbers: Sequence[float], out: np.ndarray) -> None:
         if not 0 < picture.height * picture.width <= self.max_pixels:
             raise BadContent(
                 f"the image has {picture.width:,} x {picture.height:,} pixels, but must have from 1 to "
@@ -144,8 +170,8 @@ class DecodeImage(RandomMapTransform):
         orientation = orientation if self.exif_orientation else 1
         stored, transposed = (picture.height, picture.width), boxes.transposes(orientation)
         height, width = stored[::-1] if transposed else stored
-        box = boxes.as_stored(self._box(height, width, numbers), orientation, *stored)
-        if self.crop == "pad":
+        box = boxes.as_stored(self._box(crop, height, width, numbers), orientation, *stored)
+        if crop == "pad":
             out[:] = 0
             out = out[boxes.fitted(height, width, self._shape)]
         as_stored = out.swapaxes(0, 1) if transposed else out
@@ -158,15 +184,15 @@ class DecodeImage(RandomMapTransform):
         if target is not as_stored:
             as_stored[:] = target
 
-    def _box(self, height: int, width: int, numbers: Sequence[float]) -> Box:
+    def _box(self, crop: Crop, height: int, width: int, numbers: Sequence[float]) -> Box:
         """The part of the upright image to keep."""
-        if self.crop == "random":
+        if crop == "random":
             box = boxes.random_box(height, width, self.scale, self.ratio, numbers[3:])
-        elif self.crop == "center":
+        elif crop == "center":
             box = boxes.center_box(height, width, self._shape, self.crop_fraction)
         else:
             box = Box(0, 0, height, width)
-        usual_flip = 0.5 if self.crop == "random" else 0.0
+        usual_flip = 0.5 if crop == "random" else 0.0
         flip = usual_flip if self.horizontal_flip is None else self.horizontal_flip
         return box.mirrored(horizontally=numbers[0] < flip, vertically=numbers[1] < self.vertical_flip)
 
@@ -186,12 +212,3 @@ def _location(batch: Batch, row: int, slot: int) -> object:
     if IMAGE_OWNERS in batch:
         return batch[IMAGE_OWNERS][row][slot][1]()
     return batch[LOCATIONS][row]() if LOCATIONS in batch else "A record"
-
-
-def _warn_of_blank_image(where: object) -> None:
-    logger.warning(
-        "%s has an image of more than 8 bits that uses under an eighth of their range, so it comes out "
-        "almost black (or white, where white is zero), with few levels. Set decode_image's value_range, such "
-        "as [0, 4095] or auto. Other such images are not reported.",
-        where,
-    )

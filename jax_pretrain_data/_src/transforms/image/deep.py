@@ -15,6 +15,7 @@ from jax_pretrain_data._src.transforms.image.identify import as_bad_content, ide
 
 _PNG_DEPTH_AT = 24
 _WIDTH, _HEIGHT, _BANDS, _PLANES, _TILE_WIDTH, _TILE_HEIGHT = 256, 257, 277, 284, 322, 323  # TIFF's tags
+_EXTRA_BANDS, _NO_ALPHA, _PREMULTIPLIED = 338, (0,), (1,)  # a tag, and two of its values
 _NUMPY_KINDS = {"unsigned": "u", "signed": "i", "floating-point": "f"}
 _WHITE_IS_ZERO, _GREY, _RGB = range(3)  # TIFF's photometries
 _LARGEST_TILE = 4096 * 4096  # in pixels, unless the image is larger
@@ -28,6 +29,8 @@ class DeepFile(NamedTuple):
     orientation: Callable[[], int]
     values: Callable[[], np.ndarray]
     white_is_zero: bool = False
+    alpha_bits: int | None = None
+    is_premultiplied: bool = False
 
 
 def open_file(data: bytes) -> DeepFile | None:
@@ -59,7 +62,9 @@ def _of_other(image: Any, data: bytes) -> DeepFile:
     else:
         decode = functools.partial(import_extra("imagecodecs", "image").jpeg2k_decode, data, planar=False)
     getexif = import_extra("PIL.Image", "image").Image.getexif  # A PNG's own would decode the pixels.
-    return DeepFile(image.height, image.width, lambda: exif_orientation(lambda: getexif(image)), decode)
+    orientation = functools.partial(exif_orientation, lambda: getexif(image))
+    bits = jpeg2000.last_depth(data) if image.format == "JPEG2000" else 16
+    return DeepFile(image.height, image.width, orientation, decode, alpha_bits=bits)
 
 
 def _netpbm_maximum(image: Any) -> int:
@@ -100,7 +105,7 @@ def _of_tiff(data: bytes) -> DeepFile | None:
             "Save the bands to train on."
         )
     height, width, has_planes = int(tags[_HEIGHT]), int(tags[_WIDTH]), tags.get(_PLANES) == 2
-    orientation = exif_orientation(lambda: tags)
+    orientation, extra = exif_orientation(lambda: tags), tags.get(_EXTRA_BANDS)
 
     def decode() -> np.ndarray:
         tile_height, tile_width = tags.get(_TILE_HEIGHT) or height, tags.get(_TILE_WIDTH) or width
@@ -112,8 +117,10 @@ def _of_tiff(data: bytes) -> DeepFile | None:
         values = np.zeros(shape, f"{_NUMPY_KINDS[stored.kind]}{size}")
         import_extra("imagecodecs", "image").tiff_decode(data, 0, out=values)
         values = np.moveaxis(values, 0, 2) if has_planes else values
+        values = values[..., :colours] if extra == _NO_ALPHA else values
         values = np.flip(values, tuple(axis for axis in (0, 1) if boxes.reverses(orientation, axis)))
         return values.swapaxes(0, 1) if boxes.transposes(orientation) else values
 
     upright = (width, height) if boxes.transposes(orientation) else (height, width)
-    return DeepFile(*upright, lambda: 1, decode, stored.white_is_zero)
+    alpha_bits = stored.bits - (stored.kind == "signed")
+    return DeepFile(*upright, lambda: 1, decode, stored.white_is_zero, alpha_bits, extra == _PREMULTIPLIED)

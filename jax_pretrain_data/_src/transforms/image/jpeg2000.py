@@ -25,6 +25,11 @@ def is_deep(data: bytes) -> bool:
     return any(data[place] >= 8 for place in _components(data))
 
 
+def last_depth(data: bytes) -> int:
+    """The bits of its last component, which is any alpha."""
+    return (data[_components(data)[-1]] & ~_SIGNED) + 1
+
+
 def corrected(image: Any, data: bytes, open_image: Callable[[bytes], Any]) -> Any:
     """`image`, which was decoded from `data`, with its brightest samples at 255."""
     count = len(places := _components(data))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, quoted
-from jax_pretrain_data._src.transforms.image import deep, jpeg, jpeg2000, samples
+from jax_pretrain_data._src.errors import BadContent, import_extra, quoted
+from jax_pretrain_data._src.transforms.image import deep, jpeg, jpeg2000, png, samples
+from jax_pretrain_data._src.transforms.image.alpha import on_white, opacity_of
 from jax_pretrain_data._src.transforms.image.exif import exif_orientation
 from jax_pretrain_data._src.transforms.image.identify import as_bad_content, identify
 from jax_pretrain_data._src.transforms.image.jpeg import Decoded
@@ -16,14 +17,18 @@ from jax_pretrain_data._src.transforms.image.value_range import ValueRange, to_8
 
 # A source may hand one lazy Pillow image to several threads, and loading it is not thread-safe.
 _LOADING = [threading.Lock() for _ in range(61)]
-_DIM = 32  # of 255. Scanners store 12 or 13 bits in 16, which stay below it.
+_DARK = 64  # of 255. Scanners and cameras store up to 14 bits in 16, which stay below it.
 
 
 class Picture(abc.ABC):
     height: int  # as stored
     width: int
-    white_is_zero = False  # in `values`
-    is_almost_blank = False  # whether `pixels` found that a deep image uses little of its range
+    # What `values` mean:
+    white_is_zero = False
+    alpha_bits: int | None = None
+    is_premultiplied = False
+    # Whether `pixels` found that a deep image uses little of its range. None for other images.
+    is_dark: bool | None = None
 
     @abc.abstractmethod
     def orientation(self) -> int:
@@ -35,7 +40,7 @@ class Picture(abc.ABC):
 
     def values(self) -> np.ndarray:
         """All the stored values: `[H, W]`, or `[H, W, C]` with grey or RGB before any alpha."""
-        return self.pixels(1, self.height).pixels
+        return self.pixels(1, self.height).pixels[..., :3]
 
 
 def open_picture(value: Any, value_range: ValueRange | None = None) -> Picture:
@@ -93,10 +98,21 @@ class _Pillow(Picture):
             if image.format == "JPEG2000" and self._data is not None:
                 image = jpeg2000.corrected(image, bytes(self._data), identify)
             pixels = samples.as_8_bits(image)
+            opacity = self._opacity(pixels) if image.has_transparency_data else None
         if self._is_deep:
             extent = 255 - pixels.min() if self.white_is_zero else _colours(pixels).max()
-            self.is_almost_blank = extent < _DIM
-        return Decoded(pixels if pixels.ndim == 3 else padded(pixels[:rows, :, None]))
+            self.is_dark = bool(extent < _DARK)
+        pixels = pixels[:rows] if pixels.ndim == 3 else padded(pixels[:rows, :, None])
+        return Decoded(pixels if opacity is None else on_white(pixels, opacity[:rows]))
+
+    def _opacity(self, pixels: np.ndarray) -> np.ndarray:
+        image = self._image
+        if image.format == "PNG" and image.mode in ("L", "RGB") and self._data is not None:
+            # Pillow misses the transparent colour unless it has 8 bits.
+            return import_extra("imagecodecs", "image").png_decode(png.split(self._data)[0])[..., -1] > 0
+        if pixels.ndim == 2:
+            return np.asarray(image) != image.info["transparency"]
+        return opacity_of(pixels[..., 3], 8)
 
     def values(self) -> np.ndarray:
         return samples.as_stored(self._image) if self._is_deep else super().values()
@@ -130,7 +146,9 @@ class _Array(Picture):
                 f"'image' is {self._form}, but an array must hold integers from 0 to 255. For other "
                 "values, set decode_image's value_range."
             )
-        return Decoded(padded(_colours(self._array[:rows])))
+        return Decoded(
+            padded(_with_alpha_applied(_colours(self._array[:rows]).astype(np.uint8), self._array, self))
+        )
 
     def values(self) -> np.ndarray:
         return self._array
@@ -150,11 +168,22 @@ class _Ranged(Picture):
 
     def pixels(self, shrink: float, rows: int) -> Decoded:
         with as_bad_content():
-            values = _colours(self._stored.values())
+            values = self._stored.values()
         if values.shape[:2] != (self.height, self.width):
             raise BadContent("the image's header gives two sizes, so it is damaged. Write it again.")
-        levels = to_8_bits(values, self._range, rows)
-        return Decoded(padded(255 - levels if self._stored.white_is_zero else levels))
+        levels = to_8_bits(_colours(values), self._range, rows)
+        levels = 255 - levels if self._stored.white_is_zero else levels
+        return Decoded(padded(_with_alpha_applied(levels, values, self._stored)))
+
+
+def _with_alpha_applied(
+    levels: np.ndarray, values: np.ndarray, stored: Picture | deep.DeepFile
+) -> np.ndarray:
+    """`levels`, which are made of the first rows of `values`, on white if those have alpha."""
+    if values.shape[2:] not in ((2,), (4,)):
+        return levels
+    opacity = opacity_of(values[..., -1], stored.alpha_bits)[: len(levels)]
+    return on_white(levels, opacity, is_premultiplied=stored.is_premultiplied)
 
 
 def _colours(values: np.ndarray) -> np.ndarray:

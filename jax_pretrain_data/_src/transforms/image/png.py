@@ -10,6 +10,9 @@ _CHUNK_HEADER = struct.Struct(">I4s")
 _CHECKSUM_BYTES = 4
 # A lower-case first letter marks what a picture can do without, unless damage has put it there.
 _IS_METADATA = re.compile(rb"[a-z](?!HDR|LTE|DAT)[A-Za-z]{3}").fullmatch
+_COLOUR_TYPE_AT = 25
+# For grey, RGB and palette images, the sizes that a chunk of transparent colours can have.
+_TRANSPARENCY_SIZES = {b"\0": [2], b"\2": [6], b"\3": range(1, 257)}
 _MOST_TEXT_BYTES = 64 << 20
 # The texts that may give the orientation.
 _XMP, _EXIF_IN_HEX, _EXIF = b"XML:com.adobe.xmp", b"Raw profile type exif", b"exif"
@@ -19,6 +22,7 @@ def split(data: bytes | memoryview) -> tuple[bytes, dict[str, str | bytes]]:
     """The file without metadata, and the entries of Pillow's `info` that `getexif` reads."""
     view, at = memoryview(data), len(START)
     kept, kept_from = [], 0
+    transparency_sizes = _TRANSPARENCY_SIZES.get(bytes(view[_COLOUR_TYPE_AT : _COLOUR_TYPE_AT + 1]), ())
     wanted: dict[bytes, tuple[bytes, memoryview]] = {}
     while at + _CHUNK_HEADER.size <= len(view):
         size, kind = _CHUNK_HEADER.unpack_from(view, at)
@@ -26,7 +30,7 @@ def split(data: bytes | memoryview) -> tuple[bytes, dict[str, str | bytes]]:
             break
         start = at + _CHUNK_HEADER.size
         end = start + size + _CHECKSUM_BYTES
-        if _IS_METADATA(kind):
+        if _IS_METADATA(kind) and not (kind == b"tRNS" and size in transparency_sizes):
             kept.append(view[kept_from:at])
             kept_from = end
             body = view[start : start + size]
