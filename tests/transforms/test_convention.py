@@ -1,3 +1,5 @@
+import itertools
+
 import grain
 import jax
 import numpy as np
@@ -5,7 +7,6 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.transforms.convention import masked
 from jax_pretrain_data.transforms import Convention, NextToken, SequenceLayout
 from tests.originals import bert, blend
 from tests.support import DATA, assert_same_batch, causal_loader, joined, numbered_documents
@@ -50,7 +51,25 @@ def test_transformers_gets_unshifted_labels_and_no_attention_mask():
         "position_ids": [0, 1, 2, 3, 0, 1, 2, 0],
         "labels": [-100, -100, 3, 4, -100, 0, 6, -100],
         "shift_labels": [-100, 3, 4, -100, 0, 6, -100, -100],
+        "cu_seq_lens_q": [0, 4, 7, 8, 8, 8, 8, 8, 8],
+        "cu_seq_lens_k": [0, 4, 7, 8, 8, 8, 8, 8, 8],
+        "max_length_q": 4,
+        "max_length_k": 4,
     }
+
+
+@pytest.mark.parametrize("size", [None, 2])
+@pytest.mark.parametrize("packing", [{"method": "concat"}, {"method": "best_fit", "max_segments": 3}])
+def test_flash_attention_bounds_cover_each_micro_batch_and_part_its_segments(size, packing):
+    keys = {"batch_size": 8, "epochs": 1, "micro_batch": size and {"size": size}}
+    keys |= {"sources": {"a": [[1] * (1 + n * n % 7) for n in range(31)]}, "packing": packing | {"length": 8}}
+    ours = jpd.Loader(transforms=[NextToken()], **keys)
+    theirs = jpd.Loader(transforms=[NextToken(), Convention(name="transformers")], **keys)
+    for plain, batch in zip(ours, theirs, strict=True):
+        segments = (plain["segment_ids"] + 100 * np.arange(8)[:, None]).reshape(8 // (size or 1), -1)
+        for ids, bounds, longest in zip(segments, batch["cu_seq_lens_q"], batch["max_length_q"], strict=True):
+            lengths = [len(list(run)) for _, run in itertools.groupby(ids)]
+            assert np.trim_zeros(np.diff(bounds), "b").tolist() == lengths and longest == max(lengths)
 
 
 def test_shift_labels_keep_the_target_that_lies_in_the_next_row():
@@ -172,7 +191,7 @@ def test_masked_documents_are_not_taken_for_causal_ones():
         Convention(name="transformers").map({name: field[0] for name, field in plain.items()})
 
 
-def test_large_ids_and_a_masked_id_of_zero_come_through(caplog):
+def test_a_masked_id_of_zero_comes_through_or_is_refused():
     row = {
         "input_ids": [70000, 103, 103, 0],
         "segment_ids": [1, 1, 1, 0],
@@ -182,15 +201,13 @@ def test_large_ids_and_a_masked_id_of_zero_come_through(caplog):
     }
     assert Convention(name="colossalai").map(row)["masked_lm_labels"].tolist() == [-1, 0, 40000, -1]
     assert Convention(name="paddle").map(row)["masked_lm_labels"].ravel().tolist() == [0, 40000] + 6 * [-1]
-    masked._warn_of_id_zero.cache_clear()
-    flat = Convention(name="mlperf").map(row)
-    assert flat["input_ids"][0] == 70000
-    assert (flat["masked_lm_position"].tolist(), flat["masked_lm_ids"].tolist()) == (
-        [1, 2, 0, 0],
-        [0, 40000, 0, 0],
-    )
-    assert flat["num_valid"].tolist() == [2]
-    assert "A masked token has id 0" in caplog.text
+    with pytest.raises(jpd.ConfigError, match=r"(?s)a masked token has id 0.*\[dropped_labels"):
+        Convention(name="mlperf").map(row)
+    keys = {"batch_size": 1, "micro_batch": {"size": 1}, "allow": ["dropped_labels"]}
+    flat = jpd.Loader(sources={"a": [row]}, transforms=[Convention(name="mlperf")], **keys).batch(0)
+    assert flat["input_ids"][0, 0] == 70000 and flat["num_valid"].tolist() == [[2]]
+    assert flat["masked_lm_position"].tolist() == [[1, 2, 0, 0]]
+    assert flat["masked_lm_ids"].tolist() == [[0, 40000, 0, 0]]
 
 
 @pytest.mark.parametrize("before", [[], [MASK | {"vocab_size": 30522}]])
@@ -242,7 +259,12 @@ VARLEN = {"size": 1, "varlen": True, "max_segments": 2}
             "inputs inputs_position inputs_segmentation targets targets_position targets_segmentation",
         ),
         (chat, "megatron", "tokens labels loss_mask position_ids cu_seqlens max_seqlen"),
-        (chat, "transformers", "input_ids position_ids labels shift_labels"),
+        (
+            chat,
+            "transformers",
+            "input_ids position_ids labels shift_labels "
+            "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k",
+        ),
         (bert, "transformers", "input_ids attention_mask labels token_type_ids next_sentence_label"),
         (bert, "colossalai", "input_ids input_mask segment_ids masked_lm_labels"),
         (

@@ -7,14 +7,16 @@ from jax_pretrain_data._src.spec import (
     IGNORE,
     PER_TOKEN,
     Batch,
+    Field,
     Spec,
 )
 from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.transforms.base import TransformContext
 from jax_pretrain_data._src.transforms.convention.conversion import Conversion
 from jax_pretrain_data._src.transforms.convention.labels import labels
 
 
-def maxtext(spec: Spec) -> Conversion:
+def maxtext(spec: Spec, context: TransformContext) -> Conversion:
     def convert(batch: Batch) -> Batch:
         return {
             "targets_position": _copy(batch["positions"]),
@@ -26,7 +28,7 @@ def maxtext(spec: Spec) -> Conversion:
     return Conversion(renamed | {"targets": "targets"}, made, convert)
 
 
-def megatron(spec: Spec) -> Conversion:
+def megatron(spec: Spec, context: TransformContext) -> Conversion:
     renamed = {
         "tokens": "input_ids",
         "labels": "targets",
@@ -39,7 +41,12 @@ def megatron(spec: Spec) -> Conversion:
     return Conversion(renamed, {}, lambda batch: {}, shared=shared, spared=("segment_ids",))
 
 
-def transformers(spec: Spec) -> Conversion:
+def transformers(spec: Spec, context: TransformContext) -> Conversion:
+    size, (length,) = context.micro_batch_size or 1, spec.shape("input_ids")
+    most_segments = (spec.max_segments if context.in_loader else None) or length
+    has_bounds = most_segments > 1 and not spec.layout
+    capacity = size * min(most_segments + 1, length)  # A row's padding is one more segment.
+
     def convert(batch: Batch) -> Batch:
         shifted = labels(batch, IGNORE)
         if spec.layout:  # A model would shift `labels` along the array, which is no longer the text's order.
@@ -51,10 +58,32 @@ def transformers(spec: Spec) -> Conversion:
             )
         unshifted = buffers.empty(shifted.shape, np.int32)
         unshifted[:, 0], unshifted[:, 1:] = IGNORE, shifted[:, :-1]
-        return {"shift_labels": shifted, "labels": unshifted}
+        bounds = _flash_attention_bounds(segments, size, capacity) if has_bounds else {}
+        return {"shift_labels": shifted, "labels": unshifted} | bounds
 
     made = dict.fromkeys(["shift_labels"] if spec.layout else ["shift_labels", "labels"], PER_TOKEN)
+    for side in "qk" if has_bounds else ():
+        made[f"cu_seq_lens_{side}"] = Field(np.int32, (capacity + 1,), per_micro_batch=True)
+        made[f"max_length_{side}"] = Field(np.int32, per_micro_batch=True)
     return Conversion({"input_ids": "input_ids", "position_ids": "positions"}, made, convert)
+
+
+def _flash_attention_bounds(segment_ids: np.ndarray, size: int, capacity: int) -> Batch:
+    """Where segments start in each `size` rows joined. Padding counts, or its output would be undefined."""
+    is_start = (np.diff(segment_ids, prepend=np.int32(-1)) != 0).reshape(len(segment_ids) // size, -1)
+    groups, starts = np.nonzero(is_start)
+    places = np.arange(len(groups)) - np.searchsorted(groups, groups)
+    if places.max() >= capacity:
+        raise ConfigError("got rows with more segments than packing.max_segments. Raise it, or remove it.")
+    bounds = np.full((len(is_start), capacity + 1), is_start.shape[1], np.int32)
+    bounds[groups, places] = starts
+    longest = np.diff(bounds[:, : places.max() + 2]).max(axis=1)
+    return {
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": _copy(bounds),
+        "max_length_q": longest,
+        "max_length_k": _copy(longest),
+    }
 
 
 def predicts_next_tokens(batch: Batch) -> bool:

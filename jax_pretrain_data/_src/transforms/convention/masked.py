@@ -4,13 +4,11 @@ A flat field has upstream's shape after a leading axis of micro-batches, with a 
 of any ragged size. The capacities are those of the varlen fields if the batch has them.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import logger
 from jax_pretrain_data._src.kernels.varlen import index_nonzero, take_indexed
 from jax_pretrain_data._src.spec import (
     IGNORE,
@@ -21,6 +19,7 @@ from jax_pretrain_data._src.spec import (
 )
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms import varlen
+from jax_pretrain_data._src.transforms.base import TransformContext
 from jax_pretrain_data._src.transforms.convention.conversion import Conversion
 from jax_pretrain_data._src.transforms.convention.labels import labels
 
@@ -28,7 +27,7 @@ _PADDLE_MULTIPLE = 8
 _PADDLE_BLOCKED = np.float32(-1e9)
 
 
-def transformers(spec: Spec, size: int) -> Conversion:
+def transformers(spec: Spec, context: TransformContext) -> Conversion:
     def convert(batch: Batch) -> Batch:
         fields = {"attention_mask": _real(batch, np.int32), "labels": labels(batch, IGNORE)}
         return fields | _next_sentence(batch, "next_sentence_label", shape=(), ignore=IGNORE)
@@ -41,14 +40,16 @@ def transformers(spec: Spec, size: int) -> Conversion:
     )
 
 
-def colossalai(spec: Spec, size: int) -> Conversion:
+def colossalai(spec: Spec, context: TransformContext) -> Conversion:
     def convert(batch: Batch) -> Batch:
         return {"input_mask": _real(batch, np.int32), "masked_lm_labels": labels(batch, -1)}
 
     return _with_token_types(spec, {"input_mask": PER_TOKEN, "masked_lm_labels": PER_TOKEN}, convert)
 
 
-def mlperf(spec: Spec, size: int) -> Conversion:
+def mlperf(spec: Spec, context: TransformContext) -> Conversion:
+    size = context.micro_batch_size or 1
+
     def convert(batch: Batch) -> Batch:
         mask, dense = _real(batch, np.int32), labels(batch, 0)
         lengths = mask.sum(axis=1, dtype=np.int32)
@@ -56,7 +57,11 @@ def mlperf(spec: Spec, size: int) -> Conversion:
         np.cumsum(lengths.reshape(-1, size), axis=1, out=totals[:, 1:])
         positions, ids, counts = _flat_targets(batch, dense, size, multiple=1, fill=0)
         if np.count_nonzero(dense) != counts.sum():
-            _warn_of_id_zero()
+            context.checks.report(
+                "dropped_labels",
+                "marks tokens without a label by 0 in masked_lm_labels, but a masked token has id 0, so a "
+                "loss on that field would skip it. Add 0 to mask_tokens' special_ids, or use `paddle`.",
+            )
         return {
             "input_mask": mask,
             "masked_lm_labels": dense,
@@ -86,7 +91,9 @@ def mlperf(spec: Spec, size: int) -> Conversion:
     return _with_token_types(spec, made, convert, varlen.FIELDS)
 
 
-def paddle(spec: Spec, size: int) -> Conversion:
+def paddle(spec: Spec, context: TransformContext) -> Conversion:
+    size = context.micro_batch_size or 1
+
     def convert(batch: Batch) -> Batch:
         additive = _real(batch, np.float32)
         np.multiply(np.subtract(1, additive, out=additive), _PADDLE_BLOCKED, out=additive)
@@ -172,11 +179,3 @@ def _flat_targets(
     ids = buffers.empty(indices.shape, np.int32)
     take_indexed(dense.reshape(len(ids), -1), indices, counts, fill, ids)
     return indices, ids, counts
-
-
-@functools.cache
-def _warn_of_id_zero() -> None:
-    logger.warning(
-        "A masked token has id 0, which the mlperf convention's masked_lm_labels cannot tell from no label. "
-        "masked_lm_position, masked_lm_ids and num_valid do include it."
-    )

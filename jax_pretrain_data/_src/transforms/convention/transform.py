@@ -22,6 +22,7 @@ _MASKED = {
     "paddle": masked.paddle,
     "colossalai": masked.colossalai,
 }
+_FLAT = ("mlperf", "paddle")
 # MaxText permutes rows itself, and Megatron's context parallelism is the whole-row zigzag.
 _CAUSAL_LAYOUTS = {"megatron": ("zigzag",), "transformers": ("zigzag", "striped", "document_zigzag")}
 
@@ -86,9 +87,7 @@ class Convention(MapTransform):
             return convert(batch)
 
         # Without varlen's capacities, flat fields have room for every token, whatever a mask's budget.
-        has_room_for_all = (
-            any(one.per_micro_batch for one in fields.values()) and "target_indices" not in spec
-        )
+        has_room_for_all = self.name in _FLAT and "target_indices" not in spec
         return Bound(
             kept.with_fields(fields), convert, warmup=train_every_token if has_room_for_all else None
         )
@@ -118,15 +117,15 @@ class Convention(MapTransform):
             instead = f"Use {layouts[0]}, or remove" if layouts else "Remove"
             raise ConfigError(f"cannot take tokens in {spec.layout} order. {instead} sequence_layout.")
         if objective == "causal":
-            return _CAUSAL[self.name](spec)
+            return _CAUSAL[self.name](spec, context)
         if spec.max_segments != 1:
             raise _packed_rows()
-        if self.name in ("mlperf", "paddle") and context.in_loader and context.micro_batch_size is None:
+        if self.name in _FLAT and context.in_loader and context.micro_batch_size is None:
             raise ConfigError(
                 "has flat fields, which index the rows that one device computes at once. Set "
                 "micro_batch.size."
             )
-        return _MASKED[self.name](spec, context.micro_batch_size or 1)
+        return _MASKED[self.name](spec, context)
 
 
 def _packed_rows() -> ConfigError:
