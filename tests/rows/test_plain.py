@@ -1,3 +1,4 @@
+import grain
 import numpy as np
 import pytest
 
@@ -8,12 +9,31 @@ def batch(records, **keys):
     return jpd.Loader(sources={"toy": records}, batch_size=len(records), shuffle=False, **keys).batch(0)
 
 
-def test_numbers_are_stacked_in_32_bits_and_other_columns_left_out(caplog):
-    rows = batch([{"x": [1, 2], "y": 0.5, "name": "a"}, {"x": [3, 4], "y": 2, "late": 1}])
+def test_numbers_are_stacked_in_32_bits_and_other_columns_left_out():
+    rows = batch([{"x": [1, 2], "y": 0.5, "name": "a"}, {"x": [3, 4], "y": 2, "late": "b", "null": None}])
     assert rows.keys() == {"x", "y", "row_mask", "source_ids"}
     assert rows["x"].tolist() == [[1, 2], [3, 4]] and rows["y"].tolist() == [0.5, 2]
     assert (rows["x"].dtype, rows["y"].dtype) == (np.int32, np.float32)
-    assert "['name'] are not numbers" in caplog.text and "record 1 has the columns ['late']" in caplog.text
+
+
+@pytest.mark.parametrize("first", [{"x": 1}, {"x": 1, "label": None}])
+@pytest.mark.parametrize("bad_records", ["raise", "mask"])
+def test_a_field_that_the_first_record_lacks_is_refused(first, bad_records):
+    records = [first, {"x": 2, "label": 5}]
+    with pytest.raises(
+        jpd.ConfigError, match=r"(?s)record 1 has the column 'label', but toy record 0.*\[missing_col"
+    ):
+        batch(records, bad_records=bad_records)
+    assert batch(records, allow=["missing_columns"]).keys() == {"x", "row_mask", "source_ids"}
+
+
+def test_so_is_a_column_that_a_transform_would_see():
+    class Length(grain.transforms.Map):
+        def map(self, row):
+            return {"length": len(row.get("title", ""))}
+
+    with pytest.raises(jpd.ConfigError, match="record 1 has the column 'title'"):
+        batch([{"x": 1}, {"x": 2, "title": "a"}], transforms=[Length()])
 
 
 @pytest.mark.parametrize(

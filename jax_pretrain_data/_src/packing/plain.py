@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,11 +10,19 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.records import Location, Records
 from jax_pretrain_data._src.data.selecting.excluding import Excluded
 from jax_pretrain_data._src.data.selection import Locality, Selection
-from jax_pretrain_data._src.errors import BadContent, DataError, logger, quoted
+from jax_pretrain_data._src.errors import BadContent, DataError, quoted
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.spec import LOCATIONS, RAW, Batch, Spec, is_private, standard
 from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.undeclared import infer_spec, store
+from jax_pretrain_data._src.undeclared import as_numbers, infer_spec, store
+
+
+class _Example(NamedTuple):
+    """The first good record, whose fields and shapes all others must have."""
+
+    number: int
+    spec: Spec
+    settled: set[str]  # the columns for which it shows whether they are fields, as a null does not
 
 
 class PlainRows(Rows):
@@ -40,12 +48,15 @@ class PlainRows(Rows):
         return {"records": len(self.records), "rows": len(self)}
 
     @functools.cached_property
-    def _example(self) -> tuple[int, Spec]:
-        """The first good record, whose columns and shapes all others must have."""
+    def _example(self) -> _Example:
         for number in self.selection.records:
             (record,) = self.records.read(np.array([number]))
             try:
-                return number, self._spec_of(_good(record))
+                spec = self._spec_of(columns := _good(record))
+                unsettled = {
+                    name for name, one in spec.fields.items() if one.optional and columns[name] is None
+                }
+                return _Example(number, spec, spec.fields.keys() - unsettled)
             except BadContent as problem:
                 self._report(functools.partial(self.records.locate, number), problem)
         raise DataError(
@@ -68,10 +79,10 @@ class PlainRows(Rows):
 
     @functools.cached_property
     def spec(self) -> Spec:
-        return self._example[1].with_fields(standard(LOCATIONS))
+        return self._example.spec.with_fields(standard(LOCATIONS))
 
     def read(self, picks: Picks, out: Batch) -> None:
-        numbers, fields = self.stable_ids(picks.rows), self._example[1].fields
+        numbers, fields = self.stable_ids(picks.rows), self._example.spec.fields
         records = self.records.read(numbers)
         for slot, number, record in zip(picks.slots.tolist(), numbers.tolist(), records, strict=True):
             locate = out[LOCATIONS][slot] = functools.partial(self.records.locate, number)
@@ -81,26 +92,29 @@ class PlainRows(Rows):
                     if name not in columns and field.dtype is not object:
                         raise BadContent(f"it lacks the column {quoted(name)}, which other records have.")
                     store(out[name], slot, name, columns.get(name))
-                if not columns.keys() <= self._known:
-                    self._note_extra(columns, locate())
+                if not columns.keys() <= self._example.settled:
+                    self._check_late_columns(columns, locate)
             except BadContent as problem:
                 self._report(locate, problem)
                 out["row_mask"][slot] = False
                 for name, field in fields.items():
                     out[name][slot] = field.fill
 
-    @functools.cached_property
-    def _known(self) -> set[str]:
-        return set(self._example[1].fields)
-
-    def _note_extra(self, columns: Record, location: Location) -> None:
-        extra = columns.keys() - self._known
-        self._known |= extra
-        logger.warning(
-            "%s has the columns %s. Batches leave them out, since the source's first record lacks them.",
-            location,
-            quoted(sorted(extra, key=str)),
-        )
+    def _check_late_columns(self, columns: Record, locate: Callable[[], Location]) -> None:
+        context = self.context
+        if context.checks.allows("missing_columns"):
+            return
+        for name in sorted(columns.keys() - self._example.settled, key=str):
+            if columns[name] is None or is_private(name):
+                continue
+            is_wanted = context.all_columns_raw or name in context.raw_columns
+            if is_wanted or as_numbers(name, columns[name]) is not None:
+                first = self.records.locate(self._example.number)
+                context.checks.report(
+                    "missing_columns",
+                    f"{locate()} has the column {quoted(name)}, but {first} has no value there, so batches "
+                    "would leave it out. Give every record a value.",
+                )
 
     def trace(self, picks: Picks) -> list[list[Span]]:
         locations = map(self.records.locate, self.stable_ids(picks.rows).tolist())
@@ -123,7 +137,7 @@ class PlainRows(Rows):
 
     def warmup(self, out: Batch) -> None:
         # Only a real record is sure to be valid, since the columns can mean anything.
-        self.read(Picks.of(np.array([self._example[0] - self.selection.records.start])), out)
+        self.read(Picks.of(np.array([self._example.number - self.selection.records.start])), out)
         for name in self.spec.fields:
             out[name][1:] = out[name][:1]
 
