@@ -1,13 +1,15 @@
 """A shard of many small files, of which it holds only the names."""
 
 import abc
+import collections
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from jax_pretrain_data._src.data.content_hash import ContentRule, hash_of_texts
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.errors import BadContent, DataError
 from jax_pretrain_data._src.formats.random_access import NumberedShard
@@ -21,7 +23,7 @@ _BETWEEN_NAMES = "\0"
 
 
 class FolderShard(NumberedShard):
-    """For records that are files of their own. The names and the very first file stand for all its data.
+    """For records that are files of their own. In states, the names and the first file stand for its data.
 
     Args:
         records: For each of at least one record, the paths of its files from `folder`. The first of them is
@@ -29,6 +31,7 @@ class FolderShard(NumberedShard):
     """
 
     _has_a_file_a_record = True
+    _name = ""  # the path of its folder within the source
 
     def __init__(self, files: FileSystem, folder: str, records: Sequence[Sequence[str]]) -> None:
         names = [os.fsencode(_BETWEEN_NAMES.join(record)) for record in records]
@@ -37,6 +40,7 @@ class FolderShard(NumberedShard):
         self.file.version = hashlib.blake2b(b"\0\0".join(names), digest_size=16).hexdigest()
         self._system = files
         self._sample = self._open(self._paths(0)[0])
+        self._stamp: File | None = None  # Its version is a hash of every file's size and times.
 
     @abc.abstractmethod
     def parse(self, files: Sequence[File]) -> Record | BadContent:
@@ -44,7 +48,7 @@ class FolderShard(NumberedShard):
 
     @property
     def files(self) -> Sequence[File]:
-        return self.file, self._sample
+        return self.file, self._sample, *filter(None, [self._stamp])
 
     @property
     def identity(self) -> Any:
@@ -52,7 +56,29 @@ class FolderShard(NumberedShard):
 
     @property
     def cache_key(self) -> str:
-        return digest(self.identity, self._sample.version)
+        return digest(self.identity, self._sample.version, self._stamp and self._stamp.version)
+
+    def _watch_every_file(self) -> None:
+        if self._stamp:
+            return
+        by_folder = collections.defaultdict(set)
+        for record in range(self.count()):
+            for folder, name in map(os.path.split, self._paths(record)):
+                by_folder[folder].add(name)
+
+        def stamp(folder: str) -> str:
+            found = self._system.as_listed().children(folder, by_folder[folder].__contains__).files
+            return digest(sorted((file.name, file.size, file.version, file.touched) for file in found))
+
+        self._stamp = MemoryFile(os.path.join(self.file.path, "*"), np.empty(0, np.uint8))
+        self._stamp.version = digest(self._system.map(stamp, by_folder))
+        # So that it does not share a manifest with a source that has no stamp.
+        self.settings = [self.settings, "every file"]
+
+    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        """A record counts by its path within the source, so that `holdout` opens no file."""
+        paths = (os.path.join(self._name, self._names_of(record)[0]) for record in range(self.count()))
+        return (hash_of_texts([path]) for path in paths)
 
     def count(self) -> int:
         return len(self._bounds) - 1
@@ -76,8 +102,10 @@ class FolderShard(NumberedShard):
         return Location(self._paths(record)[0], 0)
 
     def _paths(self, record: int) -> list[str]:
-        names = os.fsdecode(self._names[self._bounds[record] : self._bounds[record + 1]])
-        return [os.path.join(self.file.path, name) for name in names.split(_BETWEEN_NAMES)]
+        return [os.path.join(self.file.path, name) for name in self._names_of(record)]
+
+    def _names_of(self, record: int) -> list[str]:
+        return os.fsdecode(self._names[self._bounds[record] : self._bounds[record + 1]]).split(_BETWEEN_NAMES)
 
     def _open(self, path: str) -> File:
         if not (file := self._system.file(path)):

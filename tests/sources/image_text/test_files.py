@@ -209,3 +209,36 @@ def test_damaged_files_give_whole_rows_or_a_data_error(tmp_path, large_files, vi
         else:
             assert len(found) == 5 if victim.endswith(".tsv") else found == EXPECTED
     assert refused == 0 if "lineidx" in victim else refused > 20
+
+
+def test_a_linelist_that_one_shard_lacks_is_refused(tmp_path):
+    for shard in "ab":
+        write_pairs(tmp_path / shard, ["kept", "withdrawn"])
+    for side in ("image", "text"):
+        write_lines(tmp_path / f"a/{side}.linelist", [0])
+    with pytest.raises(jpd.ConfigError, match=r"(?s)b/image.tsv has no .linelist.*\[missing_side_files"):
+        contents(tmp_path)
+    assert len(contents(tmp_path, allow=["missing_side_files"])) == 3
+    write_lines(tmp_path / "b/image.linelist", [])
+    assert len(contents(tmp_path)) == 3
+
+
+def test_sources_agree_on_their_class_sets(tmp_path):
+    def run(*class_sets, **keys):
+        path = write_pairs(tmp_path, [{"captions": "a cat"}])
+        sources = {f"s{n}": ImageTextTsv(path=path, class_sets=one) for n, one in enumerate(class_sets)}
+        return jpd.Loader(sources=sources, batch_size=1, **keys)
+
+    run(None, {"pets": 2}, {"pets": 2, "birds": 3})
+    run({"pets": 2}, {"birds": 3}, allow=["colliding_labels"])
+    with pytest.raises(jpd.ConfigError, match=r"(?s)Give both {'pets': 2, 'birds': 3}.*\[colliding_labels"):
+        run({"pets": 2}, {"birds": 3})
+
+
+def test_holdout_goes_by_the_image_alone(tmp_path):
+    def trained(folder, numbers, text):
+        write_pairs(folder, [text] * len(numbers), [b"image %d" % number for number in numbers])
+        return {image for image, _ in contents(folder, holdout=0.5)}
+
+    kept = trained(tmp_path / "a", range(100), "one caption")
+    assert 30 < len(kept) < 70 and kept == trained(tmp_path / "b", range(99, -1, -1), "another")

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.data.cached_columns import CachedColumns
+from jax_pretrain_data._src.data.content_hash import UNREADABLE, ContentRule, hash_of_texts
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.records import Records
 from jax_pretrain_data._src.data.shard_records import ShardRecords
@@ -25,6 +27,8 @@ from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
 from jax_pretrain_data._src.text.columns import Record
+
+_HASHED_AT_ONCE = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,9 +72,22 @@ class ImageTextTsv(FileSource):
             captions.templates,
         ]
         shards = context.files.map(lambda pair: _Pair(*pair, used, keys, context), self._files(context.files))
+        _check_linelists(shards)
+        self._check_class_sets(context)
         return ShardRecords(
             shards, None, context, also_identified_by=[used and used.templates], settings=keys
         )
+
+    def _check_class_sets(self, context: Context) -> None:
+        """All sources of a run write the one field `class_ids`."""
+        ours = context.classes["class_ids", context.name] = list((self.class_sets or {}).items())
+        for (field, source), theirs in list(context.classes.items()):
+            if field == "class_ids" and ours[: len(theirs)] != theirs[: len(ours)]:
+                context.checks.report(
+                    "colliding_labels",
+                    f"class_sets: those of source {context.name!r} are not those of {source!r}, so one label "
+                    f"would stand for two classes. Give both {dict(theirs + ours)}.",
+                )
 
     def _prepare(self, context: Context, packing: PackingKeys | None, share: slice) -> None:
         for images, texts in self._files(context.files)[share]:
@@ -104,6 +121,17 @@ def _find(files: FileSystem, paths: Paths) -> list[File]:
     return [file for file in found if not file.name.endswith(sidecars.SUFFIXES)]  # A glob may match those.
 
 
+def _check_linelists(pairs: Sequence["_Pair"]) -> None:
+    """A TSV that has lost its list would give the rows that the list leaves out."""
+    listed = next((linelist for pair in pairs for linelist in pair.linelists), None)
+    if listed and (lacking := next((pair.file for pair in pairs if not pair.linelists), None)):
+        checks.report(
+            "missing_side_files",
+            f"path: {lacking.path} has no .linelist, though there is {listed.path}. Copy its own, or "
+            "write an empty one to keep all its rows.",
+        )
+
+
 class _Pair(Shard, NumberedRecords):
     """A record's location is its image's."""
 
@@ -114,6 +142,7 @@ class _Pair(Shard, NumberedRecords):
         super().__init__(images)
         self._captions, self._decided_by, self._files = captions, decided_by, context.files
         self._stored = [TsvFiles.around(tsv, context.files) for tsv in (images, texts)]
+        self.linelists = [stored.linelist for stored in self._stored if stored.linelist]
 
     @property
     def files(self) -> Sequence[File]:
@@ -139,6 +168,15 @@ class _Pair(Shard, NumberedRecords):
     def scan(self) -> Iterator[Record | BadContent]:
         for record in range(len(self)):
             yield from self.read(np.array([record]))
+
+    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        """The image alone counts, since keys such as `prompts` change the texts."""
+        for start in range(0, len(self), _HASHED_AT_ONCE):
+            for line in self._images.read(np.arange(start, min(start + _HASHED_AT_ONCE, len(self)))):
+                try:
+                    yield hash_of_texts([image_cells(line)[1]])
+                except BadContent:
+                    yield UNREADABLE
 
     @property
     def listed(self) -> np.ndarray | None:

@@ -1,0 +1,1 @@
+"""`format: image_folder`."""
