@@ -172,6 +172,18 @@ def test_a_change_of_length_that_cuts_no_epoch_short_is_accepted(keys):
     assert len(tokens_of(loader, [0])) == loader.batch(0)["input_ids"].size
 
 
+def test_sources_that_come_one_after_another_change_their_length_only_between_passes():
+    def make(step):
+        sources = {"a": numbered_documents([4] * 8), "b": numbered_documents([4] * 8, first=33)}
+        stages = [{"step": step, "length": 8}]
+        return causal_loader(sources, 4, packing={"max_length": 8}, shuffle=False, stages=stages)
+
+    assert tokens_of(make(4), range(6)).tolist() == [*range(1, 65)] * 2
+    for step in (1, 2, 3):
+        with pytest.raises(jpd.ConfigError, match=r"(?s)begin again with the first.*\[restart_epoch\]"):
+            make(step)
+
+
 def test_hosts_that_differ_in_a_budget_or_a_length_have_other_summaries(tmp_path):
     path = write_corpus(tmp_path / "a", numbered_documents([5] * 9))
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.errors import ConfigError, logger, quoted
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.order.schedule import MAX_POSITION, Schedule
+from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period, Schedule
 from jax_pretrain_data._src.order.weights import members
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
@@ -89,21 +89,24 @@ def check_restarts(schedule: Schedule, sources: Sequence[Rows], checks: Checks) 
         restarted = [sources[number] for number in schedule.restarted(period)]
         if refused := [rows for rows in restarted if not rows.context.checks.allows("restart_epoch")]:
             names = quoted([rows.context.name for rows in refused])
+            fix = _how_to_carry_on(refused[0], schedule, period)
             checks.report(
                 "restart_epoch",
                 f"stages: with rows of {period.length} tokens at step {period.step:,}, {names} would start "
                 "the next epoch, so some tokens would come twice before others have come. "
-                f"{_how_to_carry_on(refused[0], schedule)}, or give such sources a weight of 0 from there.",
+                f"{fix}, or give such sources a weight of 0 from there.",
             )
 
 
-def _how_to_carry_on(rows: Rows, schedule: Schedule) -> str:
+def _how_to_carry_on(rows: Rows, schedule: Schedule, period: Period) -> str:
     name = rows.context.name
+    if schedule.restarts_chain(period):
+        return "Sources that come one after another begin again with the first. Set `weights` or `shuffle`"
     if not isinstance(rows, PackedRows) or rows.keys.method != "concat":
         return f"Only concat carries on, under packing.max_length, and {name!r} is not. Keep one length"
     if rows.locality:
         return f"A shuffle_window, its own or its format's, decides the order of {name!r}. Keep one length"
     if rows.keys.max_length:
         return f"{name!r} has fewer tokens than packing.max_length. Keep one length"
-    longest = math.lcm(*(period.length for period in schedule.periods))
+    longest = math.lcm(*(one.length for one in schedule.periods))
     return f"To carry on, set packing.max_length to {longest} before the run's first step"

@@ -27,6 +27,10 @@ from jax_pretrain_data._src.transforms.base import BatchTransform
 from jax_pretrain_data._src.transforms.one_row import MapTransform, RandomMapTransform
 
 
+class NothingToValidate(ConfigError):
+    """No source of a validation set has a row."""
+
+
 def run_context(settings: Settings) -> Context:
     """What all the sources of a run share."""
     cache_dir = str(settings.cache_dir or default_cache_dir())
@@ -78,7 +82,9 @@ class Run:
         opened, errors = self._open()
         self.sources = [versions[0] for versions in opened]
         if not any(map(len, self.sources)):  # Only a validation set's sources may be empty.
-            raise ConfigError("holdout: no record is held out, so there is nothing to validate on. Raise it.")
+            raise NothingToValidate(
+                "holdout: no record is held out, so there is nothing to validate on. Raise it."
+            )
         if not is_partial:
             self.context.exclude_lists.check()
         self._length = self._packing_length()

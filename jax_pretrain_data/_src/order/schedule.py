@@ -218,7 +218,18 @@ class Schedule:
         if self.steps is not None and is_restarted.any():  # One that is never drawn again repeats nothing.
             is_restarted &= self.cursors_after(self.steps).given > period.mixture.cursors.given
         geometries, sources = self._geometries[period.length], np.flatnonzero(is_restarted).tolist()
-        return [source for source in sources if not geometries[self._names[source]].whole_blocks]
+        restarted = {source for source in sources if not geometries[self._names[source]].whole_blocks}
+        if self.restarts_chain(period):
+            restarted.add(int(period.mixture.rule.sources[0]))
+        return sorted(restarted)
+
+    def restarts_chain(self, period: Period) -> bool:
+        """Whether sources that come one after another go back to the first, before the last has ended."""
+        before = self.period(max(0, period.step - 1))
+        if period.mixture is before.mixture or not isinstance(period.mixture.rule, Chained):
+            return False
+        rows = period.mixture.position - before.mixture.position
+        return rows % sum(self.sizes[before.length].values()) > 0
 
 
 def size_with(repeat: float, rows: int) -> int:
