@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ import time
 
 import pytest
 
+import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from tests import release_2
 from tests.prepare.support import entries_in, write_run
@@ -76,3 +78,11 @@ def test_pruning_keeps_all_that_prepare_builds(tmp_path, cache_dir, monkeypatch,
     built = entries_in(cache_dir).keys()
     assert main(["cache", *flags, "--prune", "--days=0", "--yes"]) == 0
     assert entries_in(cache_dir).keys() == built
+
+
+@pytest.mark.parametrize(("holdout", "has_any"), [(0.3, True), (1e-9, False)])
+def test_prepare_builds_the_validation_set_if_there_is_one(tmp_path, holdout, has_any):
+    assert main(["prepare", write_run(tmp_path, holdout=holdout), "--workers=1"]) == 0
+    loader = jpd.Loader.from_config(tmp_path / "run.yaml", ["cache=require"])
+    with contextlib.nullcontext() if has_any else pytest.raises(jpd.ConfigError, match="no record is held"):
+        assert loader.validation().batch(0)

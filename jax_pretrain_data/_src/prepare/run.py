@@ -6,7 +6,7 @@ import dataclasses
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
-from jax_pretrain_data._src.loader.run import Run, run_context
+from jax_pretrain_data._src.loader.run import NothingToValidate, Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
 from jax_pretrain_data._src.prepare.shared import Runner, sharing
@@ -34,5 +34,6 @@ def _prepare_validation(settings: Settings, context: Context) -> None:
     if settings.cache == "rebuild":
         held_out = dataclasses.replace(held_out, cache="auto")
     own = dataclasses.replace(run_context(held_out), is_preparing=True, is_exporting=context.is_exporting)
-    for rows in Run(held_out, own).sources:
-        rows.measure()
+    with contextlib.suppress(NothingToValidate):  # Training does not need any.
+        for rows in Run(held_out, own).sources:
+            rows.measure()
