@@ -83,10 +83,11 @@ def open_loaders(mesh: Mesh) -> tuple[jpd.Loader, jpd.Loader | None]:
     sharding = NamedSharding(mesh, PartitionSpec("data", "sequence"))
     overrides = [*FLAGS.set, f"steps={FLAGS.steps}"] if FLAGS.steps else FLAGS.set
     loader = jpd.Loader.from_config(FLAGS.config, overrides, sharding)
-    loader.check_hosts()  # now, and not once the model is built
-    if not FLAGS.eval_config:
-        return loader, held_out(loader)
-    eval_loader = jpd.Loader.from_config(FLAGS.eval_config, FLAGS.eval_set, sharding)
+    if FLAGS.eval_config:
+        eval_loader = jpd.Loader.from_config(FLAGS.eval_config, FLAGS.eval_set, sharding)
+    elif (eval_loader := held_out(loader)) is None:
+        return loader, None
+    eval_loader.check_hosts()  # now, and not at the first evaluation
     try:
         len(eval_loader)
     except TypeError:

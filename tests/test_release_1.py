@@ -7,13 +7,17 @@ import shutil
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import cache as cache_command
 from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.prepare.run import prepare
 from tests import release_1
 from tests.support import assert_same_batch
 
-CORRECTED = ("chat", "ids")
 EXPECTED = json.loads((release_1.STORED / "expected.json").read_text())
+
+
+def loader_of(name, **keys):
+    """With the upgrade step for stored ids that are not the tokenizer's."""
+    return release_1.loader(name, vocab_size=70_000, **keys)
 
 
 @pytest.fixture
@@ -24,44 +28,26 @@ def old_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", release_1.RUNS)
-def test_its_states_resume_with_the_same_batches(old_cache, name, caplog):
-    loader = release_1.loader(name)
+def test_its_states_resume_with_the_same_batches(old_cache, name):
+    loader = loader_of(name)
     assert release_1.summary(loader, release_1.SAVED_STEP) == EXPECTED[name]["next"]
     batches = iter(loader)
     batches.set_state(EXPECTED[name]["state"])
-    assert "upgrading.md" in caplog.text
     assert_same_batch(next(batches), loader.batch(release_1.SAVED_STEP))
 
 
-@pytest.mark.parametrize("name", CORRECTED)
-def test_tokens_that_a_corrected_fault_may_have_changed_are_built_again(old_cache, name):
-    with pytest.raises(jpd.ConfigError, match="release 1 may have cached.*prepare"):
-        release_1.loader(name, cache_dir=old_cache, cache="require")
-    for cache in ("auto", "require"):
-        loader = release_1.loader(name, cache_dir=old_cache, cache=cache)
-        assert release_1.summary(loader, release_1.SAVED_STEP) == EXPECTED[name]["next"]
-
-
-@pytest.mark.parametrize("name", [name for name in release_1.RUNS if name not in CORRECTED])
-def test_its_cache_serves(old_cache, name):
-    loader = release_1.loader(name, cache_dir=old_cache, cache="require")
-    assert release_1.summary(loader, release_1.SAVED_STEP) == EXPECTED[name]["next"]
-    iter(loader).set_state(EXPECTED[name]["state"])
-
-
-@pytest.mark.parametrize("name", [name for name in release_1.RUNS if name not in CORRECTED])
-def test_it_still_serves_after_pruning(old_cache, name):
-    settings = run_of(release_1.loader(name, cache_dir=old_cache, cache="require")).settings
-    entries = cache_command.run({name: settings}, prune=True, days=0, yes=True)["entries"]
-    assert any(entry["prunable"] for entry in entries)
-    loader = release_1.loader(name, cache_dir=old_cache, cache="require")
+@pytest.mark.parametrize("name", ["text", "bad text", "chat", "ids", "megatron", "packed bert"])
+def test_prepare_migrates_its_cache(old_cache, name):
+    with pytest.raises(jpd.ConfigError, match="lacks a sound copy.*prepare"):
+        loader_of(name, cache_dir=old_cache, cache="require")
+    prepare(run_of(loader_of(name, cache_dir=old_cache)).settings, None)
+    loader = loader_of(name, cache_dir=old_cache, cache="require")
     assert release_1.summary(loader, release_1.SAVED_STEP) == EXPECTED[name]["next"]
 
 
 @pytest.mark.parametrize("name", ["text", "text in windows", "megatron", "packed source", "packed bert"])
-def test_its_runs_can_gain_a_length_and_start_their_next_epoch(old_cache, name, caplog):
-    loader = release_1.loader(name, stages=[{"step": release_1.SAVED_STEP, "length": 64}])
-    assert "start their next epoch" in caplog.text
+def test_its_runs_can_gain_a_length_and_start_their_next_epoch(old_cache, name):
+    loader = loader_of(name, stages=[{"step": release_1.SAVED_STEP, "length": 64}], allow=["restart_epoch"])
     batches = iter(loader)
     batches.set_state(EXPECTED[name]["state"])
     epoch = math.ceil(batches.metrics()["sources"]["data"]["epochs"])

@@ -95,7 +95,7 @@ def keys_of_run(are_the_runs: bool = True) -> Iterator[None]:
     try:
         yield
     except ConfigError as error:
-        if not are_the_runs:
+        if not are_the_runs or error._is_complete:
             raise
         raise run_error(*error.args).with_traceback(error.__traceback__) from None
 

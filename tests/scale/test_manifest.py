@@ -13,6 +13,8 @@ from jax_pretrain_data._src.storage.disk.files import LocalFile
 from tests.scale.support import as_if_large, assert_same_run, loader, random_files, write_source
 from tests.support import assert_same_batch
 
+LONGER = {"packing": {"max_length": 32}, "stages": [{"step": 2, "length": 32}], "allow": ["restart_epoch"]}
+
 
 @pytest.fixture(params=["<u2", "json"])
 def sources(request, tmp_path):
@@ -37,7 +39,7 @@ def state_at(run, step):
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit", "none"])
-@pytest.mark.parametrize("keys", [{}, {"packing": {"max_length": 32}, "stages": [{"step": 2, "length": 32}]}])
+@pytest.mark.parametrize("keys", [{}, LONGER])
 def test_a_start_and_a_resume_open_no_data_file_and_no_token_cache(sources, files_read, method, keys):
     state = state_at(loader(sources, method, **keys), 3)
     files_read.clear()
@@ -56,7 +58,8 @@ def test_nor_do_other_formats_sample_their_files_again(checkout, monkeypatch, re
 
 @pytest.mark.parametrize("change", ["Added", "Removed", "Changed", "Changed in disguise"])
 def test_a_file_that_differs_is_named(sources, tmp_path, caplog, change):
-    loader(sources)
+    caplog.set_level("INFO", "jax_pretrain_data")
+    loader(sources := {"a": sources["a"] | {"allow": ["duplicate_files"]}})
     own = sorted((tmp_path / "data").glob("3.*"))
     for path in own:
         if change == "Added":
@@ -70,7 +73,7 @@ def test_a_file_that_differs_is_named(sources, tmp_path, caplog, change):
         own[0].write_bytes(content)
         if change.endswith("disguise"):
             os.utime(own[0], ns=(status.st_atime_ns, status.st_mtime_ns))
-    named = f"{change.split()[0]}: {tmp_path}/data/3"
+    named = f"{change.replace('in disguise', 'or copied')}: {tmp_path}/data/3"
     with pytest.raises(jpd.ConfigError, match=f"not those that were prepared. {named}"):
         loader(sources, cache="require")
     assert_same_run(loader(sources), loader(sources, cache_dir=tmp_path / "fresh"))
@@ -139,26 +142,32 @@ def test_prepare_builds_again_whatever_has_been_deleted(sources, cache_dir, tmp_
         yaml.safe_dump({"sources": sources, "packing": packing, "batch_size": 8})
     )
     assert main(["prepare", f"--config={tmp_path}/run.yaml"]) == 0
-    entries = {path: path.read_bytes() for path in cache_dir.glob("*/*/*")}
+
+    def stored():  # A manifest names the times of other entries.
+        return {path: path.parent.name == "manifest" or path.read_bytes() for path in cache_dir.glob("*/*/*")}
+
+    entries = stored()
     for kind in {path.parent for path in entries}:
         shutil.rmtree(kind)
         assert main(["prepare", f"--config={tmp_path}/run.yaml"]) == 0
-        assert {path: path.read_bytes() for path in cache_dir.glob("*/*/*")} == entries
+        assert stored() == entries
 
 
 def test_a_lost_token_cache_must_come_out_as_the_manifest_knows_it(tmp_path, cache_dir, monkeypatch):
     source = {"a": write_source(tmp_path, "json", random_files(np.random.default_rng(0), 1))}
     loader(source)
-    shutil.rmtree(cache_dir / "v2/tokens")
+    shutil.rmtree(next(cache_dir.glob("*/tokens")))
     encode = tokenising.encode_records
     monkeypatch.setattr(tokenising, "encode_records", lambda records, *rest: encode(records[::-1], *rest))
-    with pytest.raises(jpd.DataError, match="now gives other tokens"):
+    with pytest.raises(jpd.DataError, match="came out differently when built again"):
         loader(source).batch(0)
 
 
 def test_masked_records_are_reported_without_opening_their_files(tmp_path, files_read, caplog):
     for number in range(3):
-        (tmp_path / f"{number}.jsonl").write_text("\n".join([json.dumps({"input_ids": [1]}), "oops"] * 5000))
+        (tmp_path / f"{number}.jsonl").write_text(
+            "\n".join([json.dumps({"input_ids": [number]}), "oops"] * 5000)
+        )
     source = {"a": {"format": "json", "path": tmp_path}}
     with as_if_large(page=256):
         loader(source, bad_records="mask")

@@ -84,8 +84,8 @@ def test_bounds_are_rounded_to_the_columns_type_and_tables_may_be_encoded(tmp_pa
 
 
 @pytest.mark.parametrize("form", ["json", "arrow"])
-def test_a_file_may_lack_the_column_and_columns_may_rename_it(tmp_path, form):
-    source = write(tmp_path, form, [[{"body": "x"}] * 2, [{"body": "y", "n": 1}, {"body": "z", "n": 1}]])
+def test_a_record_may_lack_the_column_and_columns_may_rename_it(tmp_path, form):
+    source = write(tmp_path, form, [[{"body": "y", "n": 1}, {"body": "z", "n": 1}, {"body": "x"}]])
     keys = {"columns": {"text": "body"}, "where": {"n": 1, "text": {"not": "y"}}}
     assert kept(source | keys, tokenizer={"path": "bytes"}) == [1]
 
@@ -317,3 +317,28 @@ def test_a_changed_selection_is_refused_on_resume(tmp_path, change):
     iter(causal(source, 8)).set_state(state)
     with pytest.raises(jpd.ConfigError, match=rf"sources.a.{min(change)}.* a new source in a stage"):
         iter(causal(source | change, 8)).set_state(state)
+
+
+@pytest.mark.parametrize("form", ["json", "arrow"])
+def test_a_column_that_a_whole_file_lacks_is_refused_but_nulls_are_not(tmp_path, form):
+    where = {"where": {"score": {"min": 3}}}
+    lacking = write(tmp_path / "lacking", form, [scored(5), [{"input_ids": [9], "int_score": 5}]]) | where
+    with pytest.raises(
+        jpd.ConfigError, match=r"(?s)lacking/1\.\w+ has no column 'score'.*\[missing_columns\]"
+    ):
+        kept(lacking)
+    assert kept(lacking, allow=["missing_columns"]) == [3, 4]
+    with pytest.raises(jpd.ConfigError, match="missing_columns"):
+        kept(lacking, cache="require")
+    assert kept(write(tmp_path / "null", form, [scored(5), [{"input_ids": [9], "score": None}]]) | where) == [
+        3,
+        4,
+    ]
+
+
+def test_a_condition_that_nests_too_deep_is_refused():
+    condition = 1
+    for _ in range(5000):
+        condition = {"not": condition}
+    with pytest.raises(jpd.ConfigError, match="where: it nests more than 100 levels deep"):
+        jpd.sources.Json(path="a", where={"v": condition})

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli import find as find_command
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.data import exclude_lists
 from jax_pretrain_data._src.dataset import run_of
@@ -49,11 +50,12 @@ def test_only_the_records_own_values_change(tmp_path, monkeypatch, form, method,
     assert after.trace(0) == before.trace(0)
 
 
-def test_a_record_that_is_a_row_becomes_a_false_row_and_is_never_read():
+def test_a_record_that_is_a_row_becomes_a_false_row_and_no_batch_reads_it():
     records = CountingSource([{"id": n + 1} for n in range(6)])
     loader = one_epoch(
         {"format": "python", "source": records, "exclude": entries("a", 0, 4)}, None, batch_size=6
     )
+    records.reads.clear()
     assert loader.batch(0)["row_mask"].tolist() == [False, True, True, True, False, True]
     assert loader.batch(0)["id"].tolist() == [0, 2, 3, 4, 0, 6]
     assert not {0, 4} & set(records.reads) and not run_of(loader).context.bad_records.count
@@ -178,3 +180,64 @@ def test_a_source_on_its_own_cannot_give_an_excluded_record(tmp_path):
         source[0]
     row = jpd.transforms.NextToken().map(jpd.Packing(method="concat", length=5).rows(source)[0])
     np.testing.assert_array_equal([row["input_ids"], row["loss_weights"]], [[0, 0, 2, 2, 2], [0, 0, 1, 1, 0]])
+
+
+MOVED = "has changed, and its record 1 is not the one that the entry was written for"
+
+
+def _texts(folder, *texts, method="none", exclude=({"file": "0.jsonl", "record": 1},), **keys):
+    """A loader of records that are each one number, or that number as text."""
+    records = [{"text": text} if method else {"x": int(text)} for text in texts]
+    source = write(folder, "json", [records]) | {"exclude": list(exclude)}
+    return one_epoch(source, method, **{"tokenizer": {"path": "bytes"}} | keys)
+
+
+@pytest.mark.parametrize("method", ["none", None])
+def test_the_cache_remembers_which_record_an_entry_was_written_for(tmp_path, method):
+    _texts(tmp_path, "1", "666", method=method)
+    _texts(tmp_path, "1", "666", "2", method=method)  # An appended record moves none.
+    for cache in ("auto", "rebuild"):
+        with pytest.raises(jpd.ConfigError, match=MOVED):
+            _texts(tmp_path, "0", "1", "666", method=method, cache=cache)
+    source = {"format": "json", "path": str(tmp_path), "exclude": [{"file": "0.jsonl", "record": 1}]}
+    with pytest.raises(jpd.ConfigError, match=MOVED):
+        one_epoch(source, method, tokenizer={"path": "bytes"}, cache="require")
+    _texts(tmp_path, "0", "1", "666", method=method, exclude=[{"file": "0.jsonl", "record": 2}])
+    _texts(tmp_path, "0", "1", "666", method=method, cache_dir=tmp_path / ".empty")
+
+
+def test_entries_that_were_renumbered_may_take_each_others_numbers(tmp_path):
+    def entries(*numbers):
+        return [{"file": "0.jsonl", "record": number} for number in numbers]
+
+    _texts(tmp_path, "a", "x", "y", exclude=entries(1, 2))
+    batch = _texts(tmp_path, "b", "a", "x", "y", exclude=entries(2, 3)).batch(0)
+    assert batch["input_ids"][:4, 0].tolist() == [*b"ba", 0, 0]
+
+
+def test_the_refusal_gives_the_hash_with_which_an_entry_holds(tmp_path):
+    _texts(tmp_path, "a", "poison")
+    with pytest.raises(jpd.ConfigError, match=MOVED) as refusal:
+        _texts(tmp_path, "a", "Poison")
+    entry = {"file": "0.jsonl", "record": 1, "record_hash": str(refusal.value).split('"')[-2]}
+    assert _texts(tmp_path, "a", "Poison", exclude=[entry]).batch(0)["input_ids"][1, 0] == 0
+
+
+def test_the_line_that_find_prints_needs_no_cache(tmp_path):
+    settings = run_of(_texts(tmp_path, "a", "poison", exclude=[])).settings
+    entry = find_command.run(settings, "a", "0.jsonl", "1", None)["exclude"]
+    other_tokenizer = {"path": "bytes", "bos_id": 257}
+    _texts(tmp_path, "a", "poison", exclude=[entry], tokenizer=other_tokenizer, cache_dir=tmp_path / ".1")
+    _texts(tmp_path, "a", "poison", "b", exclude=[entry], cache_dir=tmp_path / ".2")
+    with pytest.raises(jpd.ConfigError, match=MOVED):
+        _texts(tmp_path, "b", "a", "poison", exclude=[entry], cache_dir=tmp_path / ".3")
+
+
+def test_a_python_sources_records_are_compared_at_each_start():
+    def loader(records):
+        return one_epoch(jpd.sources.Python(source=records, exclude=[{"file": "a", "record": 1}]))
+
+    loader([[1], [666], [2]])
+    loader([[1], [666], [3]])
+    with pytest.raises(jpd.ConfigError, match=MOVED):
+        loader([[666], [1], [2]])

@@ -24,7 +24,10 @@ def check(source, where, holds, **keys):
     expected = [place for number, place in enumerate(every) if holds(records[number])]
     assert 0 < len(expected) < len(every)
     assert places(one_epoch(source | where, **keys)) == expected
-    halves = [places(one_epoch(source | {"sample": half}, **keys)) for half in ([0, 0.5], [0.5, 1])]
+    halves = [
+        places(one_epoch(source | {"sample": half, "allow": ["split_by_place"]}, **keys))
+        for half in ([0, 0.5], [0.5, 1])
+    ]
     assert sorted(halves[0] + halves[1]) == sorted(every)
 
     file, record = expected[-1]

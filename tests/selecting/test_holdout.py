@@ -29,6 +29,7 @@ def loader_of(sources, holdout=0.25, **keys):
     usual = {
         "tokenizer": {"path": "bytes", "chat_template": TEMPLATE},
         "packing": {"method": "none", "length": 32},
+        "vocab_size": 1000,
         "batch_size": 16,
         "epochs": 1,
         "threads": 0,
@@ -187,7 +188,7 @@ def test_stored_ids_count_by_their_values_in_every_format(tmp_path):
         write(tmp_path / "padded", "arrow", [padded]),
         {"format": "megatron", "path": write_corpus(tmp_path / "narrow", documents)},
         {"format": "megatron", "path": write_corpus(tmp_path / "wide", documents, "<i8")},
-        {"format": "tokens", "path": tmp_path / "flat.bin", "dtype": "uint32", "eod": 0},
+        {"format": "tokens", "path": tmp_path / "flat.bin", "dtype": "uint32", "ends_with": 0},
     ]
     found = [first_ids(loader_of({"a": source}).validation()) for source in sources]
     assert len(found[0]) > 15 and found == [found[0]] * len(sources)

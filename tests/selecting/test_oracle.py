@@ -69,6 +69,7 @@ class Source:
         kept = dict(zip(self.stored, records, strict=True))
         if rng.random() < 0.4:
             keys["sample"] = rng.choice([[0, 0.7], [0.3, 1]])
+            keys["allow"] = ["split_by_place"]
             sampled = read_alone(name, keys)
         if form != "python":
             kept = self._with_keys_of_files(rng, kept, changes_length)

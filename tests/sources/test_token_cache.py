@@ -17,6 +17,7 @@ WIDENING = [
     {"input_ids": [0, 0, 5], "labels": [-100, -100, 5]},
     {"input_ids": [6, 7], "labels": [6, 9]},
 ]
+MIXED = ["missing_columns", "shifted_labels"]
 
 
 def jsonl(path, records):
@@ -30,7 +31,8 @@ def test_every_layout_survives_the_loss_of_the_cache_in_mid_run(
     tmp_path, monkeypatch, cache_dir, count, chunk
 ):
     monkeypatch.setattr(shards, "CHUNK_RECORDS", chunk)
-    loader = causal_loader(jsonl(tmp_path / "a.jsonl", WIDENING[:count]), 4, "none", epochs=1, shuffle=False)
+    source = jsonl(tmp_path / "a.jsonl", WIDENING[:count])
+    loader = causal_loader(source, 4, "none", epochs=1, shuffle=False, allow=MIXED)
     batch = loader.batch(0)
     assert segments(batch) == [record["input_ids"] for record in WIDENING[:count]]
     assert segments(batch, "targets") == [[2, 0], [2**31 - 1, 0], [0, 5, 0], [9, 0]][:count]
@@ -43,7 +45,7 @@ def test_files_of_different_layouts_make_one_source(tmp_path):
     for number, record in enumerate(WIDENING):
         jsonl(tmp_path / f"{number}.jsonl", [record])
     whole = jsonl(tmp_path / "all", WIDENING)
-    assert_same_batch(epoch(jpd.sources.Json(path=tmp_path)), epoch(whole))
+    assert_same_batch(epoch(jpd.sources.Json(path=tmp_path), allow=MIXED), epoch(whole, allow=MIXED))
 
 
 def test_an_interrupted_run_carries_on_and_an_edit_is_seen(tmp_path, monkeypatch):

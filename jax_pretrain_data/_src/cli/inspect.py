@@ -19,6 +19,7 @@ _LONGEST_BAR = 30
 def run(settings: Settings, hosts: int) -> dict[str, Any]:
     Placement(hosts, shards_are="--hosts").check_batch_sizes(settings)
     opened = Run(settings)
+    opened.unopened.check_all()
     graph = Graph(opened, Placement())
     spec = {
         name: {"shape": field.shape, "dtype": field.dtype.name} for name, field in graph.batch_spec(0).items()

@@ -14,6 +14,7 @@ from jax_pretrain_data._src.cli.terminal import make_console
 from jax_pretrain_data._src.config import make_settings, read_keys
 from jax_pretrain_data._src.errors import ConfigError, DataError, logger, prefixed, printable, quoted, suggest
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.loader.validation import validation_settings
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically
 
 _COMMANDS = {
@@ -26,7 +27,8 @@ _COMMANDS = {
     "bench": bench,
 }
 _PAGES = {"inspect": recipe_page, "show": page}
-_USAGE = "Usage: jax-pretrain-data COMMAND --config=FILE [--set=KEY=VALUE ...] [--json]"
+_SHARED_FLAGS = ("config", "set", "validation", "json")
+_USAGE = "Usage: jax-pretrain-data COMMAND --config=FILE [--set=KEY=VALUE ...] [--validation] [--json]"
 
 
 def _define_flags(command: str) -> flags.FlagValues:
@@ -47,6 +49,8 @@ def _define_flags(command: str) -> flags.FlagValues:
     flags.DEFINE_multi_string("config", None, "The YAML file.", flag_values=own)
     flags.DEFINE_multi_string("set", [], "An override, dotted.key=value.", flag_values=own)
     switch("json", "Print the result as JSON.")
+    if command != "cache":
+        switch("validation", "Work on the records that `holdout` keeps from training.")
     if command == "inspect":
         integer("hosts", 1, "How many hosts share each batch.", least=1)
         text("html", "A file to write a page with charts to.")
@@ -80,11 +84,15 @@ def _help() -> str:
     for command, module in _COMMANDS.items():
         own = _define_flags(command)
         lines.append(f"\n{command:<9}{(module.__doc__ or '').partition(': ')[2]}")
-        lines += [f"  --{name:<10}{own[name].help}" for name in own if name not in ("config", "set", "json")]
+        lines += [f"  --{name:<10}{own[name].help}" for name in own if name not in _SHARED_FLAGS]
     return "\n".join(lines)
 
 
 def _execute(command: str, settings: Settings, given: flags.FlagValues) -> dict[str, Any]:
+    if given.validation:
+        if command == "prepare" and given.export:
+            raise ConfigError("--validation: an export holds the held-out records too. Leave the flag out.")
+        settings = validation_settings(settings)
     if command == "inspect":
         return inspect.run(settings, given.hosts)
     if command == "show":

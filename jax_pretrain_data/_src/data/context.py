@@ -1,7 +1,6 @@
 """What a source needs to know of its run."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -44,7 +43,6 @@ class Context:
     place: Any = None  # JSON values that say where the source's files are
     is_preparing: bool = False  # whether to make sure now of every entry that the run will read
     is_exporting: bool = False  # whether tokens that could be read in place are copied to the cache too
-    original_options: Mapping[str, Any] | None = None  # of the source that a prepared one stands for
     work: Work = dataclasses.field(default_factory=Work)
     in_loader: bool = False
     objective: Objective | None = None  # what the run's transforms make targets for

@@ -81,9 +81,7 @@ def _entries_by_name(given: Given, cache: Cache) -> dict[str, np.ndarray]:
         return {"counts": {name: len(numbers) for name, numbers in by_name.items()}}
 
     # A take-down must not wait for `prepare`.
-    entry = cache.entry(
-        "exclude", [file.cache_key, file.touched], build, of=given, is_dispensable=lambda: True
-    )
+    entry = cache.entry("exclude", [file.cache_key, file.touched], build, of=given, is_dispensable=True)
     counts = entry.notes["counts"]
     stops = np.cumsum(list(counts.values()), dtype=int)
     return dict(zip(counts, np.split(entry.array("entries"), stops), strict=False))

@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.file_hashes import hash_entry, hash_files, needs_hash
+from jax_pretrain_data._src.data.work import Call
 from jax_pretrain_data._src.errors import logger, run_error
 from jax_pretrain_data._src.storage.cache import Build, EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File, digest
 
-_IDENTITY = np.dtype("S32")
+_HASH = np.dtype("S32")
 _NAMED = 3
 
 
@@ -28,47 +30,60 @@ class _Listed(NamedTuple):
 
 
 def open_manifest(
-    kind: str, settings: Any, files: Sequence[File], build: Build, context: Context
+    kind: str, settings: Any, files: Sequence[File], build: Build, context: Context, *, hashes: bool = False
 ) -> EntryReader:
-    """What `build` wrote for exactly these files, each of which then knows its identity without a read.
+    """What `build` wrote for exactly these files, each of which then knows its hashes without a read.
 
     Args:
         kind: What `build` describes. Change it when its output changes.
         settings: JSON values for all else that it depends on.
+        hashes: Whether all the files are read whole, and so get a content hash.
     """
     here = os.getcwd()
     paths = [file.path if "://" in file.path else os.path.join(here, file.path) for file in files]
     listed = _Listed(paths, [file.size for file in files], [file.version for file in files])
     listing = json.dumps(listed).encode()
     touched = np.array([file.touched for file in files], np.int64)
+    context.work.offer("file-hashes", lambda number: hash_files(files[number : number + 1], context))
 
     def build_with_listing(writer: EntryWriter) -> dict[str, Any]:
         context.files.map(refuse_pointer, files)
         identities = context.files.map(lambda file: file.identity, files)
+        if hashes:
+            _hash_with_workers(files, context)
+        notes = build(writer) or {}
+        contents = [file._content_hash or "" for file in files]
         writer.add("listing", np.frombuffer(zlib.compress(listing, 1), np.uint8))
-        writer.add("identities", np.array(identities, _IDENTITY))
+        writer.add("identities", np.array(identities, _HASH))
+        writer.add("contents", np.array(contents if any(contents) else [], _HASH))
         writer.add("touched", touched)
-        return (build(writer) or {}) | {"listing": digest(listing.decode())}
+        is_hashed = bool(files) and all(contents)
+        return notes | {
+            "listing": digest(listing.decode()),
+            "content": digest(contents) if is_hashed else None,
+        }
 
     subject = f"source {context.name!r}"
-    entry = context.cache.entry("manifest", [kind, context.place, settings], build_with_listing, of=subject)
+    key = [kind, context.place, settings, hashes]
+    entry = context.cache.entry("manifest", key, build_with_listing, of=subject)
     if context.is_preparing or context.cache.mode == "rebuild":
         return entry.replace()
     if stored := entry.load():
         if stored.notes["listing"] == digest(listing.decode()):
-            changes = _take_identities(stored, files, touched, context)
+            changes = _take_hashes(stored, files, touched, context)
         else:
             changes = _changes(_Listed(*json.loads(zlib.decompress(stored.array("listing").data))), listed)
         if not changes:
+            context.checks.report_each(stored.findings)
             return stored
         if context.cache.mode == "require":
             raise run_error(
                 f"cache: it is 'require', but the files of {subject} are not those that were prepared. "
                 f"{changes} Restore them, or run `jax-pretrain-data prepare` again."
             )
-        logger.warning("The files of %s are not those that it last had. %s", subject, changes)
+        logger.info("The files of %s are not those that it last had. %s", subject, changes)
     built = entry.replace()
-    if context.cache.mode == "require":
+    if context.cache.mode == "require" and files:
         logger.warning(
             "%s has no manifest for %s at this path, so this start opened all its files. "
             "Run `jax-pretrain-data prepare` for a quick one.",
@@ -78,18 +93,43 @@ def open_manifest(
     return built
 
 
-def _take_identities(
-    stored: EntryReader, files: Sequence[File], touched: np.ndarray, context: Context
-) -> str:
-    """A touched file, such as a copy that kept its time, is sampled again. Says which then differ."""
+def _hash_with_workers(files: Sequence[File], context: Context) -> None:
+    if context.work.workers:
+        are_known = context.files.map(
+            lambda one: not needs_hash(one) or hash_entry(one, context).find(), files
+        )
+        # Hashing takes a small part of the time that tokenising as many bytes does.
+        calls = [Call(n, file.size // 16) for n, file in enumerate(files) if not are_known[n]]
+        context.work.share(context.name, "file-hashes", calls)
+    hash_files(files, context)
+
+
+def _take_hashes(stored: EntryReader, files: Sequence[File], touched: np.ndarray, context: Context) -> str:
+    """Gives the files their stored hashes, or else says which have changed.
+
+    A file that was touched but kept its time, as a copy does, is sampled again if it is read in place. If it
+    is read whole it must be hashed again, which a start under `cache: require` leaves to `prepare`.
+    """
     identities = stored.array("identities").astype(str).tolist()
-    is_untouched = stored.array("touched") == touched
-    doubtful = np.flatnonzero(~is_untouched).tolist()
-    sampled = context.files.map(lambda number: files[number].identity, doubtful)
-    for number in np.flatnonzero(is_untouched).tolist():
-        files[number]._identity = identities[number]
-    changed = [files[n].path for n, now in zip(doubtful, sampled, strict=True) if now != identities[n]]
-    return _named("Changed", changed)
+    contents = stored.array("contents").astype(str).tolist() or [""] * len(files)
+
+    def is_unchanged(number: int) -> bool:
+        file = files[number]
+        if contents[number] in ("", identities[number]):
+            return file.identity == identities[number]
+        if context.cache.mode != "require":
+            return False  # A new manifest spares the next start this.
+        file._identity = identities[number]
+        entry = hash_entry(file, context)  # `prepare` may have run on this host's own copy.
+        return entry.find() and entry.notes["hash"] == contents[number]
+
+    doubtful = np.flatnonzero(stored.array("touched") != touched).tolist()
+    verdicts = context.files.map(is_unchanged, doubtful)
+    if changed := [files[n].path for n, is_same in zip(doubtful, verdicts, strict=True) if not is_same]:
+        return _named("Changed or copied", changed)
+    for file, identity, content in zip(files, identities, contents, strict=True):
+        file._identity, file._content_hash = identity, content or None
+    return ""
 
 
 def _changes(before: _Listed, now: _Listed) -> str:

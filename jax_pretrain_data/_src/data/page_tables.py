@@ -112,18 +112,13 @@ def index_lengths(
 ) -> LengthIndex:
     """The index of records whose lengths no file holds, so that the cache has to."""
 
-    def released() -> EntryReader | None:
-        return None if context.cache.mode == "rebuild" else context.cache.released("lengths", key)
-
     def build(writer: EntryWriter) -> dict[str, Any]:
-        pages, earlier = PageWriter(writer, page_size(count), with_lengths=True), released()
-        pages.add_file(subject, count, [np.diff(earlier.array("offsets"))] if earlier else measure())
+        pages = PageWriter(writer, page_size(count), with_lengths=True)
+        pages.add_file(subject, count, measure())
         return pages.notes
 
     subject = f"source {context.name!r}"
-    entry = context.cache.entry(
-        "record-lengths", key, build, of=subject, is_dispensable=lambda: bool(released())
-    )
+    entry = context.cache.entry("record-lengths", key, build, of=subject)
     # The lengths are the entry's first array, and it has no stream.
     return load_index(
         entry, np.array([count]), np.zeros(1, np.int64), [_CachedLengths(entry, count)], context.files

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.file_hashes import hash_files
 from jax_pretrain_data._src.data.shards import (
     NumberedRecords,
     Shard,
@@ -31,10 +32,16 @@ class CachedCopy(NumberedRecords):
                 writer.append_to_table("index", np.stack([ends, np.array(chunk.lines)], axis=1).reshape(-1))
                 end = int(ends[-1])
 
+        hash_files(shard.files, context)
         key = [shard.cache_key, shard.settings]
         self._entry = context.cache.entry("records", key, build, of=shard.file.path)
 
     # The index holds two values for each record, after two zeros: where it ends, and its line.
+
+    @property
+    def content_key(self) -> int:
+        """The same for every copy of the records, under any compression."""
+        return self._entry.content_hash(without=["index"])
 
     def __len__(self) -> int:
         return self._entry.count("index") // 2 - 1

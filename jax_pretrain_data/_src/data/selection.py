@@ -27,11 +27,6 @@ class Selection(NamedTuple):
     window: int | None = None  # records in flight over all lanes; None shuffles the whole source at once
     lanes: int = 1
 
-    @property
-    def cache_key(self) -> str:
-        """Spelt as release 1 spelt it, so that the plans which it cached are found."""
-        return f"Selection(records={self.records}, window={self.window}, lanes={self.lanes})"
-
     def narrowed_to(self, kept: int) -> "Selection":
         """For the `kept` of these records, numbered anew. A window spans as many stored records as before."""
         window = self.window and divide_up(self.window * kept, len(self.records))

@@ -2,7 +2,7 @@
 
 import abc
 import bisect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax_pretrain_data._src.counting import Parts
@@ -69,4 +69,5 @@ class ShardOrigins(ColumnOrigins):
         return self._shards[shard]._content_hashes(rule, context)
 
     def records(self, shard: int) -> Iterable[Any]:
-        return self._shards[shard]._records()
+        own = self._shards[shard]
+        return ({**own._partition, **one} if isinstance(one, Mapping) else one for one in own._records())

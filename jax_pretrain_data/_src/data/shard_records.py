@@ -10,6 +10,8 @@ from jax_pretrain_data._src.counting import Parts, running_total
 from jax_pretrain_data._src.data.cached_columns import CachedColumns
 from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.copies import refuse_copies
+from jax_pretrain_data._src.data.file_hashes import hash_if_scanned
 from jax_pretrain_data._src.data.image_paths import ImagePaths
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.origins import Origins
@@ -22,7 +24,7 @@ from jax_pretrain_data._src.data.shards import (
     distinct_settings,
 )
 from jax_pretrain_data._src.data.work import Call
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.errors import BadContent, DataError
 from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.text.columns import Columns, Record, renamed
@@ -56,7 +58,10 @@ class ShardRecords(Records):
         self._opened: dict[int, NumberedRecords] = {}
         context.work.offer("records", self._open_shard)
         files = [file for shard in shards for file in shard.files]
-        self._manifest = open_manifest("records", distinct_settings(shards), files, self._describe, context)
+        hashes = context.scans_records and not any(shard._has_a_file_a_record for shard in shards)
+        self._manifest = open_manifest(
+            "records", distinct_settings(shards), files, self._describe, context, hashes=hashes
+        )
         self._parts = Parts(self._manifest.array("counts"))
         if (size := self._manifest.notes["decoded_bytes"]) > WINDOW_BYTES:
             self.default_window = max(1, len(self) * WINDOW_BYTES // size)
@@ -64,9 +69,14 @@ class ShardRecords(Records):
     def _describe(self, writer: EntryWriter) -> dict[str, Any]:
         calls = [Call(number, shard.file.size) for number, shard in enumerate(self._shards)]
         self._context.work.share(self._context.name, "records", calls)
-        numbered = self._context.files.map(self._numbered, range(len(self._shards)))
+        numbered = self._context.files.map(self._open, range(len(self._shards)))
         counts = np.array([len(one) for one in numbered], np.int64)
         writer.add("counts", counts)
+        refuse_copies(
+            (shard.file.path, _content_key(shard, one))
+            for shard, one in zip(self._shards, numbered, strict=True)
+            if len(one) and not shard._has_a_file_a_record
+        )
         blocks = [
             one.blocks + first
             for one, first in zip(numbered, running_total(counts), strict=False)
@@ -87,9 +97,18 @@ class ShardRecords(Records):
         for shard in self._shards[number : number + 1]:
             by_number(shard, self._context)
 
+    def _open(self, number: int) -> NumberedRecords:
+        return self._opened.setdefault(number, by_number(self._shards[number], self._context))
+
     def _numbered(self, number: int) -> NumberedRecords:
         if number not in self._opened:
-            self._opened.setdefault(number, by_number(self._shards[number], self._context))
+            numbered = by_number(self._shards[number], self._context)
+            if len(numbered) != (count := int(np.diff(self._parts.bounds[number : number + 2])[0])):
+                raise DataError(
+                    f"{self._shards[number].file.path}: it had {count:,} records when it was indexed, "
+                    f"and now gives {len(numbered):,}. Run `jax-pretrain-data prepare` again."
+                )
+            self._opened.setdefault(number, numbered)
         return self._opened[number]
 
     def __len__(self) -> int:
@@ -98,6 +117,10 @@ class ShardRecords(Records):
     @functools.cached_property
     def identity(self) -> str:
         return digest(self._manifest.notes["identities"], *self._also_identified_by)
+
+    @property
+    def content_hash(self) -> str | None:
+        return self._manifest.notes["content"]
 
     @property
     def cache_key(self) -> str:
@@ -161,6 +184,13 @@ class _NumberedOrigins(ShardOrigins):
         return super().records(shard)
 
 
+def _content_key(shard: Shard, numbered: NumberedRecords) -> Any:
+    if isinstance(numbered, CachedCopy):
+        return numbered.content_key
+    return [shard.first, [file._content_hash or file.identity for file in shard.files]]
+
+
 def by_number(shard: Shard, context: Context) -> NumberedRecords:
+    hash_if_scanned([shard], context)
     own = shard.by_number(context)
     return CachedCopy(shard, context) if own is None else own

@@ -158,7 +158,7 @@ class DerivedShard(Shard):
 
     def __init__(self, shard: Shard) -> None:
         super().__init__(shard.file)
-        self._shard = shard
+        self._shard, self._has_a_file_a_record = shard, shard._has_a_file_a_record
 
     @property
     def files(self) -> Sequence[File]:

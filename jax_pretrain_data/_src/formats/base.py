@@ -21,6 +21,7 @@ from jax_pretrain_data._src.data.tokens.manifest import describe_each
 from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens, TokenRangeShard
 from jax_pretrain_data._src.data.tokens.shards import TokenShard
 from jax_pretrain_data._src.data.tokens.stored_images import StoredImages
+from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.errors import ConfigError, keys_of_run, quoted
 from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
@@ -180,7 +181,12 @@ class Format(FileSource):
             return StoredImages(shards, self.columns, self.preprocess or (), root, reading_context)
 
         tokens = stored if stored and not context.is_exporting else self._token_caches(shards, context)
-        return ShardDocuments(tokens, shards, context, open_images=open_images)
+        documents = ShardDocuments(tokens, shards, context, open_images=open_images)
+        if context.is_exporting:  # An export stores every record's hash, with or without `holdout`.
+            entry_of = functools.partial(self._choice().content_hashes, documents, context=context)
+            calls = [(Call(number, shard.file.size), entry_of(number)) for number, shard in enumerate(shards)]
+            EntryJob(context.work, context.name, "export-hashes", entry_of).share(calls)
+        return documents
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         if self.packing is None and packing is None:

@@ -32,9 +32,12 @@ class Found(NamedTuple):
 def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Found:
     if source not in run.names:
         raise ConfigError(f"source: there is no source {quoted(source)}. {suggest(source, run.names)}")
+    run.unopened.check_source(source)
     number = run.names.index(source)
     path, stored, records = _records(run.sources[number], file, record)
     stop = _stop(run, number, stop)
+    if run.unopened.unknown_from < stop:
+        run.unopened.check_all()
     places: set[tuple[int, int]] = set()
     periods = [period for period in run.schedule.periods if period.step < stop]
     for one in records:  # There are several only where a list of files or lines names one twice.

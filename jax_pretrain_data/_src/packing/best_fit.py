@@ -52,14 +52,12 @@ class BestFit(Plan):
         builder = PartBuilder(
             documents.lengths, lambda: self.windows, overlong, rule, context, is_sorted=True
         )
-        served_release_1 = functools.cache(self._served_release_1)
-        self.parts = PartEntries(builder, key, context, served_release_1)
+        self.parts = PartEntries(builder, key, context)
         self._entry = context.cache.entry(
             "plan",
             [self.parts.key, overlong.policy, max_segments],
             self._plan,
             of=f"source {context.name!r}",
-            is_dispensable=served_release_1,
         )
         notes = self._entry.notes
         overlong.report(Survey(*notes["overlong"]))
@@ -70,11 +68,6 @@ class BestFit(Plan):
         self.table = PieceTable.of(self.parts, notes["parts"], length)
         self.window_plan = functools.lru_cache(_WINDOWS_KEPT * selection.lanes)(self._read_window)
         self._finder = _Finder([self], self.table)
-
-    def _served_release_1(self) -> bool:
-        key = [self.documents.cache_key, self.selection.cache_key, ORDER_VERSION, str(self._window_key)]
-        key += [self.overlong.stride, self.length, self.overlong.policy, self.max_segments]
-        return self.context.cache.released("plan", key) is not None
 
     def __len__(self) -> int:
         return int(self._window_rows[-1])

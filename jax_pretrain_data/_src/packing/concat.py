@@ -58,7 +58,7 @@ class Concat(Plan):
             self.cache_key(),
             lambda writer: writer.add("rows", first_rows()),
             of=f"source {self.context.name!r}",
-            is_dispensable=lambda: True,
+            is_dispensable=True,
         )
         return entry.array("rows")
 

@@ -139,9 +139,8 @@ class PartEntries:
         builder: PartBuilder,
         key: Any,
         context: Context,
-        is_dispensable: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.builder, self.context, self._is_dispensable = builder, context, is_dispensable
+        self.builder, self.context = builder, context
         self.key = [key, _PIECES_A_PART]
         self._entries: dict[int, Entry] = {}
         self._job = EntryJob(context.work, context.name, f"pieces {digest(self.key)}", self.entry)
@@ -150,9 +149,7 @@ class PartEntries:
         if part not in self._entries:
             key, build = [self.key, part], functools.partial(self.builder.build, part)
             subject = f"source {self.context.name!r}"
-            entry = self.context.cache.entry(
-                "pieces", key, build, of=subject, is_dispensable=self._is_dispensable
-            )
+            entry = self.context.cache.entry("pieces", key, build, of=subject)
             self._entries.setdefault(part, entry)
         return self._entries[part]
 

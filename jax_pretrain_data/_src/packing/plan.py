@@ -70,7 +70,7 @@ class Plan(Cutter):
     def cache_key(self, *settings: Any) -> list[Any]:
         """For what is derived from the lengths. Those of a Python source can change under one name."""
         lengths = self.documents.cache_key, self.documents.lengths.overview.checksum
-        return [lengths, self.selection.cache_key, self.length, *settings]
+        return [lengths, repr(self.selection), self.length, *settings]
 
     @abc.abstractmethod
     def first_rows_of_blocks(self) -> np.ndarray:

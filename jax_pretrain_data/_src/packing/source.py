@@ -112,7 +112,7 @@ def open_rows(source: Any, context: Context, packing: PackingKeys | None) -> Row
             return rows
     # It keeps its place, so that `source_ids` and the fields are those of training.
     rows = _open(source, dataclasses.replace(context, is_validation=False), packing)
-    return IdleRows(rows, rows.spec.length or 0)
+    return IdleRows(rows, rows.spec.length)
 
 
 def _open(source: Any, context: Context, packing: PackingKeys | None) -> Rows:

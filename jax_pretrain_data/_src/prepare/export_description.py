@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -56,8 +56,8 @@ def describe(source: Format, rows: PackedRows) -> Description:
                 choice.content_hashes(documents, number, context), "content-hashes", context
             ),
             "lengths_at": shard.facts.lengths_at,
-            "checksum": shard.facts.checksum,
-            "largest_id": shard.facts.largest_id,
+            "checksum": cast(Entry, shard.entry).checksum("lengths"),
+            "largest_id": 0 if len(own) else shard.facts.largest_id,  # It may be a withheld record's.
             "bad_records": shard.facts.bad_count,
             "withheld": own.tolist(),
         } | {key: getattr(shard.facts.form, key) for key in FORM_KEYS}

@@ -22,7 +22,7 @@ from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.kernels.ranges import sealed_size
 from jax_pretrain_data._src.kernels.selections import locate_kept, stored_pieces
 from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.gather import StreamGather
 
@@ -57,16 +57,25 @@ class Kept:
         self._subject = f"source {context.name!r}"
         entry = context.cache.entry("selection", key, self._summarise, of=self._subject)
         self.key = entry.key
+        self._builds: list[int] = []  # the hash of each part, once the summary is there
         self.parts = [_Part(self, number) for number in range(divide_up(len(records), _RECORDS_A_PART))]
         self._column_job = EntryJob(context.work, context.name, "columns", self._columns_entry)
         self._hash_job = EntryJob(context.work, context.name, "hashes", self._hashes_entry)
         self._part_job = EntryJob(
             context.work, context.name, "kept-records", lambda part: self.parts[part].entry
         )
-        self._summary = (context.cache.mode != "rebuild" and entry.load()) or entry
+        stored_summary = None if context.cache.mode == "rebuild" else entry.load()
+        context.checks.report_each(stored_summary.findings if stored_summary else {})
+        self._summary = stored_summary or entry
+        self._builds = self._summary.array("builds").tolist()
         self.counts = self._summary.array("counts")
         if context.is_preparing:
             self._build_parts()
+            for shard, _ in stored.origins.overlapping(records):  # Pruning keeps what is asked for.
+                if choice.names:
+                    self._columns_entry(shard)
+                if context.holdout:
+                    self._hashes_entry(shard)
 
     @functools.cached_property
     def blocks(self) -> np.ndarray | None:
@@ -79,7 +88,9 @@ class Kept:
     def part_entry(self, number: int) -> Entry:
         start = number * _RECORDS_A_PART
         build = functools.partial(self._build_part, self.records[start : start + _RECORDS_A_PART])
-        return self.context.cache.entry("kept-records", [self.key, number], build, of=self._subject)
+        expected = BuildId(self._builds[number]) if self._builds else None
+        key = [self.key, number]
+        return self.context.cache.entry("kept-records", key, build, of=self._subject, expected=expected)
 
     def _build_part(self, records: range, writer: EntryWriter) -> dict[str, Any]:
         lengths = np.concatenate(list(self._index.scan(records))) if self._index else None
@@ -136,6 +147,7 @@ class Kept:
         counts = np.array([part["count"] for part in notes], np.int64)
         self.choice.check(self.stored, self.records, notes, self.context)
         writer.add("counts", counts)
+        writer.add("builds", np.array([part.entry.content_hash() for part in self.parts], np.int64))
         if self.stored.blocks is not None:
             bounds = running_total(counts)
             blocks = [

@@ -39,14 +39,10 @@ class BadList:
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
-        noted = entry.notes["bad"]
-        self._in_notes = noted if isinstance(noted, list) else None  # as release 1 kept them
-        self.count: int = noted if self._in_notes is None else len(noted)
+        self.count: int = entry.notes["bad"]
 
     def holds(self, records: np.ndarray) -> np.ndarray:
         """By bisection, since the list may be long."""
-        if self._in_notes is not None:
-            return np.isin(records, [record for record, _ in self._in_notes])
         low, span = np.zeros_like(records), self.count
         while span > 1:
             half = span // 2
@@ -56,9 +52,6 @@ class BadList:
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         """Each record with its problem."""
-        if self._in_notes is not None:
-            yield from map(tuple, self._in_notes)
-            return
         bounds = running_total(self._entry.array("problem_sizes")).tolist()
         for block, (start, stop) in enumerate(itertools.pairwise(bounds)):
             problems = json.loads(zlib.decompress(self._entry.take("problems", np.arange(start, stop)).data))

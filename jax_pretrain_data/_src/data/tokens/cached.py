@@ -1,7 +1,6 @@
 """Tokenises files of records once, each into a cache entry of its own, so an interrupted run carries on."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.file_hashes import hash_files
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import DerivedShard, Shard
 from jax_pretrain_data._src.data.tokens.bad_lists import BadList
@@ -16,15 +16,12 @@ from jax_pretrain_data._src.data.tokens.parts import JoinedParts, write_part
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.data.tokens.writer import TokenWriter, Width, table_of
 from jax_pretrain_data._src.kernels.ranges import sealed_size
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 
-# Raise it whenever a record comes to give other tokens, or they are stored in another way. Then rename the
-# manifest's kind too (`data/tokens/manifest.py`), since a start trusts that without opening these entries.
-_VERSION, _RELEASED_VERSION = 2, 1
-# The problems of records that release 1 found bad, and that are still bad.
-_STILL_BAD = re.compile(r"(it|the line|'text') is (not valid|null)")
+# Raise it whenever a record comes to give other tokens, or they are stored in another way.
+_VERSION = 3
 
 
 class CachedTokens(DerivedShard, TokenShard):
@@ -34,29 +31,29 @@ class CachedTokens(DerivedShard, TokenShard):
         super().__init__(shard)
         self._columns, self._context, self.settings = columns, context, settings
         self._entry: Entry | None = None
-        self._is_released = False
 
     @property
     def entry(self) -> Entry:
         if self._entry is None:
-            version = _RELEASED_VERSION if self.facts.form.is_released else _VERSION
-            self._entry = self._entry_of(version, expected=self.facts.checksum)
+            self._entry = self._entry_of(self.facts.build)
         return self._entry
 
-    def _entry_of(self, version: int, note: str = "", expected: int | None = None) -> Entry:
-        key = [version, self._shard.cache_key, *(self.settings or ())]
-        build = self._writer(self._shard, self._context, expected).build
-        return self._context.cache.entry("tokens", key, build, of=self.file.path + note)
+    def _entry_of(self, expected: BuildId | None) -> Entry:
+        key = [self._shard.cache_key, *(self.settings or ())]
+        build = self._writer(self._shard, self._context).build
+        return self._context.cache.entry("tokens", key, build, of=self.file.path, expected=expected)
 
     def look_ahead(self) -> None:
-        self._entry, self._is_released = self._entry_of(_VERSION), False
-        if self._entry.find() or not (released := self._entry_of(_RELEASED_VERSION)).find():
-            return
-        if _is_plain_text(released.notes):
-            self._entry, self._is_released = released, True
-        else:
-            note = " (release 1 may have cached its conversations or stored ids wrongly)"
-            self._entry = self._entry_of(_VERSION, note)
+        if not self._shard._has_a_file_a_record:
+            hash_files(self.files, self._context)
+        self._entry = self._entry_of(None)
+        self._entry.find()
+
+    @property
+    def content_key(self) -> Any:
+        """By its tokens, so that a copy is found under another compression too."""
+        counts = self.entry.stream_size and not self._shard._has_a_file_a_record
+        return self.entry.content_hash(without=["lines"]) if counts else None
 
     @property
     def unbuilt(self) -> Entry | None:
@@ -82,8 +79,8 @@ class CachedTokens(DerivedShard, TokenShard):
     def join(self, parts: Sequence[Entry]) -> None:
         self.entry.ensure(self._writer(JoinedParts(self._shard, parts), self._context).build)
 
-    def _writer(self, shard: Shard, context: Context, expected: int | None = None) -> TokenWriter:
-        return TokenWriter(shard, self._columns, context, expected)
+    def _writer(self, shard: Shard, context: Context) -> TokenWriter:
+        return TokenWriter(shard, self._columns, context)
 
     def describe(self) -> Facts:
         """Tokenises the file unless that is done."""
@@ -98,7 +95,6 @@ class CachedTokens(DerivedShard, TokenShard):
             record_fields=tuple(notes.get("record_fields", ())),
             holds_documents=notes["documents"],
             has_dropped_records=bool(notes.get("dropped")),
-            is_released=self._is_released,
             float_fields=tuple(notes.get("float_fields", ())),
             bool_fields=tuple(notes.get("bool_fields", ())),
         )
@@ -108,13 +104,13 @@ class CachedTokens(DerivedShard, TokenShard):
             notes["records"],
             sealed_size(self.entry.stream_size),
             BadList(self.entry).count,
-            self.entry.checksum("lengths"),
-            largest_id=notes.get("largest_id", 0),
+            largest_id=notes["largest_id"],
+            build=self.entry.build_id,
         )
 
     def tokens_file(self) -> File:
         size = self.facts.lengths_at + 4 * self.facts.record_count
-        return self.entry.presumed_file(size, is_released=self.facts.form.is_released)
+        return self.entry.presumed_file(size)
 
     def lengths_file(self) -> File:
         return self.tokens_file()
@@ -155,12 +151,7 @@ def token_caches(shards: Sequence[Shard], columns: Columns, context: Context) ->
     """Nothing is read or tokenised yet."""
     tokenizer = context.encoder and context.encoder.identity
     further = [context.reading.keys_set] if context.reading.keys_set else []
-    settings = {id(shard.settings): [shard.settings, columns, tokenizer, *further] for shard in shards}
+    settings = {
+        id(shard.settings): [_VERSION, shard.settings, columns, tokenizer, *further] for shard in shards
+    }
     return [CachedTokens(shard, columns, context, settings[id(shard.settings)]) for shard in shards]
-
-
-def _is_plain_text(notes: dict[str, Any]) -> bool:
-    """Whether an entry of release 1 holds only what no corrected fault can have changed."""
-    bad = notes["bad"] if isinstance(notes["bad"], list) else []
-    is_all_bad = 0 < len(bad) == notes["records"]
-    return notes["documents"] and not is_all_bad and all(_STILL_BAD.match(problem) for _, problem in bad)

@@ -107,6 +107,10 @@ class ShardDocuments(Documents):
         return self._described.identity
 
     @property
+    def content_hash(self) -> str | None:
+        return self._described.content_hash
+
+    @property
     def cache_key(self) -> str:
         return self._described.cache_key
 

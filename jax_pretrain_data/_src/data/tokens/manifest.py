@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,29 +10,32 @@ import numpy as np
 from jax_pretrain_data._src.counting import groups, running_total
 from jax_pretrain_data._src.data.bad_records import LOGGED
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.copies import refuse_copies
+from jax_pretrain_data._src.data.file_hashes import hash_if_scanned
 from jax_pretrain_data._src.data.length_index import LengthIndex
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.page_tables import PageWriter, load_index, page_size
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import distinct_settings
+from jax_pretrain_data._src.data.tokens.cached import CachedTokens
 from jax_pretrain_data._src.data.tokens.job import TokenJob
 from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard
 from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
 
 _SHARDS_A_SUMMARY = 256  # Summaries depend on nothing but their own shards, so any machine can build one.
 _RECORDS_READ_AT_ONCE = 1 << 22
 _BYTES_A_RECORD = 12  # of Megatron's index
-_NEVER_CACHED_BY_RELEASE_1 = 8192  # records of a single file
 
 
 class Described(NamedTuple):
     lengths: LengthIndex
     identity: str
     cache_key: str
+    content_hash: str | None = None
 
 
 def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Described:
@@ -41,13 +44,18 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Describ
     summary_job = EntryJob(
         context.work, context.name, "index", functools.partial(_summary_afresh, shards, context)
     )
-    range_job = EntryJob(context.work, context.name, "ranges", lambda number: shards[number].ranges_entry())
+    range_job = EntryJob(context.work, context.name, "ranges", lambda n: _ranges_entry(shards[n], context))
     build = functools.partial(_build, shards, context, range_job, TokenJob(shards, context), summary_job)
-    manifest = open_manifest("tokens", distinct_settings(shards), files, build, context)
+    hashes = not any(shard._has_a_file_a_record for shard in shards) and (
+        context.scans_records or isinstance(shards[0], CachedTokens)
+    )
+    manifest = open_manifest("tokens", distinct_settings(shards), files, build, context, hashes=hashes)
     notes, table = manifest.notes, manifest.array("facts")
     forms = [Form(*map(_hashable, form)) for form in notes["forms"]]
-    for shard, (form, *counts) in zip(shards, table.tolist(), strict=True):
-        shard.facts = Facts(forms[form], *counts)
+    versions = manifest.array("versions").astype(str).tolist()
+    for shard, (form, *counts, content, size), version in zip(shards, table.tolist(), versions, strict=True):
+        build_id = BuildId(content, size, version) if content else None
+        shard.facts = Facts(forms[form], *counts)._replace(build=build_id)
     record_counts, lengths_at, bad_counts = table.T[1:4]  # Its columns are those of `Facts`.
     first_bad = [
         (Location(shards[shard].file.path, record, line), problem)
@@ -59,7 +67,12 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Describ
         notes["cache_key"], count, first_bad, every_bad, are_all_bad=count == record_counts.sum()
     )
     index = load_index(manifest, record_counts, lengths_at, shards, context.files)
-    return Described(index, notes["identity"], notes["cache_key"])
+    return Described(index, notes["identity"], notes["cache_key"], notes["content"])
+
+
+def _ranges_entry(shard: TokenShard, context: Context) -> Entry:
+    hash_if_scanned([shard], context)
+    return shard.ranges_entry()
 
 
 def _hashable(value: Any) -> Any:
@@ -68,6 +81,7 @@ def _hashable(value: Any) -> Any:
 
 def describe_each(shards: Sequence[TokenShard], context: Context, job: TokenJob | None = None) -> None:
     """Gives each shard its `facts` without a manifest. This is where files are tokenised."""
+    hash_if_scanned(shards, context)
     context.files.map(lambda shard: shard.look_ahead(), shards)
     if job:
         job.share()
@@ -92,20 +106,21 @@ def _build(
     range_job.share([(Call(number, shard.file.size), shard.ranges_entry()) for number, shard in indexed])
     describe_each(shards, context, token_job)
     forms = {form: number for number, form in enumerate(dict.fromkeys(shard.facts.form for shard in shards))}
-    writer.add("facts", np.array([(forms[shard.facts.form], *shard.facts[1:]) for shard in shards], np.int64))
-    keys = [shard.cache_key for shard in shards]
+    refuse_copies((shard.file.path, shard.content_key) for shard in shards if shard.facts.record_count)
+    builds = [shard.facts.build or BuildId(0) for shard in shards]
+    rows = [
+        (forms[one.facts.form], *one.facts[1:-1], *build[:2])
+        for one, build in zip(shards, builds, strict=True)
+    ]
+    writer.add("facts", np.array(rows, np.int64))
+    writer.add("versions", np.array([build.version for build in builds], "S"))
     records = sum(shard.facts.record_count for shard in shards)
-
-    @functools.cache
-    def served_release_1() -> bool:
-        is_tiny = len(shards) == 1 and records <= _NEVER_CACHED_BY_RELEASE_1
-        return is_tiny or context.cache.released("lengths", digest(keys)) is not None
 
     page, summaries = page_size(records), []
     for first in range(0, len(shards), _SHARDS_A_SUMMARY):
         some = shards[first : first + _SHARDS_A_SUMMARY]
         call = Call((first, page), _BYTES_A_RECORD * sum(shard.facts.record_count for shard in some))
-        summaries.append((call, _summary(some, page, context, served_release_1)))
+        summaries.append((call, _summary(some, page, context)))
     summary_job.share(summaries)
     pages = PageWriter(writer, page)
     with progress(f"Indexing source {context.name!r}", len(summaries)) as report:
@@ -115,7 +130,7 @@ def _build(
     return pages.notes | {
         "forms": list(forms),
         "identity": digest([shard.identity for shard in shards]),
-        "cache_key": digest(keys),
+        "cache_key": digest(_keys(shards)),
         "bad": list(itertools.islice(_bad_records(shards), LOGGED)),
     }
 
@@ -126,14 +141,15 @@ def _bad_records(shards: Sequence[TokenShard]) -> Iterator[list[Any]]:
             yield [number, location.record, location.line, problem]
 
 
-def _summary(
-    shards: Sequence[TokenShard], page: int, context: Context, is_dispensable: Callable[[], bool]
-) -> Entry:
-    key = [[shard.cache_key for shard in shards], [shard.facts.checksum for shard in shards], page]
+def _keys(shards: Sequence[TokenShard]) -> list[Any]:
+    """What data derived from these shards is stored under."""
+    return [[shard.cache_key, shard.facts.build and shard.facts.build.content_hash] for shard in shards]
+
+
+def _summary(shards: Sequence[TokenShard], page: int, context: Context) -> Entry:
+    key = [_keys(shards), page]
     build = functools.partial(_summarise, shards, page, context)
-    return context.cache.entry(
-        "index", key, build, of=f"source {context.name!r}", is_dispensable=is_dispensable
-    )
+    return context.cache.entry("index", key, build, of=f"source {context.name!r}")
 
 
 def _summary_afresh(shards: Sequence[TokenShard], context: Context, first_and_page: tuple[int, int]) -> Entry:
@@ -141,7 +157,7 @@ def _summary_afresh(shards: Sequence[TokenShard], context: Context, first_and_pa
     first, page = first_and_page
     some = shards[first : first + _SHARDS_A_SUMMARY]
     describe_each(some, context)
-    return _summary(some, page, context, lambda: False)
+    return _summary(some, page, context)
 
 
 def _summarise(

@@ -130,7 +130,10 @@ class IndexedTokens(DerivedShard, TokenShard):
     def ranges_entry(self) -> Entry:
         if self._index is None:
             key = [self._shard.cache_key, self.settings]
-            self._index = self._context.cache.entry("token-ranges", key, self._build, of=self.file.path)
+            expected = self.facts.build if hasattr(self, "facts") else None
+            self._index = self._context.cache.entry(
+                "token-ranges", key, self._build, of=self.file.path, expected=expected
+            )
         return self._index
 
     def _build(self, writer: EntryWriter) -> dict[str, Any]:
@@ -160,6 +163,7 @@ class IndexedTokens(DerivedShard, TokenShard):
             lengths_at=sealed_size(index.stream_size),
             tokens_at=notes["tokens_at"],
             mask_at=notes["mask_at"],
+            build=index.build_id,
         )
 
     def lengths(self) -> Iterator[np.ndarray]:

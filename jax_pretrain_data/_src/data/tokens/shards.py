@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from jax_pretrain_data._src.data.cells import Scan, no_columns
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.spec import fill_of
-from jax_pretrain_data._src.storage.cache import Entry
+from jax_pretrain_data._src.storage.cache import BuildId, Entry
 from jax_pretrain_data._src.storage.file import File
 
 _LENGTHS_AT_ONCE = 1 << 20
@@ -27,7 +27,6 @@ class Form(NamedTuple):
     record_fields: tuple[str, ...] = ()
     holds_documents: bool = False  # whether all are text between the tokenizer's `document_ends`
     has_dropped_records: bool = False
-    is_released: bool = False  # whether release 1 wrote it
     # The further fields that are not int32.
     float_fields: tuple[str, ...] = ()
     bool_fields: tuple[str, ...] = ()
@@ -57,10 +56,10 @@ class Facts(NamedTuple):
     record_count: int
     lengths_at: int  # the offset in `lengths_file`
     bad_count: int = 0
-    checksum: int = 0  # of the lengths, where they are derived data
     tokens_at: int = 0  # the offset in `tokens_file`
     mask_at: int = 0  # the offset in `mask_file`
     largest_id: int = 0  # among its ids and labels, where they have all been seen
+    build: BuildId | None = None  # of the cache entry that these offsets point into
 
 
 class TokenShard(Shard):
@@ -77,6 +76,13 @@ class TokenShard(Shard):
     def unbuilt(self) -> Entry | None:
         """After `look_ahead`, the entry that `describe` would have to build."""
         return None
+
+    @property
+    def content_key(self) -> Any:
+        """JSON values that a copy of its data shares, or None if `duplicate_files` does not count it."""
+        return (
+            [self.first, [file._content_hash or file.identity for file in self.files]] if self.files else None
+        )
 
     def look_ahead(self) -> None:
         """Makes the small reads that `describe` needs. It runs for many shards at once."""

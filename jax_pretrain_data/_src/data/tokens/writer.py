@@ -4,13 +4,11 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import deflate
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.shards import Chunk, Shard
 from jax_pretrain_data._src.data.tokens.bad_lists import BadListWriter
-from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels.labels import fold_labels
 from jax_pretrain_data._src.progress import progress
 from jax_pretrain_data._src.spec import STANDARD
@@ -38,14 +36,9 @@ def table_of(field: str) -> str:
 
 
 class TokenWriter:
-    """It starts again whenever a record needs more than those before it were stored with.
+    """It starts again whenever a record needs more than those before it were stored with."""
 
-    Args:
-        expected: The CRC-32 that the lengths had, if a manifest relies on them.
-    """
-
-    def __init__(self, shard: Shard, columns: Columns, context: Context, expected: int | None) -> None:
-        self._expected = expected
+    def __init__(self, shard: Shard, columns: Columns, context: Context) -> None:
         self._shard, self._columns, self._context = shard, columns, context
         self._width = Width.NARROW
         self._token_fields: list[str] = []
@@ -61,14 +54,13 @@ class TokenWriter:
             "own_targets": False,
             "largest_id": 0,
         }
-        bad, checksum = BadListWriter(writer), 0
+        bad = BadListWriter(writer)
         writer.append("lengths", np.zeros(0, np.int32))
         writer.append_to_table("lines", np.zeros(0, np.int64))
         with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
             for chunk, encoded in self.encoded_chunks():
                 writer.write(self._stored(encoded, is_first=not notes["records"]))
-                writer.append("lengths", lengths := encoded.lengths.astype(np.int32))
-                checksum = deflate.crc32(lengths.data.cast("B"), checksum)
+                writer.append("lengths", encoded.lengths.astype(np.int32))
                 for name in self._record_fields:
                     values = encoded.record_field(name).astype(self._types[name])
                     writer.append_to_table(table_of(name), values)
@@ -91,11 +83,6 @@ class TokenWriter:
                         notes["largest_id"] = max(notes["largest_id"], int(ids.max(initial=0)))
                 report(chunk.progress)
         bad.flush()
-        if self._expected not in (None, checksum):
-            raise DataError(
-                f"{self._shard.file.path}: its token cache was lost, and it now gives other tokens. "
-                "Use the package versions that prepared it, or run `jax-pretrain-data prepare` again."
-            )
         fields = {"token_fields": self._token_fields, "record_fields": self._record_fields}
         for key, dtype in (("float_fields", np.float32), ("bool_fields", bool)):
             if names := [name for name, own in self._types.items() if own == dtype]:

@@ -26,7 +26,7 @@ class CacheWithIndexes(Cache):
 
     def entry(self, kind: str, key: Any, build: Build, *, of: str, **options: Any) -> Entry:
         if self._may_build_in_memory:
-            options["is_dispensable"] = lambda: True
+            options["is_dispensable"] = True
         entry = super().entry(kind, key, build, of=of, **options)
         file = self._indexes.get(entry.key)
         return ExportedEntry(self, file, kind, of, build) if file else entry

@@ -25,7 +25,7 @@ from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, Descr
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
 from jax_pretrain_data._src.storage.cache import Cache, Entry
 from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
-from jax_pretrain_data._src.storage.file import File, MemoryFile
+from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 
 _NO_BYTES = np.zeros(0, np.uint8)
 _TOKENS_AT_ONCE = 1 << 22
@@ -65,7 +65,7 @@ class ExportedShard(TokenShard):
 
     @property
     def cache_key(self) -> str:
-        return self.entry.key
+        return digest(self.entry.key, self._described["checksum"])
 
     def describe(self) -> Facts:
         described = self._described
@@ -75,7 +75,6 @@ class ExportedShard(TokenShard):
             record_count=described["records"],
             lengths_at=described["lengths_at"],
             bad_count=described["bad_records"],
-            checksum=described["checksum"],
             largest_id=described["largest_id"],
         )
 

@@ -6,15 +6,16 @@ and none has to wait for another.
 
 from jax_pretrain_data._src.storage.cache.builder import Build, NotBuilt, StartAgain, only_reading
 from jax_pretrain_data._src.storage.cache.cache import Cache, noting_keys
-from jax_pretrain_data._src.storage.cache.entry import Entry
+from jax_pretrain_data._src.storage.cache.entry import BuildId, Entry
 from jax_pretrain_data._src.storage.cache.entry_file import EntryReader, EntryWriter
-from jax_pretrain_data._src.storage.cache.folder import FORMAT, RELEASED_FORMAT, CacheMode
+from jax_pretrain_data._src.storage.cache.folder import FORMAT, PINS, CacheMode
 from jax_pretrain_data._src.storage.cache.keeper import open_cache
 
 __all__ = [
     "FORMAT",
-    "RELEASED_FORMAT",
+    "PINS",
     "Build",
+    "BuildId",
     "Cache",
     "CacheMode",
     "Entry",

@@ -2,29 +2,19 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Iterator
 from typing import Any
 
-from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.storage.cache.builder import Build
-from jax_pretrain_data._src.storage.cache.entry import Entry
-from jax_pretrain_data._src.storage.cache.entry_file import EntryReader
-from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
+from jax_pretrain_data._src.storage.cache.entry import BuildId, Entry
 from jax_pretrain_data._src.storage.cache.folder import CacheFolder
-from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.storage.file import digest
 
 _noted: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("noted", default=None)
 
 
 class Cache(CacheFolder):
-    """A folder of entries.
-
-    Attributes:
-        exported: Entries by key that lie in an export. They are used first, and never built again.
-    """
-
-    exported: Mapping[str, File] = MappingProxyType({})
+    """A folder of entries."""
 
     def entry(
         self,
@@ -33,7 +23,8 @@ class Cache(CacheFolder):
         build: Build,
         *,
         of: str,
-        is_dispensable: Callable[[], bool] = lambda: False,
+        is_dispensable: bool = False,
+        expected: BuildId | None = None,
     ) -> Entry:
         """The entry for `key`, which is built on first use unless it is stored.
 
@@ -41,21 +32,11 @@ class Cache(CacheFolder):
             kind: What it holds, such as "tokens". Change the name when the builder's output changes.
             key: JSON values that cover everything the content depends on.
             of: What it is derived from, for messages.
-            is_dispensable: Whether it is built in memory if it may not or cannot be stored. A run that
-                release 1's cache served must not fail for lack of an entry that is new since.
+            is_dispensable: Whether it is built in memory if it may not or cannot be stored.
+            expected: The build that the caller relies on. Any other is a `DataError`.
         """
         name = _name_of(kind, key)
-        if file := self.exported.get(name):
-            return ExportedEntry(self, kind, name, build, of, file)
-        return Entry(self, kind, name, build, of, is_dispensable)
-
-    def released(self, kind: str, key: Any) -> EntryReader | None:
-        """An entry of a kind that only release 1 wrote."""
-        name = _name_of(kind, key)
-        with contextlib.suppress(DataError):
-            if file := self.files.file(self.path_of(kind, name, is_released=True)):
-                return EntryReader(file, name)
-        return None
+        return Entry(self, kind, name, build, of, is_dispensable, expected)
 
 
 @contextlib.contextmanager

@@ -3,8 +3,8 @@
 import contextlib
 import errno
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,19 @@ Result = TypeVar("Result")
 _MAX_REPLACEMENTS = 1000
 
 
+class BuildId(NamedTuple):
+    """Names one build of an entry, for whatever holds offsets into it."""
+
+    content_hash: int
+    # While its file has these, it needs no look at its footer, which would cost a request.
+    size: int = 0
+    version: str = ""
+
+
+class OtherBuild(DataError):
+    """An entry is sound, but is not the build that a run relies on."""
+
+
 class Entry:
     """A stream of bytes, named arrays and notes. If its file is damaged or vanishes, it is built again."""
 
@@ -31,12 +44,12 @@ class Entry:
         key: str,
         build: Build,
         of: str,
-        is_dispensable: Callable[[], bool],
+        is_dispensable: bool = False,
+        expected: BuildId | None = None,
     ) -> None:
         self.key, self._cache, self._is_dispensable = key, cache, is_dispensable
         self._builder = Builder(cache, kind, key, build, of)
-        self._path = self._opened_path = self._builder.path
-        self._released_path = cache.path_of(kind, key, is_released=True)
+        self._path, self._expected = self._builder.path, expected
         self._reader: EntryReader | None = None
         self._kept: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
@@ -83,6 +96,13 @@ class Entry:
         """The CRC-32 of an array."""
         return self._use(lambda reader: reader.checksum(name))
 
+    def content_hash(self, without: Collection[str] = ()) -> int:
+        return self._use(lambda reader: reader.content_hash(without))
+
+    @property
+    def build_id(self) -> BuildId:
+        return self._use(lambda reader: BuildId(reader.content_hash(), reader.file.size, reader.file.version))
+
     def take(self, name: str, indices: np.ndarray) -> np.ndarray:
         """Some values of a table. Only small tables are read whole and kept."""
         if name not in self._kept:
@@ -113,14 +133,19 @@ class Entry:
     def page_key(self) -> np.uint64:
         return make_key(self.key)
 
-    def presumed_file(self, size: int, *, is_released: bool = False) -> File:
+    def presumed_file(self, size: int) -> File:
         """Its file, without a request, for a reader that verifies what it gets of the first `size` bytes.
 
         It may be out of date. Any other read of the entry finds the latest.
         """
         if self._reader:
             return self._reader.file
-        file = self._cache.files._file_of_size(self._released_path if is_released else self._path, size)
+        file, expected = None, self._expected
+        if not expected:
+            file = self._cache.files._file_of_size(self._path, size)
+        elif expected.version and (found := self._cache.files._file_of_size(self._path, expected.size)):
+            found.version = found.version or expected.version  # A bucket's answers are checked against it.
+            file = found if (found.size, found.version) == expected[1:] else None
         return file or self._use(lambda reader: reader.file)
 
     def stream_file(self, stream_size: int) -> File:
@@ -129,7 +154,7 @@ class Entry:
         return MemoryFile.copy_of(file) if self._cache.may_keep(file.size) else file
 
     def load(self) -> EntryReader | None:
-        """All of it in memory, if it is stored. It is for a small entry that `replace` keeps up to date."""
+        """All of a small entry in memory, if it is stored. A caller that uses it reports its findings."""
         for _ in range(_MAX_REPLACEMENTS):
             try:
                 file = self._cache.files.file(self._path)
@@ -146,7 +171,6 @@ class Entry:
     def _loaded(self, file: File) -> EntryReader:
         reader = EntryReader(MemoryFile.copy_of(file), self.key)
         reader.verify()
-        self._cache.checks.report_each(reader.findings)
         return reader
 
     def replace(self) -> EntryReader:
@@ -174,13 +198,15 @@ class Entry:
                     return self._on_latest(action)
                 except FileNotFoundError:
                     pass
+                except OtherBuild:
+                    raise
                 except DataError:
-                    damaged = self._opened_path
+                    damaged = self._path
                     self._report_damage(damaged)
             try:
                 self._builder.publish(damaged)
             except CacheError as failure:
-                if damaged or not self._is_dispensable():
+                if damaged or not self._is_dispensable:
                     raise
                 logger.info("%s It is built in memory instead.", failure)
                 self._reader = self._builder.in_memory()
@@ -198,15 +224,15 @@ class Entry:
         return action(self._open())
 
     def _open(self) -> EntryReader:
-        files = self._cache.files
-        if not (file := files.file(self._path) or files.file(self._released_path)):
+        if not (file := self._cache.files.file(self._path)):
             raise FileNotFoundError(errno.ENOENT, "The cache file is missing", self._path)
-        self._opened_path = file.path
         reader = EntryReader(file, self.key)
-        if self._reader and not reader.has_content_of(self._reader):
-            raise DataError(
+        wanted = self._reader.content_hash() if self._reader else self._expected and self._expected[0]
+        if wanted and wanted != reader.content_hash():
+            raise OtherBuild(
                 f"{self._path}: {self._builder.subject} came out differently when built again, so this run "
-                "cannot go on with it. Give all hosts the same versions of all packages, and start again."
+                "cannot go on with it. Give all hosts the same code and packages, run `jax-pretrain-data "
+                "prepare`, and start again."
             )
         self._cache.checks.report_each(reader.findings)
         self._reader = reader

@@ -12,10 +12,11 @@ An entry is one file so that a single rename or upload publishes it.
 
 import contextlib
 import functools
+import hashlib
 import json
 import struct
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import IO, Any, BinaryIO
 
 import deflate
@@ -28,7 +29,7 @@ from jax_pretrain_data._src.kernels import ranges
 from jax_pretrain_data._src.kernels.addresses import addresses_in
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file import File, digest
 
 _MAGIC = b"JPDCACHE"
 _TRAILER = struct.Struct("<QI8s")
@@ -40,7 +41,7 @@ class EntryWriter:
 
     def __init__(self, out: BinaryIO, key: str, scratch: str | None, cleanup: contextlib.ExitStack) -> None:
         self._out, self._key, self._scratch, self._cleanup = out, key, scratch, cleanup
-        self._pending = bytearray()
+        self._pending, self._stream_hash = bytearray(), hashlib.sha256()
         self._pages = self._stream_size = self._end = 0
         self._arrays: dict[str, np.ndarray] = {}
         self._spools: dict[str, tuple[np.dtype, IO[bytes]]] = {}
@@ -54,6 +55,7 @@ class EntryWriter:
             if len(self._pending) >= _CHUNK:
                 self._seal(_CHUNK)
         self._stream_size += len(added)
+        self._stream_hash.update(added)
 
     @property
     def stream_size(self) -> int:
@@ -96,6 +98,7 @@ class EntryWriter:
             "notes": notes,
             "findings": dict(sorted(findings.items())),
             "stream": self._stream_size,
+            "stream_hash": self._stream_hash.hexdigest()[:32],
             "arrays": arrays,
         }
         footer = json.dumps(contents).encode()
@@ -144,17 +147,16 @@ class EntryReader:
         footer = tail[-_TRAILER.size - size : -_TRAILER.size]
         if not footer or deflate.crc32(footer) != crc or (contents := json.loads(footer))["key"] != key:
             raise self._damaged()
-        self.origin: str = contents.get("origin", "")  # Release 1 did not say.
+        self.origin: str = contents["origin"]
         self.notes: dict[str, Any] = contents["notes"]
         self.findings: Findings = contents.get("findings", {})
         self.stream_size, self._arrays = contents["stream"], contents["arrays"]
+        self._stream_hash = contents.get("stream_hash")
 
-    def has_content_of(self, other: "EntryReader") -> bool:
-        """Whether the arrays are the same, so that offsets taken from one entry hold in the other."""
-        return self.stream_size == other.stream_size and all(
-            self._arrays[name]["crc"] == other._arrays[name]["crc"]
-            for name in self._arrays.keys() & other._arrays.keys()
-        )
+    def content_hash(self, without: Collection[str] = ()) -> int:
+        """A 60-bit hash of the stream and the arrays, which tells one build of an entry from another."""
+        arrays = {name: place["crc"] for name, place in self._arrays.items() if name not in without}
+        return int(digest(self.stream_size, self._stream_hash, arrays)[:15], 16)
 
     def count(self, name: str) -> int:
         place = self._arrays[name]
@@ -164,7 +166,7 @@ class EntryReader:
         return self._arrays[name]["crc"]
 
     def paged_bytes(self, name: str) -> int | None:
-        """A table's size. None for an array, which is how release 1 stored everything."""
+        """A table's size, or None for an array."""
         return self._arrays[name]["size"] if self._arrays[name].get("is_table") else None
 
     def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Entries that lie in an export. They are read where they lie, and nothing is ever written there."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax_pretrain_data._src.errors import DataError, logger
 from jax_pretrain_data._src.storage.cache.builder import Build
@@ -21,15 +20,15 @@ class ExportedEntry(Entry):
     def __init__(
         self, cache: CacheFolder, file: File, kind: str, of: str, build: Build | None = None
     ) -> None:
-        super().__init__(cache, kind, file.name, build or self._refuse, of, is_dispensable=lambda: True)
+        super().__init__(cache, kind, file.name, build or self._refuse, of, is_dispensable=True)
         self._file, self._can_be_built, self._is_damaged = file, build is not None, False
 
     def find(self) -> bool:
         self.ensure()
         return True
 
-    def presumed_file(self, size: int, **hints: Any) -> File:
-        return super().presumed_file(size, **hints) if self._is_damaged else self._file
+    def presumed_file(self, size: int) -> File:
+        return super().presumed_file(size) if self._is_damaged else self._file
 
     def load(self) -> EntryReader | None:
         try:

@@ -10,8 +10,9 @@ from jax_pretrain_data._src.storage.remote.bucket import bucket_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
 
 CacheMode = Literal["auto", "require", "rebuild"]
-# Entries are written to the first of these folders. Release 1 wrote to the second, and cannot read tables.
-FORMAT, RELEASED_FORMAT = "v2", "v1"
+FORMAT = "v3"  # the folder of the entries. Raise it when any kind comes to hold something else.
+# These pin a Hub branch to a commit. Built again they might differ, so they stay where they were first kept.
+PINS, PINS_FORMAT = ("hub-commit", "tokenizer"), "v2"
 _LARGEST_KEPT, _MOST_KEPT = 4 << 20, 128 << 20  # bytes of one table, and of all, that stay in memory
 
 
@@ -40,8 +41,8 @@ class CacheFolder:
         same.checks = checks
         return same
 
-    def path_of(self, kind: str, key: str, *, is_released: bool = False) -> str:
-        return os.path.join(self.folder, RELEASED_FORMAT if is_released else FORMAT, kind, key)
+    def path_of(self, kind: str, key: str) -> str:
+        return os.path.join(self.folder, PINS_FORMAT if kind in PINS else FORMAT, kind, key)
 
     def may_keep(self, size: int) -> bool:
         """Whether so many bytes of an entry may stay in memory. If so, they count from now on."""

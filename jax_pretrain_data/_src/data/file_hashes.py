@@ -1,0 +1,42 @@
+"""The SHA-256 of files that are read whole, which their derived data is stored under.
+
+A file's sampled `identity`, size and modification time miss an edit that keeps all three. The hash is cached
+under the file's status, so a file that was only touched or copied is hashed again, but not tokenised again.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.storage.cache import Entry
+from jax_pretrain_data._src.storage.file import File, MemoryFile
+
+
+def hash_files(files: Sequence[File], context: Context) -> None:
+    """Gives each file its content hash, and so its final `cache_key`."""
+
+    def hash_file(file: File) -> None:
+        is_sampled_whole = len(file._sampled_ranges()) == 1
+        file._content_hash = file.identity if is_sampled_whole else hash_entry(file, context).notes["hash"]
+
+    context.files.map(hash_file, [file for file in files if needs_hash(file)])
+
+
+def hash_if_scanned(shards: Sequence[Shard], context: Context) -> None:
+    """Files that are otherwise read in place are read whole by `holdout` and `where`."""
+    if context.scans_records:
+        hash_files([file for one in shards if not one._has_a_file_a_record for file in one.files], context)
+
+
+def needs_hash(file: File) -> bool:
+    return file._content_hash is None and not isinstance(file, MemoryFile)
+
+
+def hash_entry(file: File, context: Context) -> Entry:
+    def build(writer: object) -> dict[str, str]:
+        with file.open() as stream:
+            return {"hash": hashlib.file_digest(stream, "sha256").hexdigest()[:32]}  # type: ignore[call-overload]
+
+    key = [file.identity, file.name, file.version, file.touched, file.inode]
+    return context.cache.entry("file-hash", key, build, of=file.path)
