@@ -164,7 +164,7 @@ def test_samples_split_a_source_exactly_wherever_its_files_are(tmp_path):
     source = write(tmp_path / "a", "json", files)
 
     def sampled(source, sample, **keys):
-        rows = joined(one_epoch(source | {"sample": sample}, **keys))
+        rows = joined(one_epoch(source | {"sample": sample}, allow=["split_by_place"], **keys))
         return sorted(rows["input_ids"][rows["row_mask"], 0].tolist())
 
     train, held_out = sampled(source, [0, 0.9]), sampled(source, [0.9, 1], seed=5, shuffle=True)
@@ -173,7 +173,8 @@ def test_samples_split_a_source_exactly_wherever_its_files_are(tmp_path):
     moved = write(tmp_path / "b", "json", [scored(50, 600), files[1], files[0]])
     assert [n for n in sampled(moved, [0.9, 1]) if n <= 600] == held_out
     numbers = write(tmp_path / "c", "json", [[{"input_ids": [n]} for n in range(99)]]) | {
-        "sample": [0.2, 0.4]
+        "sample": [0.2, 0.4],
+        "allow": ["split_by_place"],
     }
     assert kept(numbers) == kept(numbers, method=None)
     # Saved runs rely on these very records.
@@ -182,7 +183,10 @@ def test_samples_split_a_source_exactly_wherever_its_files_are(tmp_path):
 
 def test_bert_shards_are_sampled_and_measured(tmp_path):
     whole = bert.write_shards(tmp_path, [30, 20])
-    halves = [bert.numbers(joined(bert.loader(tmp_path, {"sample": one}))) for one in ([0, 0.5], [0.5, 1])]
+    halves = [
+        bert.numbers(joined(bert.loader(tmp_path, {"sample": one, "allow": ["split_by_place"]})))
+        for one in ([0, 0.5], [0.5, 1])
+    ]
     assert sorted(halves[0] + halves[1]) == list(range(50)) and all(halves)
     long = np.flatnonzero(whole["input_mask"].sum(axis=1) >= 12)
     loader = bert.loader(tmp_path, {"lengths": {"min": 12}}, batch_size=len(long))
@@ -219,7 +223,7 @@ def test_a_new_bound_reads_no_data_and_prepare_builds_everything(tmp_path, cache
         jpd.Loader.from_config(config, ["cache=require"])
     assert main(["prepare", f"--config={config}"]) == 0
     expected = jpd.Loader.from_config(config, ["cache=require"]).batch(3)
-    shutil.rmtree(cache_dir / "v2" / "kept-records")
+    shutil.rmtree(next(cache_dir.glob("*/kept-records")))
     assert_same_batch(jpd.Loader.from_config(config).batch(3), expected)
 
 

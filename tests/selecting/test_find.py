@@ -32,7 +32,7 @@ def test_a_permutation_is_inverted(size):
 
 
 def test_rows_without_packing_bert_shards_and_pairs(tmp_path):
-    table = write(tmp_path / "a", "arrow", [[{"id": n} for n in range(23)]] * 2)
+    table = write(tmp_path / "a", "arrow", [[{"id": n + k} for n in range(23)] for k in (0, 1)])
     table |= {"records": [3, 40], "shuffle_window": 12, "shuffle_lanes": 2}
     for source in (table, table | {"where": {"id": {"min": 5}}}):
         assert_inverts_trace(one_epoch(source, None, shuffle=True, epochs=3), 6)

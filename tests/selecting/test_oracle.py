@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fnmatch
 import itertools
 import math
 import os
@@ -128,6 +129,7 @@ def random_recipe(rng, folder):
         "seed": rng.randrange(9),
         "shuffle": rng.random() < 0.8,
         "threads": 0,
+        "allow": ["restart_epoch"],
     }
     ends = [{"steps": 30}, {"tokens": 250 * length}] + [{"epochs": 2}] * (not changes_length)
     keys |= rng.choice(ends) | {"packing": packing, "transforms": [{"kind": "next_token"}]}
@@ -146,7 +148,15 @@ def random_recipe(rng, folder):
             stage["length"] = rng.choice(LENGTHS)
         if "epochs" not in keys and rng.random() < 0.5:
             stage["weights"] = random_weights(rng, names)
+    for owner in (keys, *keys["stages"]):
+        if "weights" in owner:
+            owner["weights"] = with_zeros(owner["weights"], names)
     return sources, keys
+
+
+def with_zeros(weights, names):
+    """A source that is left out has to be named."""
+    return {name: 0 for name in names if not any(fnmatch.fnmatch(name, key) for key in weights)} | weights
 
 
 def naive_batch(sources, trace, length, excluded):
