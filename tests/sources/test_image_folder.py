@@ -265,7 +265,7 @@ def test_with_metadata_folders_are_classes_only_if_listed(tmp_path):
             "line 3 names '../3.png'.*no such",
         ),
         ([{"file_name": "1.png"}, {"text": "a"}], "line 2: 'file_name' is None"),
-        ([{"filename": "1.png", "text": "a"}], r"no column 'file_name'.*\[ignored_columns"),
+        ([{"filename": "1.png", "Caption": "a"}], r"no column 'file_name'.*\[ignored_columns"),
     ],
 )
 def test_metadata_that_does_not_fit_the_images(tmp_path, rows, message):

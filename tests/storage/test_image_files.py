@@ -71,3 +71,21 @@ def test_a_mapping_on_the_hub_names_no_local_file(hub, tmp_path):
     write_set(tmp_path, [{"path": "1.png"}, {"path": f"{tmp_path}/secret.png"}])
     found = batch(jpd.sources.Json(path=f"{hub.upload(tmp_path)}/set/a.jsonl"), 2, bad_records="mask")
     assert found["images"][:, 0, 0, 0].tolist() == [1, 0]
+
+
+def test_a_bucket_shows_edited_captions_and_the_splits_beside(s3, tmp_path):
+    for image in ("train/a/1", "train/b/1", "val/b/1"):
+        write_grey(tmp_path / f"{image}.png", 1)
+        (tmp_path / f"{image}.txt").write_text("good")
+    url = s3.upload(tmp_path)
+
+    def count(split):
+        return len(
+            jpd.sources.ImageFolder(path=f"{url}/{split}", where={"text": "good"}, storage=s3.storage())
+        )
+
+    assert count("train") == 2
+    s3.put(f"{url}/train/b/1.txt".removeprefix(f"{s3.url}/"), b"poor")
+    assert count("train") == 1
+    with pytest.raises(jpd.ConfigError, match="lacks the class 'a'"):
+        count("val")

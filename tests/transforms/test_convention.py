@@ -12,7 +12,10 @@ from tests.originals import bert, blend
 from tests.support import DATA, assert_same_batch, causal_loader, joined, numbered_documents
 
 ALWAYS = {"row_mask", "source_ids"}
-CHAT = [{"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, 4]}, {"input_ids": [5, 0, 6]}]
+CHAT = [
+    {"input_ids": [1, 2, 3, 4], "labels": [-100, -100, 3, 4]},
+    {"input_ids": [5, 0, 6], "labels": [5, 0, 6]},
+]
 MASK = {"kind": "mask_tokens", "mask_id": 99, "vocab_size": 100, "special_ids": [0, 99]}
 
 

@@ -95,3 +95,13 @@ def test_config_errors():
 def test_clips_words_decode_with_spaces(real_data):
     encoder = load_tokenizer(jpd.Tokenizer(path=real_data / "clip" / "tokenizer.json"))
     assert encoder.decode(encoder.encode(["a sleepy cat"])[0].tolist()) == "a sleepy cat "
+
+
+def test_a_caption_that_ends_in_a_control_token_needs_parse_special_tokens():
+    def ids(caption, **keys):
+        return loader([caption], BYTES | keys, length=12).batch(0)["input_ids"][0, 1:4].tolist()
+
+    with pytest.raises(jpd.ConfigError, match="^pairs record 0: .*'<mask>'.*parse_special_tokens"):
+        ids("a<mask>")
+    assert ids("a<mask>b") == ids("a<mask>", parse_special_tokens=False) == list(b"a<m")
+    assert ids("a<mask>", parse_special_tokens=True) == [97, 258, 256]

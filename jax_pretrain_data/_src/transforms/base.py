@@ -73,6 +73,11 @@ class TransformContext:
         batch["row_mask"][row] = False
 
 
+def location_of(batch: Batch, row: int) -> object:
+    """Where a row's record is stored, for a message."""
+    return batch[LOCATIONS][row]() if LOCATIONS in batch else "A record"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchTransform(Options, abc.ABC):
     """A frozen dataclass, whose fields are its keys in YAML. Its name seeds its randomness."""

@@ -15,7 +15,7 @@ from jax_pretrain_data._src.errors import BadContent, ConfigError
 from jax_pretrain_data._src.options import Fraction, Positive
 from jax_pretrain_data._src.spec import IMAGE_OWNERS, LOCATIONS, Axis, Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext
+from jax_pretrain_data._src.transforms.base import Bound, TransformContext, location_of
 from jax_pretrain_data._src.transforms.image import boxes, resample, slots
 from jax_pretrain_data._src.transforms.image.boxes import Box
 from jax_pretrain_data._src.transforms.image.pictures import Picture, open_picture
@@ -142,7 +142,8 @@ class DecodeImage(RandomMapTransform):
                 if picture.is_dark and is_mostly_dark(
                     int(batch["source_ids"][row]) if context.in_loader else 0
                 ):
-                    context.checks.report("dark_images", f"{_location(batch, row, slot)}: {_DARK_IMAGES}")
+                    where = batch[IMAGE_OWNERS][row][slot][1]() if is_packed else location_of(batch, row)
+                    context.checks.report("dark_images", f"{where}: {_DARK_IMAGES}")
             images[~(slots.in_use(batch) if is_packed else batch["row_mask"])] = 0
             return {"images": images.reshape(len(images), *shape)}
 
@@ -206,9 +207,3 @@ def _reject_conversation(
     context.bad_records.report(locate(), problem)
     slots.leave_untrained(spec, batch, row, segment_id)
     batch["image_mask"][row] &= [owner is None or owner[0] != segment_id for owner in owners]
-
-
-def _location(batch: Batch, row: int, slot: int) -> object:
-    if IMAGE_OWNERS in batch:
-        return batch[IMAGE_OWNERS][row][slot][1]()
-    return batch[LOCATIONS][row]() if LOCATIONS in batch else "A record"

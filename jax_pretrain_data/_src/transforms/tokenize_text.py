@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted
+from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted, run_error
 from jax_pretrain_data._src.options import Size, TokenId
 from jax_pretrain_data._src.spec import Axis, Batch, Spec, standard
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext
+from jax_pretrain_data._src.transforms.base import Bound, TransformContext, location_of
 from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
 from jax_pretrain_data._src.transforms.requirements import require_text_order
 
@@ -82,10 +82,14 @@ class TokenizeText(RandomMapTransform):
             try:
                 captions = _captions(batch[self.column][row], self.column)
                 picked = _sample(captions, numbers[row]) if is_random else captions[: self.captions]
-                texts += [_text(caption, self.column) for caption in picked]
+                texts += (own := [_text(caption, self.column) for caption in picked])
                 places += range(row * self.captions, row * self.captions + len(picked))
             except BadContent as problem:
                 context.reject(batch, row, problem)
+                continue
+            name = next(filter(None, map(encoder.controls.at_an_end, own)), None)
+            if name and encoder.options.parse_special_tokens is None:
+                raise run_error(f"{location_of(batch, row)}: {encoder.templated_problem(name)}")
         return self._fields(len(batch[self.column]), places, encoder.encode(texts), encoder)
 
     def _fields(self, rows: int, places: Sequence[int], bodies: Sequence[Any], encoder: Encoder) -> Batch:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,12 +14,14 @@ from jax_pretrain_data._src.formats.arrow.source import Arrow
 from jax_pretrain_data._src.formats.csv import Csv
 from jax_pretrain_data._src.formats.image_folder.listing import Part
 from jax_pretrain_data._src.formats.json import Json
+from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.columns import Record
 
 _FORMATS = {"metadata.csv": Csv, "metadata.jsonl": Json, "metadata.parquet": Arrow}
 _IMAGE_COLUMNS = ("file_name", "image_file_name")
+_MEANT_FOR_IMAGES = re.compile(r"(?i)^(text|captions?)$|file_name")
 
 
 class Metadata(NamedTuple):
@@ -37,6 +40,7 @@ def read_metadata(files: FileSystem, parts: list[Part], columns: dict[str, str] 
 
     def read(path: str) -> tuple[File, list[tuple[str, dict[str, Any]]]]:
         (shard,) = _FORMATS[os.path.basename(path)](path=path, columns=columns).shards(files)
+        refuse_pointer(shard.file)
         return shard.file, list(_rows(shard, os.path.dirname(path), images))
 
     metadata = Metadata({}, {})
@@ -56,7 +60,7 @@ def _rows(shard: Shard, folder: str, images: set[str]) -> Iterator[tuple[str, di
     for where, record in _located(shard):
         column = column or next((name for name in _IMAGE_COLUMNS if name in record), None)
         if column is None:
-            if any(name in ("text", "caption") or "file_name" in name for name in record):
+            if any(map(_MEANT_FOR_IMAGES.search, record)):
                 checks.report(
                     "ignored_columns",
                     f"path: {where} has no column 'file_name' to name its image, so its columns "
