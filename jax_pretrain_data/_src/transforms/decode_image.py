@@ -127,6 +127,7 @@ class DecodeImage(RandomMapTransform):
             size = len(batch["row_mask"]), slot_count
             images = buffers.empty((*size, *self._shape, 3), np.uint8)
             numbers = context.uniform(batch, slot_count * _DRAWS).reshape(*size, _DRAWS).tolist()
+            sources = batch["source_ids"].tolist() if context.in_loader else [0] * len(images)
             for (row, slot), value in zip(*stored_in(batch), strict=True):
                 try:
                     if isinstance(value, BadContent):
@@ -139,9 +140,7 @@ class DecodeImage(RandomMapTransform):
                     else:
                         context.reject(batch, row, problem)
                     continue
-                if picture.is_dark and is_mostly_dark(
-                    int(batch["source_ids"][row]) if context.in_loader else 0
-                ):
+                if picture.is_dark and is_mostly_dark(sources[row]):
                     where = batch[IMAGE_OWNERS][row][slot][1]() if is_packed else location_of(batch, row)
                     context.checks.report("dark_images", f"{where}: {_DARK_IMAGES}")
             images[~(slots.in_use(batch) if is_packed else batch["row_mask"])] = 0
