@@ -179,14 +179,14 @@ def test_training_and_test_shards_are_merged_only_on_request(tmp_path, names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         bert.write_padded(tmp_path / name, examples(2))
     for path in (tmp_path, f"{tmp_path}/**/*.hdf5"):
-        with pytest.raises(jpd.DataError, match="would mix training and held-out data"):
+        with pytest.raises(jpd.ConfigError, match="held_out_files|duplicate_files"):
             loader(path)
-    assert len(jpd.sources.BertHdf5(path=[tmp_path / name for name in names])) == 4
+    assert len(jpd.sources.BertHdf5(path=[tmp_path / name for name in names], allow="duplicate_files")) == 4
 
 
 def test_shards_are_found_under_any_name_and_leftovers_are_not(tmp_path):
     write_shards(tmp_path, [1] * 8)
-    names = ["1.hdf5", "2.hdf", "10.H5", "11_output_00000", "12.records", "13_latest", "1.h5.tmp", ".1.h5"]
+    names = ["1.hdf5", "2.hdf", "10.H5", "11_output_00000", "12.records", "13_latest", "1.h5.bak", ".1.h5"]
     for number, name in enumerate(names):
         (tmp_path / f"{number}.h5").rename(tmp_path / f"shard{name}".replace("shard.", "."))
     (tmp_path / "shard_list_1.lst").write_text("[]")

@@ -34,7 +34,8 @@ class Csv(ext.Format):
 
     def _records(self, shards: Sequence[ext.Shard], context: Any) -> Any:
         """Without `packing`, any column can become a field, so the whole source decides each one's type."""
-        tables = [getattr(shard, "_shard", shard) for shard in shards]  # A partition's column wraps them.
+        # A shard is wrapped if a key names its partition's column.
+        tables: list[Any] = [getattr(shard, "_shard", shard) for shard in shards]
         listing = [(one.file.path, one.file.size, one.file.version) for one in tables]
         entry = context.cache.entry(
             "csv-columns",

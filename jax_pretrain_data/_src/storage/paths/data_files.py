@@ -57,7 +57,9 @@ def data_among(
     find: Callable[[str], File | None],
 ) -> list[File]:
     """The files of a folder that pass `is_data`, or the matches of a glob, but for leftovers."""
-    taken, others, unfinished = [], [], []
+    taken: list[File] = []
+    others: list[File] = []
+    unfinished: list[File] = []
     for file in listed:
         if leftovers.is_never_data(path := item.below(file), item.pattern):
             continue

@@ -84,7 +84,7 @@ def find_files(
             f"path: {path} is named {count} times, so an epoch would repeat it. "
             "Name it once; to see it more often, make it a source with a weight of its own."
         )
-    paths_by_entry = collections.defaultdict(list)
+    paths_by_entry: dict[str, list[str]] = collections.defaultdict(list)
     for (entry, _), match in zip(entries, matches, strict=True):
         paths_by_entry[entry] += [file.path for file in match]
     splits.check_entries(paths_by_entry)

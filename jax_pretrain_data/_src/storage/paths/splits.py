@@ -17,6 +17,7 @@ _SPELLINGS = {
 }
 _SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words.split("|")}
 _DECORATED = re.compile(f"(?:mini|news)?({'|'.join(_SPLIT_OF)})(?:sets?|data(?:set)?|split|(?<=test)[ab])?")
+_MENTION = re.compile("train|val|dev|te?st|h[eo]ld")  # in every spelling, and quick to look for
 _LETTERS = re.compile(r"(?i)h[eo]ld[ _-]out|[a-z]+")
 _CAMEL_CASE = re.compile(r"H[eo]ldOut|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ONE_DIGIT = str.maketrans("123456789", "0" * 9)
@@ -50,11 +51,13 @@ def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
     >>> [sorted(one) for one in _splits_of(["wikitrain.txt", "wikitest.txt", "contest.txt", "a/myDevSet"])]
     [['train'], ['test'], [], ['validation']]
     """
-    # Most paths differ only in their numbers.
-    shapes = "\0".join(paths).translate(_ONE_DIGIT).split("\0")
+    # Most paths mention none, or differ only in their numbers.
+    shapes = [path.translate(_ONE_DIGIT) if _MENTION.search(path.lower()) else "" for path in paths]
     chosen = {f"{column}=" for column in _chosen_columns.get()}
     words_of_part = {
-        part: [] if part[: part.find("=") + 1] in chosen else _words(part)
+        part: []
+        if part[: part.find("=") + 1] in chosen or not _MENTION.search(part.lower())
+        else _words(part)
         for part in {part for shape in set(shapes) for part in shape.split("/")}
     }
     split_of = {word: _split_of_word(word) for word in set().union(*words_of_part.values())}
