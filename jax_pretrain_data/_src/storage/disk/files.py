@@ -14,7 +14,7 @@ from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import DataError, quoted
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically
 from jax_pretrain_data._src.storage.disk.mounts import is_on_network
-from jax_pretrain_data._src.storage.file import File, Listing, Native, Stamp, Traffic, Volume
+from jax_pretrain_data._src.storage.file import File, FileChanged, Listing, Native, Stamp, Traffic, Volume
 from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
 from jax_pretrain_data._src.storage.retry import retrying
 from jax_pretrain_data._src.storage.seekable import open_ranges
@@ -178,11 +178,15 @@ class LocalFile(File):
         status, (known, access) = os.fstat(descriptor), self._known
         if (stamp := _stamp(status)) == known:
             return
+        if (stamp.size, stamp.modified) != (known.size, known.modified):
+            raise self._changed()
         # `chmod`, `chown` and `ln` move the change time too. So may a network file system when it fetches a
         # file from a colder tier, and its inode numbers need not last. Then the samples decide.
-        is_explained = self._is_on_network or (stamp.inode == known.inode and _access(status) != access)
-        if (stamp.size, stamp.modified) != (known.size, known.modified) or not is_explained:
-            raise self._changed()
+        if not (self._is_on_network or (stamp.inode == known.inode and _access(status) != access)):
+            raise FileChanged(
+                f"{self.path}: the file changed while it was being read, though it has the same size and "
+                "modification time. Start again if only its attributes were set, or else restore it."
+            )
         if self._identity is not None:
             samples = b"".join(os.pread(descriptor, size, offset) for offset, size in self._sampled_ranges())
             if self._identity_of(samples) != self._identity:

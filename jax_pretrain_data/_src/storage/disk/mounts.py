@@ -13,7 +13,7 @@ _NETWORK_TYPES = (
 
 @functools.cache
 def is_on_network(device: int) -> bool:
-    """`device` is a file's `st_dev`. The answer only decides how it is read, never what."""
+    """`device` is a file's `st_dev`."""
     name = f"{os.major(device)}:{os.minor(device)}"
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
