@@ -76,6 +76,7 @@ def test_next_token_is_the_same_fused_or_apart(lengths, cut, method):
         for ids in numbered_documents(lengths)
     ]
     keys = {"method": "concat"} if cut == "concat" else {"method": method, "packing": {"overlong": cut}}
+    keys["allow"] = "shifted_labels"
     fused, apart = (
         causal_loader(
             {f"s{lengths}": records}, 19, epochs=1, transforms=[*first, jpd.transforms.NextToken()], **keys

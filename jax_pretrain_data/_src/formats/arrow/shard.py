@@ -51,12 +51,21 @@ def table_cache(window: int | None) -> TableCache:
     )
 
 
+def shards_of(files: Sequence[File], window: int | None) -> list[Shard]:
+    cache, is_large = table_cache(window), sum(file.size for file in files) > WINDOW_BYTES
+    return [ArrowShard(file, cache, is_large=is_large) for file in files]
+
+
 class ArrowShard(Shard):
+    """`is_large` says that its source has too many blocks to keep them all."""
+
     settings = ["ArrowReader"]  # noqa: RUF012  # Cache keys hold this word.
 
-    def __init__(self, file: File, cache: TableCache, groups: range | None = None) -> None:
+    def __init__(
+        self, file: File, cache: TableCache, groups: range | None = None, *, is_large: bool = False
+    ) -> None:
         super().__init__(file)
-        self._cache, self._groups = cache, groups
+        self._cache, self._groups, self._is_large = cache, groups, is_large
 
     def _divided(self, size: int) -> Sequence[Shard]:
         groups = open_table(self.file).scans_apart() if self.file.size > size else 0
@@ -92,19 +101,21 @@ class ArrowShard(Shard):
                 context.shows_all_columns or field.name in context.raw_columns or may_hold_numbers(field.type)
             )
 
-        return _Blocks(open_table(self.file), is_used, self._cache, context)
+        return _Blocks(open_table(self.file), is_used, self._cache, context, self._is_large)
 
 
 class _Blocks(NumberedRecords):
     blocks: np.ndarray
 
-    def __init__(self, table: TableFile, is_used: IsUsed, cache: TableCache, context: Context) -> None:
+    def __init__(
+        self, table: TableFile, is_used: IsUsed, cache: TableCache, context: Context, is_large: bool
+    ) -> None:
         def build(writer: EntryWriter) -> None:
             writer.add("layout", np.stack(table.block_table()))
 
         entry = context.cache.entry("blocks", table.file.cache_key, build, of=table.file.path)
         self.table, self._cache, self.block_table = table, cache, BlockTable(*entry.array("layout"))
-        self.is_used = is_used
+        self.is_used, self._is_large = is_used, is_large
         self._parts = Parts(self.block_table.rows)
         self.blocks, self.must_decode = self._parts.bounds, table.must_decode
         self.decoded_bytes = int(self.block_table.sizes.sum())
@@ -123,7 +134,8 @@ class _Blocks(NumberedRecords):
         return [found[i] for i in range(len(records))]
 
     def _records(self, number: int, rows: np.ndarray) -> list[Record | BadContent]:
-        if (self, number) not in self._cache:  # Only a shuffle window comes back to a block.
+        # In a large source, only a shuffle window soon comes back to a block, and that announces it.
+        if self._is_large and (self, number) not in self._cache:
             table = self.table.rows(number, self.block_table, self.is_used, rows)
             if table is not None:
                 return records_of(table)

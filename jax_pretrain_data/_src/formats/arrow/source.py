@@ -14,7 +14,6 @@ class Arrow(Format):
     """Parquet or Arrow files, or a folder written by Hugging Face's `save_to_disk`."""
 
     def shards(self, files: FileSystem) -> Sequence[Shard]:
-        from jax_pretrain_data._src.formats.arrow.shard import ArrowShard, table_cache
+        from jax_pretrain_data._src.formats.arrow.shard import shards_of
 
-        cache = table_cache(self.shuffle_window)
-        return [ArrowShard(file, cache) for file in find_tables(files, self.path)]
+        return shards_of(find_tables(files, self.path), self.shuffle_window)
