@@ -65,8 +65,9 @@ def test_resuming_far_in_reads_only_that_batch_and_the_prefetch():
     source = CountingSource(numbered_rows(1000))
     loader = jpd.Loader(sources={"data": source}, batch_size=8, prefetch=2)
     expected, batches = loader.batch(10**7), iter(loader)
+    state = run_of(loader).checkpoints.state(10**7)  # The first one hashes a sample of the records.
     source.reads.clear()
-    batches.set_state(run_of(loader).checkpoints.state(10**7))
+    batches.set_state(state)
     assert_same_batch(next(batches), expected)
     assert 8 <= len(source.reads) <= 3 * 8
 
@@ -254,7 +255,7 @@ def test_writing_out_a_default_is_no_change(config, override):
 def test_a_state_needs_no_second_look_at_a_packed_sources_tokenizer(monkeypatch):
     rows = jpd.Packing(method="concat", length=2).rows(["ab"], tokenizer=jpd.Tokenizer(path="bytes"))
     loader = jpd.Loader(sources={"data": rows}, batch_size=1)
-    monkeypatch.delattr("jax_pretrain_data._src.packing.source.load_tokenizer")
+    monkeypatch.delattr("jax_pretrain_data._src.data.context.load_tokenizer")
     assert state_after(loader, 1)["fingerprint"]["sources"]["data"]["options"]["tokenizer"]
 
 

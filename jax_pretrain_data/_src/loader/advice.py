@@ -137,11 +137,11 @@ class Advice:
             if len(group) > 1 and self.changed.isdisjoint(group)
         }
 
-        def totals(parts: Mapping[str, int]) -> Weights:
+        def totals(parts: Mapping[str, int]) -> dict[str, int]:
             summed = collections.Counter[str]()
             for name, part in parts.items():
                 summed[patterns.get(name, name)] += part
-            return dict(lowest_terms(summed))
+            return lowest_terms(summed)
 
         def candidates() -> Iterator[Weights]:
             if all(
@@ -155,7 +155,7 @@ class Advice:
                 for key, one in by_key.items()
             }
             yield dict(lowest_terms(short))
-            yield totals(shared_out(written, self._settings.sources, {**sizes, **self._saved_sizes}))
+            yield dict(totals(shared_out(written, self._settings.sources, {**sizes, **self._saved_sizes})))
 
         with contextlib.suppress(KeyError, ZeroDivisionError):  # Sizes of another length may be lacking.
             for weights in candidates():

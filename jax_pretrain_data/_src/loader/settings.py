@@ -122,6 +122,7 @@ class Settings(Options):
         own = {name: source.repeat for name, source in self.own_sources.items()}
         return {name: own.get(name) or 1 for name in self.sources}
 
+    @functools.cached_property
     def _mixtures(self) -> list[tuple[int | None, list[list[str]]]]:
         """Each stage's length and `groups_in_use`. A length is None if only the sources give it."""
         mixtures = [
@@ -141,7 +142,7 @@ class Settings(Options):
     def lengths(self) -> dict[str, list[int | None]]:
         """Those at which each source is drawn from, in order."""
         lengths: dict[str, dict[int | None, None]] = {name: {} for name in self.sources}
-        for length, groups in self._mixtures():
+        for length, groups in self._mixtures:
             for name in (name for group in groups for name in group):
                 lengths[name][length] = None
         return {name: list(found) for name, found in lengths.items()}
@@ -149,7 +150,7 @@ class Settings(Options):
     @functools.cached_property
     def retired(self) -> set[str]:
         """The sources without weight in the last stage."""
-        return set(self.sources).difference(*self._mixtures()[-1][1])
+        return set(self.sources).difference(*self._mixtures[-1][1])
 
     def first_packing(self, name: str) -> Packing | None:
         """The run's, as it is when a source joins."""
@@ -251,7 +252,7 @@ class Settings(Options):
         if not repeated:
             return
         shared_by_size = {
-            name for _, groups in self._mixtures() for one in groups if len(one) > 1 for name in one
+            name for _, groups in self._mixtures for one in groups if len(one) > 1 for name in one
         }
         # Retiring a source spells out the shares that it had, and may leave another alone in its pattern.
         last = next((one.weights for one in reversed(self.stages) if one.weights), self.weights)

@@ -56,6 +56,3 @@ def _has_holdout(source: Any) -> bool:
     return isinstance(source, Source) and bool(
         getattr(source, "holdout", None) or _has_holdout(getattr(source, "source", None))
     )
-
-
-validation_run = Run

@@ -22,18 +22,24 @@ def members(weights: Weights, names: Collection[str]) -> dict[str, list[str]]:
     >>> members({"web/*": 3, "web/wiki": 1}, ["web/edu", "web/wiki", "web/news", "code"])
     {'web/*': ['web/edu', 'web/news'], 'web/wiki': ['web/wiki']}
     """
+    return {key: list(group) for key, group in _members(tuple(weights), tuple(names)).items()}
+
+
+@functools.lru_cache(maxsize=16)
+def _members(keys: tuple[str, ...], names: tuple[str, ...]) -> dict[str, list[str]]:
+    """Cached, like `_matching`, since hundreds of stages may have the same keys or share some patterns."""
     groups: dict[str, list[str]] = {}
     patterns: dict[str, str] = {}
-    all_names = tuple(names)
-    for key in weights:
-        if key in names:
+    known, named = set(names), set(keys)
+    for key in keys:
+        if key in known:
             groups[key] = [key]
             continue
         if not set(key) & set("*?["):
             raise ConfigError(f"weights: there is no source {quoted(key)}. {suggest(key, names)}")
-        if not (matched := _matching(key, all_names)):
+        if not (matched := _matching(key, names)):
             raise ConfigError(f"weights: the pattern {quoted(key)} matches no source. {suggest(key, names)}")
-        groups[key] = [name for name in matched if name not in weights]
+        groups[key] = [name for name in matched if name not in named]
         if not groups[key]:
             raise ConfigError(
                 f"weights: every source that the pattern {quoted(key)} matches has a weight of its own. "
@@ -50,7 +56,6 @@ def members(weights: Weights, names: Collection[str]) -> dict[str, list[str]]:
 
 @functools.lru_cache(maxsize=4096)
 def _matching(pattern: str, names: tuple[str, ...]) -> tuple[str, ...]:
-    """Cached, since hundreds of stages may hold the same patterns."""
     return tuple(name for name in names if fnmatch.fnmatchcase(name, pattern))
 
 
