@@ -42,10 +42,13 @@ def test_every_layout_survives_the_loss_of_the_cache_in_mid_run(
 
 
 def test_files_of_different_layouts_make_one_source(tmp_path):
+    (tmp_path / "parts").mkdir()
     for number, record in enumerate(WIDENING):
-        jsonl(tmp_path / f"{number}.jsonl", [record])
+        jsonl(tmp_path / f"parts/{number}.jsonl", [record])
     whole = jsonl(tmp_path / "all", WIDENING)
-    assert_same_batch(epoch(jpd.sources.Json(path=tmp_path), allow=MIXED), epoch(whole, allow=MIXED))
+    assert_same_batch(
+        epoch(jpd.sources.Json(path=tmp_path / "parts"), allow=MIXED), epoch(whole, allow=MIXED)
+    )
 
 
 def test_an_interrupted_run_carries_on_and_an_edit_is_seen(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from jax_pretrain_data._src.storage.cache_errors import CacheError
 from jax_pretrain_data._src.storage.file import File, FileChanged, MemoryFile
 
 Result = TypeVar("Result")
-_MAX_REPLACEMENTS = 1000
+_MAX_REPLACEMENTS, _MAX_BUILDS = 1000, 3
 
 
 class BuildId(NamedTuple):
@@ -192,26 +192,32 @@ class Entry:
             with contextlib.suppress(DataError, FileNotFoundError):
                 return action(reader)
         with self._lock:
-            damaged = None
-            if self._reader or self._cache.mode != "rebuild":
-                try:
-                    return self._on_latest(action)
-                except FileNotFoundError:
-                    pass
-                except OtherBuild:
-                    raise
-                except DataError:
-                    damaged = self._path
-                    self._report_damage(damaged)
-            try:
-                self._builder.publish(damaged)
-            except CacheError as failure:
-                if damaged or not self._is_dispensable:
-                    raise
-                logger.info("%s It is built in memory instead.", failure)
-                self._reader = self._builder.in_memory()
-                return action(self._reader)
-            return self._on_latest(action)
+            for builds in range(_MAX_BUILDS + 1):  # A new build may be deleted or damaged in its turn.
+                damaged = None
+                if builds or self._reader or self._cache.mode != "rebuild":
+                    try:
+                        return self._on_latest(action)
+                    except FileNotFoundError:
+                        pass
+                    except OtherBuild:
+                        raise
+                    except DataError:
+                        self._report_damage(damaged := self._path)
+                if builds < _MAX_BUILDS and not self._publish(damaged):
+                    self._reader = self._builder.in_memory()
+                    return action(self._reader)
+        raise DataError(f"{self._path}: something keeps deleting or damaging this cache file. Stop that.")
+
+    def _publish(self, damaged: str | None) -> bool:
+        """Builds and stores it. False if it cannot be stored, and may be built in memory instead."""
+        try:
+            self._builder.publish(damaged)
+        except CacheError as failure:
+            if damaged or not self._is_dispensable:
+                raise
+            logger.info("%s It is built in memory instead.", failure)
+            return False
+        return True
 
     def _report_damage(self, path: str) -> None:
         logger.warning("%s: the cached copy of %s is damaged.", path, self._builder.subject)
