@@ -386,7 +386,14 @@ def test_images_in_parquet_are_read_in_windows_of_row_groups(tmp_path):
 
 def test_text_sources_mix_in_and_verify(load):
     web = {"format": "megatron", "path": str(DATA / "megatron" / "a"), "packing": {"method": "concat"}}
-    loader = load(varied(8), 128, others={"a": web, "b": web, "c": ["text"]}, shuffle=True, batch_size=16)
+    loader = load(
+        varied(8),
+        128,
+        others={"a": web, "b": web, "c": ["text"]},
+        shuffle=True,
+        batch_size=16,
+        vocab_size=2**16,
+    )
     batch = joined(loader)
     of_text = batch["source_ids"] > 0
     assert of_text.any() and batch["image_mask"][~of_text].any()

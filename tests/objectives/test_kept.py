@@ -56,7 +56,14 @@ def test_each_value_of_a_list_stays_at_its_token(tmp_path, name, method, layout)
     ] * bool(layout)
     packing = {} if method == "concat" else {"overlong": "split"}
     loader = loader_of(
-        source, 16, method, others={"b": source}, packing=packing, transforms=transforms, shuffle=True
+        source,
+        16,
+        method,
+        others={"b": source},
+        packing=packing,
+        transforms=transforms,
+        shuffle=True,
+        tokenizer=None,
     )
     batch = joined(loader)
     ids = batch["input_ids"]
@@ -70,7 +77,7 @@ def test_each_value_of_a_list_stays_at_its_token(tmp_path, name, method, layout)
 def test_a_number_stands_at_its_segment(tmp_path, name, scale):
     source = stored(tmp_path, numbered(), name, keep_columns=["first", "lengths", "label"])
     with scale():
-        batch = joined(loader_of(source, 32, packing={"max_segments": 3}, shuffle=True))
+        batch = joined(loader_of(source, 32, packing={"max_segments": 3}, shuffle=True, tokenizer=None))
     firsts = np.zeros((len(batch["row_mask"]), 3), np.int32)
     for row, column in np.argwhere((batch["positions"] == 0) & (batch["segment_ids"] > 0)):
         firsts[row, batch["segment_ids"][row, column] - 1] = batch["input_ids"][row, column]
@@ -86,7 +93,10 @@ def test_a_column_gets_the_widest_type_of_any_record_or_file(tmp_path, monkeypat
     )
     stored(tmp_path, [{"input_ids": [3], "labels": [9], "a": [3], "b": 0.25}], "2.jsonl")
     batch = loader_of(
-        {"format": "json", "path": str(tmp_path / "*.jsonl"), "keep_columns": ["a", "b"]}, 1, "none"
+        {"format": "json", "path": str(tmp_path / "*.jsonl"), "keep_columns": ["a", "b"]},
+        1,
+        "none",
+        allow=["missing_columns", "shifted_labels"],
     ).batch(0)
     assert (batch["a"].tolist(), batch["b"].tolist()) == ([[1], [0.5], [3], [0]], [[1], [2], [0.25], [0]])
 

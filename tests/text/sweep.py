@@ -97,6 +97,7 @@ class Vocabulary:
     def rows(self, records):
         """Each record's text with «trained» runs marked, or why it is refused."""
         encoded = encode_records(records, self.encoder)
+        assert encoded.findings.keys() <= {"dropped_content", "empty_prompt"}, encoded.findings
         stops = np.cumsum(encoded.lengths).tolist()
         return [
             encoded.bad.get(i) or self._row(encoded.ids[start:stop], encoded.labels[start:stop])

@@ -1,4 +1,4 @@
-"""Records that would train something other than they mean are refused by a check, and ordinary ones are not."""
+"""A record that would train what it does not mean is refused by a check, and an ordinary one is not."""
 
 import json
 

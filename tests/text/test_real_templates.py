@@ -40,6 +40,14 @@ def test_no_template_gets_a_wrong_span(templates, tmp_path):
     assert compared > read // 3
 
 
+def test_a_training_copy_of_glm_ends_a_last_answer_alike(templates, tmp_path):
+    records = [conversation(layout) for layout in ("ua", "uc")]
+    own, copys = (
+        Vocabulary(tmp_path, templates[name]).rows(records) for name in ("glm4moe", "glm4moe_training")
+    )
+    assert own == copys and own[0].endswith("<|user|>»") and own[1].endswith("<|observation|>»")
+
+
 def test_the_sweeps_checks_see_wrong_spans():
     right = "<|user|>W0textW<|assistant|>«W1textW<|user|>»W2textW"
     assert not sweep.misplaced_words("uau", right) + sweep.trained_headers(right)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,16 @@ _NOT_WORDING = re.compile(rf"{IMAGE}|{WAS_A_PART}|<image>|[\W_]")
 _ONE_WORD = re.compile(r"[^\W\d]{1,12}[.!?]?")
 
 
-def is_suspect(text: str, encoder: Encoder) -> bool:
-    """Whether `check_text` may object to this text."""
-    return bool(encoder.controls.at_an_end(text)) or spells_messages(text)
+def suspects(texts: Iterable[str], encoder: Encoder) -> list[str]:
+    """Those that `check_text` may object to. Their first and last characters clear most texts."""
+    controls = encoder.controls
+    initials, finals = controls.initials, controls.finals
+    return [
+        text
+        for text in map(str.strip, texts)
+        if text and (text[0] in '[{"' or text[0] in initials or text[-1] in finals)
+        if controls.at_an_end(text) or spells_messages(text)
+    ]
 
 
 def check_text(texts: Sequence[str], encoder: Encoder) -> None:
@@ -36,17 +43,19 @@ def check_text(texts: Sequence[str], encoder: Encoder) -> None:
 
 
 def check_conversation(conversation: Conversation, encoder: Encoder) -> None:
-    controls, questions, context = encoder.controls, [], []
-    for message in conversation.messages:
+    messages, controls = conversation.messages, encoder.controls
+    for message in messages if suspects([one["content"] for one in messages], encoder) else ():
         role, text = message["role"], message["content"]
-        if role == "assistant":
-            check_control_token(controls.at_an_end(text), encoder)
-        else:  # A question may well end in the name of a token.
-            check_control_token(controls.at_start(text), encoder)
-            (questions if role == "user" else context).append(text)
-        if role != "tool":  # Tools do answer in JSON.
+        # A question may well end in the name of a token, and tools do answer in JSON.
+        check_control_token(
+            controls.at_an_end(text) if role == "assistant" else controls.at_start(text), encoder
+        )
+        if role != "tool":
             _check_parsed(text)
-    if not any(map(str.strip, questions or context)):
+    questions = [one["content"] for one in messages if one["role"] == "user"]
+    if not any(
+        map(str.strip, questions or (one["content"] for one in messages if one["role"] != "assistant"))
+    ):
         _report_empty_prompt()
 
 

@@ -26,13 +26,13 @@ class Controls:
         self.ids, self.names = ids, {token: name for name, token in ids.items()}
         self._longest_first = longest_first = tuple(sorted(filter(None, ids), key=len, reverse=True))
         self._spelling = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._initials = {name[0] for name in longest_first}
-        self._finals = {name[-1] for name in longest_first}
+        self.initials = {name[0] for name in longest_first}
+        self.finals = {name[-1] for name in longest_first}
         self._aliases = {name: alias(token) for name, token in ids.items()}
 
     def spelt_in(self, text: str) -> bool:
         """Whether `text` spells a control token."""
-        for initial in self._initials:
+        for initial in self.initials:
             if initial in text:  # Far quicker than the search, which most texts are spared.
                 return self._spelling.search(text) is not None
         return False
@@ -40,13 +40,13 @@ class Controls:
     def at_start(self, text: str) -> str | None:
         """The control token that `text` starts in, but for white space."""
         text = text.lstrip()
-        found = self._spelling.match(text) if text[:1] in self._initials else None
+        found = self._spelling.match(text) if text[:1] in self.initials else None
         return found[0] if found else None
 
     def at_end(self, text: str) -> str | None:
         """The control token that `text` ends in, but for white space."""
         text = text.rstrip()
-        if text[-1:] in self._finals and text.endswith(self._longest_first):
+        if text[-1:] in self.finals and text.endswith(self._longest_first):
             return next(filter(text.endswith, self._longest_first))
         return None
 

@@ -48,7 +48,8 @@ class ChatTemplate:
         self._learnt = functools.lru_cache(_SETTINGS_KEPT)(self._learn)
 
     def render(self, conversation: Conversation) -> Rendered:
-        self._check_variables(conversation.variables)
+        if self._must_read or conversation.variables:
+            self._check_variables(conversation.variables)
         used = {name: one for name, one in conversation.variables.items() if name in self._template.variables}
         has_system = conversation.messages[0]["role"] == "system"
         forms, spans = self._learnt(json.dumps(used), has_system, bool(conversation.tools))

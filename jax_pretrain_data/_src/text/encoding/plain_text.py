@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.columns import Columns, Content, candidates, worth_reading
-from jax_pretrain_data._src.text.content_checks import is_suspect
+from jax_pretrain_data._src.text.content_checks import suspects
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.long_texts import is_long
 from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
@@ -27,7 +27,7 @@ def encode_if_plain(
     texts = [record.get(stored) for record in records]
     if set(map(type, texts)) != {str} or is_long(max(texts, key=len)) or not all(map(is_valid, texts)):
         return None
-    if any(is_suspect(text, encoder) for text in texts):
+    if suspects(texts, encoder):
         return None
     parts = encoder.encode_as_any_integers(texts)
     before, after = (np.array(ends, np.int32) for ends in encoder.document_ends)
