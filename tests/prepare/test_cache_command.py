@@ -41,21 +41,24 @@ def test_it_lists_size_age_origin_and_need(configs, cache_dir, tmp_path, capsys)
 
 
 def test_it_deletes_only_old_entries_that_no_config_needs_and_only_when_told(configs, cache_dir, capsys):
-    entry = next(cache_dir.glob("v2/tokens/*"))
+    entry = next(cache_dir.glob("*/tokens/*"))
     strangers = [
         cache_dir / "notes.txt",
         entry.with_name("0" * 32),
-        cache_dir / "v2/tokens/export" / entry.name,
+        entry.parent / "export" / entry.name,
     ]
     for path in strangers:
         path.parent.mkdir(exist_ok=True)
         shutil.copy2(entry, path)
+    older = shutil.copytree(entry.parent.parent, cache_dir / "v0", ignore=shutil.ignore_patterns("export"))
     before = entries_in(cache_dir)
     listed(capsys, configs[0], "--prune", "--days=1")
     listed(capsys, configs[0], "--prune", "--days=11", "--yes")
-    listed(capsys, *configs, "--prune", "--days=0", "--yes")
     assert main(["cache", configs[0], "--yes"]) == main(["cache", configs[0], "--prune", "--yes"]) == 1
     assert entries_in(cache_dir) == before
+    listed(capsys, *configs, "--prune", "--days=0", "--yes")
+    assert {name for name in before.keys() - entries_in(cache_dir).keys() if name[:3] != "v0/"} == set()
+    assert list(entries_in(older)) == [f"tokens/{'0' * 32}"]
     listed(capsys, configs[0], "--prune", "--days=9", "--yes")
     assert all(path.exists() for path in strangers)
     assert main(["verify", configs[0], "--set=cache=require"]) == 0
@@ -80,7 +83,7 @@ def test_pruning_keeps_all_that_prepare_builds(tmp_path, cache_dir, monkeypatch,
     assert entries_in(cache_dir).keys() == built
 
 
-@pytest.mark.parametrize(("holdout", "has_any"), [(0.3, True), (1e-9, False)])
+@pytest.mark.parametrize(("holdout", "has_any"), [(0.05, True), (1e-9, False)])
 def test_prepare_builds_the_validation_set_if_there_is_one(tmp_path, holdout, has_any):
     assert main(["prepare", write_run(tmp_path, holdout=holdout), "--workers=1"]) == 0
     loader = jpd.Loader.from_config(tmp_path / "run.yaml", ["cache=require"])

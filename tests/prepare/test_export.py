@@ -127,9 +127,11 @@ def test_a_missing_or_damaged_file_is_named_unless_it_can_be_built_again(config,
 
 
 def test_the_reader_in_the_docs_gives_the_tokens_and_labels(tmp_path):
-    records = [{"input_ids": list(range(700))}, {"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}]
+    records = [{"input_ids": ids, "labels": ids} for ids in (list(range(700)), [4])]
+    records.append({"input_ids": [5, 6, 7], "labels": [-100, 6, 7]})
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     sources = {"a": {"format": "json", "path": f"{tmp_path}/a.jsonl"}}
+    sources["a"]["exclude"] = [{"file": "a.jsonl", "record": 1}]
     sources["b"] = {"format": "megatron", "path": write_corpus(tmp_path / "b", [[1, 2], [], [3]])}
     keys = {"sources": sources, "packing": {"method": "concat", "length": 4}, "batch_size": 1}
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(keys))

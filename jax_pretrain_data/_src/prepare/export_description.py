@@ -13,9 +13,14 @@ from jax_pretrain_data._src.data.selecting.excluding import ExcludingDocuments
 from jax_pretrain_data._src.data.selecting.views import DocumentsView, innermost
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.data.tokens.shards import TokenShard
+from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, Description, named_paths
+from jax_pretrain_data._src.formats.prepared.description import (
+    FORM_KEYS,
+    SHARD_DEFAULTS,
+    Description,
+    named_paths,
+)
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, path_in_source
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.prepare.export_withheld import cells_without, tokens_without
@@ -28,7 +33,7 @@ def made_from(source: Format, shards: Sequence[Shard], context: Context) -> str:
     files = [file for shard in shards for file in shard.files]
     if isinstance(source.exclude, str):
         files += filter(None, [context.files.file(os.path.expanduser(source.exclude))])
-    listing = [(file.path, file.size, file.version) for file in files]
+    listing = [(file.path, file.size, file.version, file.touched) for file in files]
     return digest(listing, context.encoder and context.encoder.identity)
 
 
@@ -41,30 +46,32 @@ def describe(source: Format, rows: PackedRows) -> Description:
     def describe_shard(number: int) -> dict[str, Any]:
         stored, shard = documents.stored_shards[number], documents.shards[number]
         own = withheld[slice(*withheld.searchsorted(bounds[number : number + 2]))] - bounds[number]
-        tokens = tokens_without(shard, own, context) if len(own) else shard.entry
+        tokens = tokens_without(shard, own, context) if len(own) else cast(Entry, shard.entry)
         cells = choice.columns(documents, number, context).entry if choice.names else None
         if cells and len(own):
             cells = cells_without(documents, number, own, choice, context)
-        return {
+        hashes = choice.content_hashes(documents, number, context)
+        keys = {
             "file": stored.file.path,
             "first": stored.first,
             "records": shard.facts.record_count,
             "identity": stored.identity,
             "tokens": _stored_path(tokens, "tokens", context),
-            "cells": _stored_path(cells, "columns", context),
-            "hashes": _stored_path(
-                choice.content_hashes(documents, number, context), "content-hashes", context
-            ),
+            "cells": cells and _stored_path(cells, "columns", context),
+            "hashes": _stored_path(hashes, "content-hashes", context),
             "lengths_at": shard.facts.lengths_at,
-            "checksum": cast(Entry, shard.entry).checksum("lengths"),
+            "build": tokens.content_hash(),
             "largest_id": 0 if len(own) else shard.facts.largest_id,  # It may be a withheld record's.
             "bad_records": shard.facts.bad_count,
             "withheld": own.tolist(),
         } | {key: getattr(shard.facts.form, key) for key in FORM_KEYS}
+        return {key: value for key, value in keys.items() if value or key not in SHARD_DEFAULTS}
 
     shards = context.files.map(describe_shard, range(len(documents.shards)))
     sizes = {path_in_source(file): file.size for file in context.files.under(context.cache.folder)}
-    is_tokenised = source.preprocess or not isinstance(documents.stored_shards[0], TokenShard)
+    if lost := set(named_paths(shards)) - sizes.keys():
+        raise DataError(f"{context.cache.folder}/{min(lost)} was deleted meanwhile. Run the command again.")
+    is_in_place = bool(source._stored_tokens(documents.stored_shards, context, is_packed=True))
     options = source._options_in_state(rows)
     description = Description(
         shards=shards,
@@ -72,10 +79,11 @@ def describe(source: Format, rows: PackedRows) -> Description:
         indexes={},
         compared=choice.names,
         renamed=source.columns,
-        tokenizer=context.encoder.identity if context.encoder and is_tokenised else None,
+        tokenizer=context.encoder.identity if context.encoder and not is_in_place else None,
         end_tokens=list(documents.end_tokens) if documents.end_tokens else None,
         options={key: value for key, value in options.items() if key not in KEYS_THAT_STAY},
         content_hash=documents.content_hash,
+        is_in_place=is_in_place,
         working_directory=os.getcwd(),
         made_from=made_from(source, documents.stored_shards, context),
     )
@@ -89,8 +97,7 @@ def _excluded(documents: Documents) -> np.ndarray:
     return _excluded(documents.inner) if isinstance(documents, DocumentsView) else np.zeros(0, np.int64)
 
 
-def _stored_path(entry: Entry | None, kind: str, context: Context) -> str | None:
-    if entry is None:
-        return None
+def _stored_path(entry: Entry, kind: str, context: Context) -> str:
+    """Builds the entry unless it is there."""
     entry.ensure()
     return context.cache.path_of(kind, entry.key).removeprefix(f"{context.cache.folder}/")

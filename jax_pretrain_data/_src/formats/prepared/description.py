@@ -20,6 +20,13 @@ FORM_KEYS = (
     "holds_documents",
     "has_dropped_records",
 )
+# A shard leaves out the keys that have these values, since every start reads the description.
+SHARD_DEFAULTS: dict[str, Any] = (
+    dict.fromkeys(("has_own_targets", "has_dropped_records"), False)
+    | dict.fromkeys(("record_fields", "float_fields", "bool_fields", "withheld"), ())
+    | dict.fromkeys(("bad_records", "largest_id"), 0)
+    | dict.fromkeys(("cells", "hashes"))
+)
 
 
 class Description(NamedTuple):
@@ -32,6 +39,7 @@ class Description(NamedTuple):
     end_tokens: list[int] | None
     options: dict[str, Any]  # the original's, as a state holds them, but for the keys that stay in the config
     content_hash: str | None = None  # likewise
+    is_in_place: bool = False  # whether the original's tokens were read from its own files
     working_directory: str | None = None  # where the original's relative paths started
     made_from: str | None = None  # a hash of the original's listing, by which a second export knows its own
     vocab_size: int | None = None  # the run's, if the original's `preprocess` may have named further ids
@@ -45,7 +53,7 @@ class Description(NamedTuple):
 
 def named_paths(shards: list[dict[str, Any]]) -> list[str]:
     """Those of the files that hold the shards' data."""
-    return [shard[key] for shard in shards for key in ("tokens", "cells", "hashes") if shard[key]]
+    return [shard[key] for shard in shards for key in ("tokens", "cells", "hashes") if shard.get(key)]
 
 
 def read_contents(file: File) -> tuple[int, dict[str, Any]]:

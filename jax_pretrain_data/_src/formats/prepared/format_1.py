@@ -23,8 +23,7 @@ def description_of(contents: Mapping[str, Any]) -> Description:
     compared, shards = contents["columns"], []
     for shard in contents["shards"]:
         key = digest("columns", [[shard["cache_key"], contents["settings"][shard["settings"]]], compared])
-        cells = f"v2/columns/{key}" if compared else None
-        shards.append(shard | {"cells": cells, "hashes": None, "largest_id": 0, "withheld": []})
+        shards.append(shard | {"cells": f"v2/columns/{key}" if compared else None})
     return Description(
         shards=shards,
         sizes={path: contents["sizes"][path] for path in named_paths(shards)},
@@ -49,7 +48,7 @@ def with_forms(description: Description, files: Mapping[str, File], cache: Cache
             "holds_documents": notes["documents"],
             "has_dropped_records": bool(notes["dropped"]),
             "bad_records": notes["bad"],
-            "checksum": entry.checksum("lengths"),
+            "build": entry.content_hash(),
         } | {key: notes.get(key, []) for key in ("record_fields", "float_fields", "bool_fields")}
 
     shards = description.shards

@@ -1,5 +1,6 @@
 """The shards and documents of an export. They answer for files that may be gone."""
 
+import collections
 import copy
 import functools
 import itertools
@@ -21,11 +22,11 @@ from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.data.tokens.writer import table_of
 from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, Description
+from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, SHARD_DEFAULTS, Description
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
-from jax_pretrain_data._src.storage.cache import Cache, Entry
+from jax_pretrain_data._src.storage.cache import BuildId, Cache, Entry
 from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
-from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
+from jax_pretrain_data._src.storage.file import File, MemoryFile
 
 _NO_BYTES = np.zeros(0, np.uint8)
 _TOKENS_AT_ONCE = 1 << 22
@@ -35,10 +36,11 @@ class ExportedShard(TokenShard):
     """One object of a description's `shards`. `files` has the export's files by their paths there."""
 
     def __init__(
-        self, described: Mapping[str, Any], description: Description, files: Mapping[str, File], cache: Cache
+        self, described: dict[str, Any], description: Description, files: Mapping[str, File], cache: Cache
     ) -> None:
         super().__init__(MemoryFile(described["file"], _NO_BYTES))
-        self._described, self._description, self._files, self._cache = described, description, files, cache
+        self._described = collections.ChainMap(described, SHARD_DEFAULTS)
+        self._description, self._files, self._cache = description, files, cache
         self.first = described["first"]
         self._entry: Entry | None = None
 
@@ -55,17 +57,12 @@ class ExportedShard(TokenShard):
         return ()
 
     @property
-    def content_key(self) -> None:
-        """Copies among the original's files were judged when it was exported."""
-        return None
-
-    @property
     def identity(self) -> Any:
         return self._described["identity"]
 
     @property
     def cache_key(self) -> str:
-        return digest(self.entry.key, self._described["checksum"])
+        return self.entry.key
 
     def describe(self) -> Facts:
         described = self._described
@@ -76,6 +73,7 @@ class ExportedShard(TokenShard):
             lengths_at=described["lengths_at"],
             bad_count=described["bad_records"],
             largest_id=described["largest_id"],
+            build=BuildId(described["build"]),
         )
 
     def tokens_file(self) -> File:
@@ -155,12 +153,16 @@ class ExportedDocuments(ShardDocuments):
 
     @property
     def content_hash(self) -> str | None:
-        return self.description.content_hash
+        """The original's. Files that are read in place have one only if `holdout` or `where` scans them."""
+        is_unhashed = self.description.is_in_place and not self._context.scans_records
+        return None if is_unhashed else self.description.content_hash
 
     @property
     def withheld(self) -> np.ndarray:
         shards = zip(self.description.shards, self.parts.bounds.tolist(), strict=False)
-        return np.array([first + record for shard, first in shards for record in shard["withheld"]], np.int64)
+        return np.array(
+            [first + record for shard, first in shards for record in shard.get("withheld", ())], np.int64
+        )
 
     @functools.cached_property
     def origins(self) -> Origins:
