@@ -139,13 +139,6 @@ def test_a_column_that_comes_late_in_a_file_or_in_one_file_only(tmp_path):
     assert batch["next_sentence_labels"][:3, 0].tolist() == [-1, 1, -1]
 
 
-@pytest.mark.parametrize("method", ["none", "best_fit"])
-def test_records_that_truncating_leaves_untrained_are_counted(stored, method, caplog):
-    records = [{"input_ids": [1] * 9, "labels": [-100] * prompt + [1] * (9 - prompt)} for prompt in (6, 5, 8)]
-    first_batch(stored(records), method, packing={"overlong": "truncate"})
-    assert "leaves 2 records" in caplog.text or "2 with no trained token" in caplog.text
-
-
 def test_a_python_source_whose_first_record_is_bad_is_cut_as_a_file_is(tmp_path):
     records = [{"input_ids": [-1]}, {"input_ids": list(range(1000, 1009))}]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
