@@ -132,8 +132,8 @@ def test_hashes_are_verified_once(tmp_path, monkeypatch):
         hashes, "_new_hash", lambda name, file: verified.append(file.name) or new_hash(name, file)
     )
     for _ in range(2):
-        assert ids(Mds(path=FOLDER / "mds/arrays", cache_dir=tmp_path)) == IDS
-    assert sorted(verified) == sorted(path.name for path in FOLDER.glob("mds/arrays/*.mds"))
+        assert ids(Mds(path=FOLDER / "mds/br", cache_dir=tmp_path)) == IDS
+    assert sorted(verified) == sorted(path.name for path in FOLDER.glob("mds/br/*.mds*"))
 
 
 def test_an_index_that_merges_two_splits(tmp_path):

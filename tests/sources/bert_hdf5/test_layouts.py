@@ -219,3 +219,12 @@ def test_as_a_grain_source_it_gives_unpadded_records():
         np.testing.assert_array_equal(
             source[5][name], batch[name][5][batch["segment_ids"][5] > 0], strict=True
         )
+
+
+def test_sentence_labels_that_one_dense_shard_lacks_are_refused(tmp_path):
+    for number in range(2):
+        bert.write_dense(tmp_path / f"{number}.h5", examples(2, seed=number))
+    with h5py.File(tmp_path / "1.h5", "a") as file:
+        file["next_sentence_labels"] = np.ones(2, np.int8)
+    with pytest.raises(jpd.ConfigError, match="only one of .*0.h5 and .*1.h5 has 'next_sentence_labels'"):
+        loader(tmp_path)

@@ -18,7 +18,8 @@ _LEFTOVER_NAME = re.compile(r".*(\.(tmp|temp|part|partial|incomplete|bak|old|ori
 def find_shards(files: FileSystem, paths: Paths) -> list[File]:
     found = find_files(files, paths, _is_shard)
     # MLPerf keeps eval_all.hdf5 beside the 10,000 examples that were picked from it.
-    if len(found) > 1 and (whole := next((file for file in found if "eval_all" in file.name), None)):
+    whole = next((file for file in found if "eval_all" in file.name), None)
+    if whole and len(found) > 1 and not isinstance(paths, tuple):
         checks.report(
             "duplicate_files",
             f"path: by its name, {whole.path} holds the examples of the shards beside it, which would be "

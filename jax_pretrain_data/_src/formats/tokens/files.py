@@ -30,10 +30,14 @@ def find_token_files(
     files: ext.FileSystem, paths: Any, mask_paths: Any, *, has_separator: bool
 ) -> list[TokenFiles]:
     """`has_separator` says that a key bounds the documents of files that no side file bounds."""
-    found = ext.find_files(files, paths, lambda file: file.name.lower().endswith(_TOKENS + _SIDE_FILES))
     masks = [] if mask_paths is None else _find_masks(files, mask_paths)
-    named_masks = {os.path.normpath(mask.path) for mask in masks}
-    others = [file for file in found if os.path.normpath(file.path) not in named_masks]
+    named_masks = {os.path.abspath(mask.path) for mask in masks}
+
+    def is_data(file: ext.File) -> bool:
+        return file.name.lower().endswith(_TOKENS + _SIDE_FILES) or os.path.abspath(file.path) in named_masks
+
+    found = ext.find_files(files, paths, is_data)
+    others = [file for file in found if os.path.abspath(file.path) not in named_masks]
     tokens = [
         file
         for file in others
@@ -119,11 +123,11 @@ def _check_side_files(grouped: Sequence[TokenFiles], role: str) -> None:
 
 def _refuse_leftovers(found: Sequence[ext.File], grouped: Sequence[TokenFiles]) -> None:
     """A mask that pairs with nothing would go unused, and a lone side file shows that tokens are missing."""
-    used = {os.path.normpath(file.path) for one in grouped for file in one if file}
+    used = {os.path.abspath(file.path) for one in grouped for file in one if file}
     for file in found:
-        if os.path.normpath(file.path) in used or file.name.endswith(".metadata"):
+        if os.path.abspath(file.path) in used or file.name.endswith(".metadata"):
             continue  # datatrove also sums up a whole folder in such a file.
-        if file.name.endswith(".loss") and os.path.normpath(file.path.removesuffix(".loss")) in used:
+        if file.name.endswith(".loss") and os.path.abspath(file.path.removesuffix(".loss")) in used:
             continue  # `mask_path` replaces it.
         if _MASK_NAME.search(file.name):
             raise looks_like_mask(file)
