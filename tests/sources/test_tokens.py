@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import json
 import os
 import struct
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.data import page_tables
 from jax_pretrain_data._src.formats.tokens import bounds, suspects
 from jax_pretrain_data.sources import Mds, Megatron, TfExample, Tokens
@@ -335,6 +337,15 @@ def test_a_suspect_dtype_is_refused_from_a_warm_cache_too_unless_it_is_allowed(t
     assert ids(Tokens(**keys, allow="suspect_ids")) == [[100 + (200 << 16), 300 + (400 << 16)]]
     with pytest.raises(jpd.ConfigError, match=r"Try uint16.*\nallow: \[suspect_ids\]"):
         ids(Tokens(**keys))
+
+
+def test_inspect_keeps_to_what_is_allowed_when_it_reads_a_file_again(tmp_path):
+    source = {"format": "tokens", "path": str(saved(tmp_path, {"a.bin": WIDE}) / "a.bin"), **U16}
+    fill = {"kind": "fill_in_middle", "rate": 0, "prefix": 1, "suffix": 2, "middle": 3}
+    keys = {"sources": {"a": source | {"preprocess": [fill], "allow": "suspect_ids"}}, "batch_size": 1}
+    (tmp_path / "run.yaml").write_text(json.dumps(keys | {"packing": {"method": "concat", "length": 8}}))
+    for _ in range(2):
+        assert main(["inspect", f"--config={tmp_path / 'run.yaml'}"]) == 0
 
 
 def test_a_header_settles_the_type_however_odd_the_ids_are(tmp_path):

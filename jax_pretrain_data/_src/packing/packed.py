@@ -167,9 +167,11 @@ class PackedRows(Rows):
             {"min": tops[i - 1] + 1 if i else 0, "max": tops[i], "records": int(counts[i])}
             for i in range(used[0], used[-1] + 1)
         ]
+        with self.context.checks.active():  # It scans the first file again.
+            unused_columns = self.documents.unused_columns()
         return self.plan.summary() | {
             "records_stored": len(self.documents.stored),
             "tokens_stored": self.documents.stored.lengths.token_count,
             "lengths": lengths,
-            "unused_columns": self.documents.unused_columns(),
+            "unused_columns": unused_columns,
         }

@@ -138,9 +138,9 @@ def test_a_dataset_that_was_never_written_holds_its_fill_value(tmp_path):
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 def test_rows_written_one_by_one_after_a_user_block(tmp_path, libver, chunks, without_h5py_reads):
     stored = examples(300)
-    bert.write_varlen(tmp_path / "source.tmp", stored)
+    bert.write_varlen(tmp_path / ".source", stored)
     with (
-        h5py.File(tmp_path / "source.tmp") as source,
+        h5py.File(tmp_path / ".source") as source,
         h5py.File(tmp_path / "shard.data", "w", libver=libver, userblock_size=1024) as file,
     ):
         columns = [(file.create_dataset(k, (300,), v.dtype, chunks=chunks), v[:]) for k, v in source.items()]
@@ -227,4 +227,11 @@ def test_sentence_labels_that_one_dense_shard_lacks_are_refused(tmp_path):
     with h5py.File(tmp_path / "1.h5", "a") as file:
         file["next_sentence_labels"] = np.ones(2, np.int8)
     with pytest.raises(jpd.ConfigError, match="only one of .*0.h5 and .*1.h5 has 'next_sentence_labels'"):
+        loader(tmp_path)
+
+
+def test_a_copy_of_a_shard_is_refused(tmp_path):
+    write_shards(tmp_path, [2, 2])
+    (tmp_path / "2.h5").write_bytes((tmp_path / "0.h5").read_bytes())
+    with pytest.raises(jpd.ConfigError, match="0.h5 and .*2.h5 hold the same data"):
         loader(tmp_path)

@@ -10,6 +10,7 @@ import numpy as np
 from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.counting import Parts, running_total
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.copies import refuse_copies
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.errors import DataError
@@ -58,7 +59,7 @@ class ShardIndex:
 
 
 def _build(files: Sequence[File], writer: EntryWriter) -> dict[str, Any]:
-    first = inspect_shard(files[0])
+    first, contents = inspect_shard(files[0]), []
     with progress(f"Indexing {len(files):,} HDF5 shards", len(files)) as report:
         for number, file in enumerate(files):
             shard = inspect_shard(file) if number else first
@@ -78,7 +79,9 @@ def _build(files: Sequence[File], writer: EntryWriter) -> dict[str, Any]:
             writer.append("description_sizes", np.array([len(description)]))
             writer.append("shard_blocks", np.array([len(sizes)]))
             writer.append("block_sizes", sizes)
+            contents.append((file.path, file.identity if sizes.sum() else None))
             report(number + 1)
+    refuse_copies(contents)
     return {"width": first.width}
 
 
