@@ -92,6 +92,9 @@ def test_the_cell_that_spoils_a_column_is_named(tmp_path, keys, is_first):
     name = "a" if is_first else "b"
     with pytest.raises((jpd.ConfigError, jpd.DataError), match=f"{name}.csv line 3.*'1,250.75'"):
         documents(source) if keys else fields(source)
+    if "where" in keys:
+        with pytest.raises(jpd.ConfigError, match=f"{name}.csv line 3.*'1,250.75'"):
+            len(source)
 
 
 def test_a_column_has_one_type_in_all_files(tmp_path):
@@ -115,7 +118,7 @@ def test_a_quote_that_would_join_the_rows_of_a_tsv(tmp_path):
         documents(saved(tmp_path, table, "a.tsv"))
     assert len(documents(saved(tmp_path, table, "a.tsv", allow="joined_rows"))) == 1
     # No writer that quotes would leave the last line so.
-    assert documents(saved(tmp_path, table + '4\t"No," he said.\n', "b.tsv")) == [
+    assert documents(saved(tmp_path, table + '4\t"No," he said.\n', "a.tsv")) == [
         '"Cast off, she said.',
         "The rope fell.",
         'Hold on."',

@@ -51,7 +51,7 @@ def npy(array):
 def test_we_read_what_the_library_does():
     expected = as_they_read("webdataset")["records"]
     expected = [{OUR_NAMES.get(name, name): value for name, value in one.items()} for one in expected]
-    source = Webdataset(path=FOLDER / "webdataset")
+    source = Webdataset(path=FOLDER / "webdataset", allow="duplicate_files")
     assert records(source) == expected
     assert documents(source, length=256) == [one["text"] for one in expected]
 

@@ -12,8 +12,8 @@ from jax_pretrain_data._src.formats.csv.table import open_table
 
 # Content is exact text, even where it looks like a number. An empty cell of one that is required is a null.
 _REQUIRED = ("text", "prompt", "completion", "instruction", "output", "image")
-_OPTIONAL = ("input", "context", "system")
-_OF_PAIRS = ("chosen", "rejected", "question")
+_OPTIONAL = ("input", "system")
+_OF_PAIRS = ("chosen", "rejected", "chosen_response", "rejected_response", "response", "answer")
 _NOT_UTF_8 = re.compile(r"[\ud800-\udfff]")
 
 
@@ -44,9 +44,10 @@ class Csv(ext.Format):
             of=tables[0].file.path,
             is_dispensable=lambda: True,
         )
-        raw = self._stored(*context.raw_columns)
+        set_aside = [name for name in self.columns or () if name.startswith("unused")]
+        no_fields = self._stored(*context.raw_columns, *set_aside)
         for name, spoilt in entry.notes["spoilt"].items():
-            if context.in_loader and not context.all_columns_raw and name not in raw:
+            if context.in_loader and not context.all_columns_raw and name not in no_fields:
                 context.checks.report(
                     "ignored_columns",
                     f"path: the column {ext.quoted(name)} mostly holds numbers, but {spoilt}, so it is text, "
@@ -80,9 +81,9 @@ class _CsvShard(ext.Shard):
 
     def _cached_columns(self, names: Sequence[str], context: Any) -> Any:
         """A condition gives its column one type in all files. The tokens do not depend on that."""
-        kinds: dict[str, Kind] = {name: "text" for name, is_text in self._compared.items() if is_text}
-        wanted = [name for name in self._compared if name not in kinds]
-        twin = _CsvShard(self.file, _Types(self.types.kinds | kinds, self.types.required, wanted), {})
+        wanted = [name for name, is_text in self._compared.items() if not is_text]
+        kinds: dict[str, Kind] = {name: "text" for name in self._compared if name not in wanted}
+        twin = _CsvShard(self.file, _Types(kinds, self.types.required, wanted), {})
         twin._partition = self._partition
         return ext.Shard._cached_columns(twin, names, context)
 
