@@ -243,6 +243,9 @@ def test_an_edit_between_the_sampled_blocks_is_refused(tmp_path):
     config |= {"packing": {"method": "none", "length": 32}, "batch_size": 4}
     state = state_after(jpd.Loader(**config), 2)
     path.write_text(text.replace("number 3000\n", "number\n3000\n"))
+    with pytest.raises(jpd.ConfigError, match="sources.web: its data is not"):
+        resumed(config, state)
+    del state["fingerprint"]["sources"]["web"]["content"]  # Release 2 saved only the counts.
     with pytest.raises(jpd.ConfigError, match="sources.web: its data had 20000 records.*now has 20001"):
         resumed(config, state)
 
