@@ -61,7 +61,8 @@ def test_the_content_tells_the_container_and_columns_may_name_the_ids(folder, tm
     (tmp_path / "c4").mkdir()
     (folder / "ids.array_record").rename(tmp_path / "c4/c4.array_record-00000-of-00002")
     (folder / "ids.tfrecord").rename(tmp_path / "c4/c4-00001-of-00002")
-    assert token_lists(TfExample(path=tmp_path / "c4", columns={"input_ids": "text"}), length=512) == IDS * 2
+    source = TfExample(path=tmp_path / "c4", columns={"input_ids": "text"}, allow="duplicate_files")
+    assert token_lists(source, length=512) == IDS * 2
 
 
 def test_a_length_that_looks_like_gzip_and_unpacked_numbers(tmp_path):

@@ -171,7 +171,7 @@ def test_olmos_masks_are_found_and_never_taken_for_tokens(tmp_path, pattern):
     for part in range(2):
         saved(
             tmp_path,
-            {f"token_ids_part_{part}.npy": u16(5, 6, 7, END), f"labels_mask_part_{part}.npy": b"\0\0\1\1"},
+            {f"token_ids_part_{part}.npy": u16(part, 6, 7, END), f"labels_mask_part_{part}.npy": b"\0\0\1\1"},
         )
     assert trained(Tokens(path=tmp_path / pattern, dtype="uint16")) == [[0, 7, END, 0]] * 2
 

@@ -98,7 +98,8 @@ class IdChecks:
     def _check_unpacked_labels(self, batch: Batch, drawn: Drawn) -> None:
         ids = batch["input_ids"]
         labels = np.where(batch.get("segment_ids", 1) > 0, batch["labels"], ids)
-        for slot in np.flatnonzero(((labels >= 0) & (labels != ids)).reshape(len(ids), -1).any(axis=1)):
+        differs = ((labels >= 0) & (labels != ids)).reshape(len(ids), -1)
+        for slot in np.flatnonzero(differs.any(axis=1)).tolist():
             locate = functools.partial(self._locate, drawn, slot, "labels")
             checks = self._sources[drawn.sources[slot]].context.checks
             check_labels(ids[slot].ravel(), labels[slot].ravel(), np.array([ids[slot].size]), locate, checks)
