@@ -139,10 +139,14 @@ def test_a_state_of_format_1_resumes():
             "text": ["A foreign source", "of text."],
         },
         weights={"a": 0.7, "b": 0.2, "text": 0.1},
-        stages=[{"step": 2, "batch_size": 6, "skip": 1}, {"step": 4, "weights": {"b": 1, "c": 2}}],
+        stages=[
+            {"step": 2, "batch_size": 6, "skip": 1},
+            {"step": 4, "weights": {"a": 0, "text": 0, "b": 1, "c": 2}},
+        ],
         tokenizer=jpd.Tokenizer(path="bytes"),
         packing=jpd.Packing(method="concat", length=16),
         transforms=[jpd.transforms.NextToken()],
+        vocab_size=2**31,
         batch_size=4,
         seed=7,
     )

@@ -62,3 +62,16 @@ def test_a_vast_value_is_quoted_briefly():
     with pytest.raises(jpd.ConfigError, match="sources.a.format: .* is unknown") as caught:
         jpd.Loader(sources={"a": {"format": vast}}, batch_size=1)
     assert len(str(caught.value)) < 1000
+
+
+def test_a_key_that_means_something_else_is_not_suggested():
+    with pytest.raises(jpd.ConfigError, match="pad_side: unknown key. Choose from"):
+        causal_loader([[1, 2]], 4, packing={"pad_side": "left"})
+    with pytest.raises(jpd.ConfigError, match="Did you mean 'pad_id'"):
+        causal_loader([[1, 2]], 4, packing={"pad_token_id": 0})
+
+
+def test_an_error_about_a_key_of_the_run_is_a_plain_config_error():
+    with pytest.raises(jpd.ConfigError, match="^tokenizer: the data holds text") as refusal:
+        causal_loader(jpd.sources.Python(source=["text"]), 4)
+    assert type(refusal.value) is type(pickle.loads(pickle.dumps(refusal.value))) is jpd.ConfigError

@@ -102,7 +102,8 @@ class ShardRecords(Records):
 
     def _numbered(self, number: int) -> NumberedRecords:
         if number not in self._opened:
-            numbered = by_number(self._shards[number], self._context)
+            with self._context.checks.active():
+                numbered = by_number(self._shards[number], self._context)
             if len(numbered) != (count := int(np.diff(self._parts.bounds[number : number + 2])[0])):
                 raise DataError(
                     f"{self._shards[number].file.path}: it had {count:,} records when it was indexed, "
@@ -151,7 +152,8 @@ class ShardRecords(Records):
                 record = renamed(stored, self._columns)
                 found[place] = self._image_paths.rooted(record, self._shards[shard].file)
 
-        self._context.files.map(read_shard, self._parts.split(records))
+        with self._context.checks.active():  # A format may report what it finds in a record.
+            self._context.files.map(read_shard, self._parts.split(records))
         return [found[i] for i in range(len(records))]
 
 

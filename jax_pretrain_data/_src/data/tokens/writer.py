@@ -18,8 +18,9 @@ from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.text.columns import Columns
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.records import encode_records
-from jax_pretrain_data._src.text.id_columns import TOKEN_FIELDS
+from jax_pretrain_data._src.text.id_columns import TOKEN_FIELDS, UNLABELLED
 from jax_pretrain_data._src.text.kept import widest
+from jax_pretrain_data._src.text.stored_ids import has_bare_ids
 
 
 class Width(enum.IntEnum):
@@ -54,11 +55,13 @@ class TokenWriter:
             "own_targets": False,
             "largest_id": 0,
         }
-        bad = BadListWriter(writer)
+        bad, first_bare = BadListWriter(writer), None
         writer.append("lengths", np.zeros(0, np.int32))
         writer.append_to_table("lines", np.zeros(0, np.int64))
         with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
             for chunk, encoded in self.encoded_chunks():
+                if first_bare is None and has_bare_ids(encoded):
+                    first_bare = self._shard.locate(notes["records"], chunk.lines[0] if chunk.lines else None)
                 writer.write(self._stored(encoded, is_first=not notes["records"]))
                 writer.append("lengths", encoded.lengths.astype(np.int32))
                 for name in self._record_fields:
@@ -83,6 +86,8 @@ class TokenWriter:
                         notes["largest_id"] = max(notes["largest_id"], int(ids.max(initial=0)))
                 report(chunk.progress)
         bad.flush()
+        if notes["labels"] and first_bare:
+            self._context.checks.report("missing_columns", f"{first_bare}: {UNLABELLED}")
         fields = {"token_fields": self._token_fields, "record_fields": self._record_fields}
         for key, dtype in (("float_fields", np.float32), ("bool_fields", bool)):
             if names := [name for name, own in self._types.items() if own == dtype]:

@@ -11,7 +11,7 @@ from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import Scanned, Shard
 from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
 from jax_pretrain_data._src.formats.arrow.source import Arrow
-from jax_pretrain_data._src.formats.csv import Csv
+from jax_pretrain_data._src.formats.csv.source import Csv
 from jax_pretrain_data._src.formats.image_folder.listing import Part
 from jax_pretrain_data._src.formats.json import Json
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer

@@ -61,6 +61,7 @@ class Builder:
             raise self.lacking(damaged)
         if not _may_build.get():
             raise NotBuilt
+        cache.check_writable()
         # The first of the hosts that race wins. On NFS, a file that is replaced kills its readers.
         overwrite = bool(damaged) or cache.mode == "rebuild"
         replaced = self._stored_version() if overwrite else None

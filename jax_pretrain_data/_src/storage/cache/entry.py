@@ -177,6 +177,7 @@ class Entry:
         """Builds it in memory, and stores it if the cache allows."""
         reader = self._builder.in_memory()
         if self._cache.mode != "require":
+            self._cache.check_writable()
             try:
                 with self._cache.files._write(self._path) as out:
                     out.write(reader.file.read(0, reader.file.size))

@@ -1,10 +1,12 @@
 """Where a cache's entries lie."""
 
 import copy
+import functools
 import os
 from typing import Literal, Self
 
 from jax_pretrain_data._src.checks import Checks
+from jax_pretrain_data._src.storage.cache_errors import CacheError
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.remote.bucket import bucket_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
@@ -43,6 +45,17 @@ class CacheFolder:
 
     def path_of(self, kind: str, key: str) -> str:
         return os.path.join(self.folder, PINS_FORMAT if kind in PINS else FORMAT, kind, key)
+
+    def check_writable(self) -> None:
+        """An exported source's folder has the layout of a cache, but may be the only copy of its data."""
+        if self._is_exported_source:
+            raise CacheError(
+                f"cache_dir: {self.folder} is part of an export, which never changes. Name another folder."
+            )
+
+    @functools.cached_property
+    def _is_exported_source(self) -> bool:
+        return not self.seed and bool(self.files.file(os.path.join(self.folder, "source.json")))
 
     def may_keep(self, size: int) -> bool:
         """Whether so many bytes of an entry may stay in memory. If so, they count from now on."""
