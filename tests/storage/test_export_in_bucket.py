@@ -51,3 +51,19 @@ def test_an_export_resumes_the_original_with_no_data_cache_or_hub(
         assert_same_batch(next(batches), batch)
         assert exported.trace(step) == trace
     assert batches.get_state() == states[1]
+
+
+def test_a_start_reads_no_file_of_data_and_needs_no_cache(s3, proxy, tmp_path):
+    for number in range(12):
+        (tmp_path / f"{number}.jsonl").write_text(f'{{"text": "text {number}", "n": {number}}}\n' * 20)
+    source = {"format": "json", "path": f"{tmp_path}/*.jsonl", "where": {"n": {"min": 1}}}
+    keys = {"tokenizer": {"path": "bytes"}, "packing": {"method": "best_fit", "length": 32}, "batch_size": 4}
+    keys |= {"holdout": 0.2, "storage": s3.storage(proxy.port)}
+    excluding = source | {"exclude": [{"file": "3.jsonl", "record": 1}]}
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(keys | {"sources": {"s": excluding}}))
+    assert main(["prepare", f"--config={tmp_path}/run.yaml", f"--export={s3.url}/out", "--workers=1"]) == 0
+    proxy.requests.clear()
+    prepared = source | {"format": "prepared", "path": f"{s3.url}/out/s"}
+    loader = jpd.Loader(sources={"s": prepared}, cache_dir=tmp_path / "run.yaml/unwritable", **keys)
+    assert len(proxy.requests) <= 6 and all(request.startswith("GET") for request in proxy.requests)
+    assert_same_batch(loader.batch(1), jpd.Loader.from_config(tmp_path / "run.yaml").batch(1))
