@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.data.tokens import cached
 from tests import release_2
 from tests.prepare.support import entries_in
@@ -59,6 +60,11 @@ def test_no_later_check_refuses_the_config_of_its_export(export):
     (export / "config.yaml").write_text(yaml.safe_dump(keys))
     loader = jpd.Loader.from_config(export / "config.yaml")
     assert [{*loader.batch(step)["source_ids"].tolist()} for step in (0, 8)] == [{0, 1}, {1}]
+
+
+def test_the_labels_of_its_export_are_not_dropped_unasked(export, capsys):
+    assert main(["prepare", f"--config={export}/config.yaml", "--workers=1", "--output=corpus"]) == 1
+    assert "source 'data/1' would lose 'labels'" in capsys.readouterr().err
 
 
 def test_only_stored_ids_of_its_export_can_be_held_out(export, data):

@@ -1,6 +1,5 @@
 """From YAML, overrides and plain mappings to `Settings`."""
 
-import dataclasses
 import glob
 import os
 import re
@@ -35,10 +34,15 @@ Config = str | os.PathLike[str] | Mapping[str, Any]
 
 _OWN_FOLDER = "${config}/"
 _KEYS_OF_SETTINGS = ("tokenizer", "storage", "transforms", "preprocess")
+_OUR_CLASSES: tuple[type[Options], ...] = (
+    Tokenizer,
+    *classes(formats).values(),
+    *classes(transforms).values(),
+)
 _KEYS_OF_PATHS = {"sas_token_files"} | {
-    field.name
-    for options in (Tokenizer, *classes(formats).values(), *classes(transforms).values())
-    for field in dataclasses.fields(options)
+    name
+    for options in _OUR_CLASSES
+    for name, field in options.__dataclass_fields__.items()
     if field.metadata.get("location")
 }
 _TRANSFORM_BASES = {

@@ -65,11 +65,13 @@ def export(keys: Mapping[str, Any], settings: Settings, path: str, runner: Runne
     folder = ExportFolder(path, names, context.files)
     config = {key: value for key, value in keys.items() if key not in _NOT_OF_THE_DATA}
     folder.claim({"version": VERSION, "config": digest(json.dumps(config, default=str))})
+    is_finished = folder.is_finished()
     published = {name: description for name in names if (description := folder.description(name))}
     for name, description in published.items():
         if description.made_from != made_from(settings.sources[name], shards[name], context):
             raise belongs_to_another(folder.of(name))
-    is_finished = folder.is_finished()
+    if is_finished and (lost := [name for name in names if name not in published]):
+        raise belongs_to_another(folder.of(lost[0]))
     try:
         run = _write_sources(settings, folder, published, runner)
     except (DataError, FileNotFoundError):
@@ -112,7 +114,7 @@ def _write_sources(
 
     def as_exported(name: str, kind: type[Prepared], **keys: Any) -> Prepared:
         stay = {key: getattr(settings.sources[name], key) for key in KEYS_THAT_STAY}
-        return kind(**stay | {"path": folder.of(name)} | keys)
+        return kind._from_mapping(stay | {"path": folder.of(name)} | keys)
 
     def prepare_with(sources: Mapping[str, Format], descriptions: Mapping[str, Description]) -> Run:
         sources = settings.sources | {name: as_exported(name, Prepared) for name in published} | {**sources}

@@ -9,12 +9,12 @@ from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.formats.prepared.description import CONFIG_HEADER, Description, named_paths
 from jax_pretrain_data._src.storage.cache import Cache
 from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
-from jax_pretrain_data._src.storage.cache_errors import CLAIM
+from jax_pretrain_data._src.storage.cache_errors import CLAIM, CONFIG
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 
-# Release 2 made none of these checks. Comparing hosts is no check of an export, so it stays on.
-ALLOWED = tuple(name for name in checks.NAMES if name != "unchecked_hosts")
+# Release 2 made none of these checks. Those of hosts and of `--output` do not judge an export, so they stay.
+ALLOWED = tuple(name for name in checks.NAMES if name not in ("unchecked_hosts", "dropped_labels"))
 ANY_ID = 2**31  # as a `vocab_size`
 
 
@@ -74,10 +74,10 @@ def holds_stored_ids(description: Description, shard: Mapping[str, Any]) -> bool
 def is_its_config(path: str, text: str, keys: Any, files: FileSystem) -> bool:
     """Whether the config in the file at `path` is that of such an export."""
     sources = keys.get("sources") if isinstance(keys, Mapping) else None
-    if text.startswith(CONFIG_HEADER) or not isinstance(sources, Mapping):  # Both spare a request.
+    if os.path.basename(path) != CONFIG or text.startswith(CONFIG_HEADER) or not isinstance(sources, Mapping):
         return False
     if not any(isinstance(one, Mapping) and one.get("format") == "prepared" for one in sources.values()):
-        return False
+        return False  # So no other config costs a request.
     claim = files.file(os.path.join(os.path.dirname(path), CLAIM))
     return claim is not None and claim.read(0, min(claim.size, 64)).startswith(b'{"config": ')
 

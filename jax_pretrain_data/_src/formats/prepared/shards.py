@@ -66,9 +66,10 @@ class ExportedShard(TokenShard):
 
     def describe(self) -> Facts:
         described = self._described
-        form: dict[str, Any] = {key: described[key] for key in FORM_KEYS}
+        form = {key: described[key] for key in FORM_KEYS}
+        form |= {key: tuple(names) for key, names in form.items() if isinstance(names, list)}
         return Facts(
-            form=Form(**{key: tuple(one) if isinstance(one, list) else one for key, one in form.items()}),
+            form=Form(**form),
             record_count=described["records"],
             lengths_at=described["lengths_at"],
             bad_count=described["bad_records"],

@@ -97,7 +97,8 @@ class Prepared(Format):
                 context, cache=cache, vocab_size=context.vocab_size or format_1.ANY_ID
             )
         keys = {field.name: getattr(self, field.name) for field in dataclasses.fields(Format)}
-        original = _Original(**keys | {"columns": description.renamed}, description=description, files=files)
+        keys["columns"] = description.renamed
+        original = _Original(**keys, description=description, files=files)
         place = ["prepared", digest(description.shards)]  # Its manifest is found wherever the folder is.
         cache = CacheWithIndexes(context, description, files)
         return original, dataclasses.replace(context, cache=cache, place=place)
