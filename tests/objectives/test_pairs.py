@@ -150,6 +150,7 @@ def test_a_shortened_pair_fits_and_each_side_keeps_a_trained_token():
         ({"chosen": [user("Q"), assistant("A")], "rejected": [user("Q"), assistant("A")]}, "are equal"),
         (PLAIN_PAIR | {"rejected": None}, "no 'rejected'"),
         ({"text": "Ice"}, "no 'chosen'"),
+        (PLAIN_PAIR | {"chosen": None, "answer": "ice"}, "no 'chosen'"),
         (PLAIN_PAIR | {"chosen": []}, "must hold an answer"),
         (PLAIN_PAIR | {"weight": 2}, "'weight'"),
         (PLAIN_PAIR | {"images": ["a.png"]}, "'images'"),

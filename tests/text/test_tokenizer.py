@@ -180,7 +180,9 @@ def test_a_template_is_taken_out_of_json(tmp_path, stored):
     )
 
 
-@pytest.mark.parametrize("text", [json.dumps({"template": PLAIN}), json.dumps({"chat_template": PLAIN})[:-1]])
+@pytest.mark.parametrize(
+    "text", [json.dumps({"template": PLAIN}), "// mine\n" + json.dumps({"chat_template": PLAIN})]
+)
 def test_json_is_never_taken_for_a_template(tmp_path, text):
     (path := tmp_path / "chat_template.json").write_text(text)
     with pytest.raises(jpd.ConfigError, match="^tokenizer.chat_template: .*chat_template.json "):

@@ -11,6 +11,7 @@ from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.text.columns import ANSWERS, VERDICTS, Record, in_yaml, telling
 from jax_pretrain_data._src.text.conversation import Conversation, as_content
+from jax_pretrain_data._src.text.limits import check_nesting
 from jax_pretrain_data._src.text.messages import IMAGE, WAS_A_PART, spells_messages
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.values import is_text
@@ -53,9 +54,8 @@ def check_conversation(conversation: Conversation, encoder: Encoder) -> None:
         if role != "tool":
             _check_parsed(text)
     questions = [one["content"] for one in messages if one["role"] == "user"]
-    if not any(
-        map(str.strip, questions or (one["content"] for one in messages if one["role"] != "assistant"))
-    ):
+    prompts = questions or [one["content"] for one in messages if one["role"] != "assistant"]
+    if not any(map(str.strip, prompts)):
         _report_empty_prompt()
 
 
@@ -133,6 +133,7 @@ def _is_verdict(value: Any) -> bool:
 
 
 def _is_lost(name: str, value: Any, texts: Sequence[str]) -> bool:
+    check_nesting(value)
     whole = "".join(texts)
     missing = [text for text in _texts_in(name, value) if text not in whole]
     # Whoever built a prompt from it may have changed its spacing and punctuation.

@@ -55,7 +55,7 @@ def _with_sides(stored: Record) -> Record:
     """The record with its answers as `chosen` and `rejected`, and these and its `prompt` as content."""
     record = dict(stored)
     chosen, rejected = _first_present(stored, CHOSEN), _first_present(stored, REJECTED)
-    if rejected and not chosen:  # As in ms-swift, the record's own answer is the chosen one.
+    if rejected and stored.keys().isdisjoint(CHOSEN):  # As in ms-swift, the record's own answer is chosen.
         chosen = _first_present(stored, (*_CONVERSATIONS, *ANSWERS))
     for side, name in zip(_SIDES, (chosen, rejected), strict=True):
         if name is None:

@@ -76,11 +76,11 @@ def encode_records(
         if place not in bad
         for check, problem in found[place].items()
     }
-    bare = (
-        place for place, item in enumerate(parsed) if isinstance(item, RecordTokens) and item.labels is None
-    )
-    if labels is not None and (first_bare := next(bare, None)) is not None:
-        findings["missing_columns"] = (first_bare, UNLABELLED)
+    is_bare = {
+        place: item.labels is None for place, item in enumerate(parsed) if isinstance(item, RecordTokens)
+    }
+    if len(set(is_bare.values())) > 1:
+        findings["missing_columns"] = (next(filter(is_bare.get, is_bare)), UNLABELLED)
     lengths = np.array([len(item.ids) for item in tokens], np.int64)
     documents = sum(isinstance(item, list) and item[0].trained is None for item in parsed)
     return Encoded(

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jax_pretrain_data._src.text.chat.rendering import ChatTemplate
 
 ROLES = ("bos", "eos", "pad", "unk")  # of the tokens that a template can name, as in `eos_token`
-_TEMPLATE_IN_JSON = re.compile(r'\s*\{\s*"chat_template"')
+_TEMPLATE_IN_JSON = re.compile(r'"chat_template"\s*:')
 
 
 class Encoder(abc.ABC):
@@ -197,7 +197,7 @@ def _read_template(value: str, files: FileSystem) -> str:
             f"tokenizer.chat_template: {where} must hold one Jinja template, as UTF-8 text or as the "
             "'chat_template' of a JSON object."
         )
-    if _TEMPLATE_IN_JSON.match(template):
+    if _TEMPLATE_IN_JSON.search(template):
         raise run_error(f"tokenizer.chat_template: {where} is not valid JSON. Correct it.")
     return template
 
