@@ -178,6 +178,28 @@ def test_a_conversation_counts_by_its_texts_in_any_layout(tmp_path):
     assert len(found[0]) > 15 and found == [found[0]] * 4
 
 
+def test_a_pair_counts_by_its_texts_in_any_layout(tmp_path):
+    def said(role, text):
+        return [{"role": role, "content": text}]
+
+    def records_held_out(name, pair):
+        source = write(tmp_path / name, "json", [[pair(text) | {"id": name} for text in TEXTS]])
+        validation = loader_of({"a": source | {"pairs": True}}, batch_size=64).validation(
+            ["packing.length=64"]
+        )
+        return [row[0].record for row in validation.trace(0) if row]
+
+    def as_json(text):
+        lists = said("user", text), said("assistant", "yes"), said("assistant", "no")
+        return dict(zip(("prompt", "chosen", "rejected"), map(json.dumps, lists), strict=True))
+
+    plain = records_held_out("a", lambda text: {"prompt": text, "chosen": "yes", "rejected": "no"})
+    assert len(plain) > 15 and plain == records_held_out("b", as_json)
+    assert plain == records_held_out(
+        "c", lambda text: {"prompt": text, "chosen_response": "yes", "rejected_response": "no"}
+    )
+
+
 def test_stored_ids_count_by_their_values_in_every_format(tmp_path):
     documents = [[n + 1, 7, 7, 0] for n in range(100)]
     np.array(documents, "<u4").tofile(tmp_path / "flat.bin")

@@ -16,17 +16,18 @@ from jax_pretrain_data._src.text.columns import Columns, Record, renamed
 
 UNREADABLE = 2**64 - 1  # No share holds such a record out, so training meets it and reports it.
 
+_PROMPTS_OF_PAIRS = ("messages", "conversations", "prompt", "question", "instruction", "input")
+_SIDES = [(f"chosen{end}", f"rejected{end}") for end in ("", "_messages", "_response")]
 # The columns that each kind of content must have, and all those that are hashed, in order.
 _LAYOUTS: tuple[tuple[tuple[str, ...], tuple[str, ...]], ...] = (
     (("input_ids",), ("input_ids",)),
-    (("chosen", "rejected"), ("prompt", "question", "instruction", "input", "chosen", "rejected")),
+    *((sides, (*_PROMPTS_OF_PAIRS, *sides)) for sides in _SIDES),
     (("messages",), ("messages",)),
     (("conversations",), ("conversations",)),
     (("prompt", "completion"), ("prompt", "completion")),
     (("instruction", "output"), ("instruction", "input", "output")),
     (("text",), ("text",)),
 )
-_PROMPTS_OF_PAIRS = ("messages", "conversations")
 _IMAGES = ("image", "images")
 # The first of these that a message, a part of one or an image has stands for it. Roles and ids do not count.
 _PAYLOADS = ("content", "value", "text", "bytes", "path", "url")
@@ -63,8 +64,6 @@ class ContentRule(NamedTuple):
         needed, names = next(
             (one for one in layouts if named.keys() & one[0]), layouts[0] if layouts else ((), ())
         )
-        if "chosen" in needed:
-            names = (*_PROMPTS_OF_PAIRS, *names)
         if self.has_images and "input_ids" not in needed:
             names = (*_IMAGES, *names)
         found = [name for name in names if record.get(name) is not None]
@@ -103,9 +102,10 @@ def _hash_of_stored_ids(record: Record) -> int:
 
 def _parsed(name: str, value: Any) -> Any:
     """Tables store messages as JSON text."""
-    if name in _PROMPTS_OF_PAIRS and isinstance(value, str | bytes):
+    if name != "text" and isinstance(value, str | bytes) and value[:1] in ("[", b"["):
         with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(value)
+            if all(isinstance(message, dict) for message in (messages := json.loads(value))):
+                return messages
     return value
 
 
