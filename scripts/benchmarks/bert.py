@@ -26,6 +26,7 @@ import numpy as np
 import jax_pretrain_data as jpd
 from benchmarks.corpora import real_data, written
 from benchmarks.harness import call
+from benchmarks.loaders import new_loader
 from benchmarks.tasks import WORKER_COUNTS, Figure, Rate, Size, Task
 from benchmarks.timing import CORES, private_megabytes, repeated
 from samples import bert
@@ -104,11 +105,12 @@ def _shards(data: Path, size: Size) -> Path:
 
 
 def _loader(folder: str, source: dict[str, Any] | None = None, **keys: Any) -> jpd.Loader:
-    return jpd.Loader(
+    return new_loader(
         sources={"wikipedia": {"format": "bert_hdf5", "path": folder, **(source or {})}},
         packing={"method": "none", "length": WIDTH},
         batch_size=BATCH,
         epochs=1,
+        allow=["duplicate_files"],
         **keys,
     )
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 from typing import Any
 
@@ -29,6 +30,13 @@ def causal_config(paths: list[Any], **keys: Any) -> dict[str, Any]:
     }
 
 
+def new_loader(**config: Any) -> jpd.Loader:
+    """A `Loader` on any commit. One that has no `allow` key has no checks to turn off either."""
+    if "allow" not in inspect.signature(jpd.sources.Megatron).parameters:
+        config.pop("allow", None)
+    return jpd.Loader(**config)
+
+
 def one_device() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.devices()[:1]), ("data",)), PartitionSpec("data"))
 
@@ -41,4 +49,4 @@ def steady_rate(seconds: float, config: dict[str, Any], per_batch: float, on_dev
 
 @functools.cache
 def _opened(config: str, on_device: bool) -> jpd.Loader:
-    return jpd.Loader(**json.loads(config), sharding=one_device() if on_device else None)
+    return new_loader(**json.loads(config), sharding=one_device() if on_device else None)

@@ -110,7 +110,8 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
 def command(path: str, tokenizer: str, cores: int) -> dict[str, float]:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     with tempfile.TemporaryDirectory() as folder:
-        (config := Path(folder, "run.yaml")).write_text(json.dumps(_config(path, tokenizer, folder)))
+        keys = _config(path, tokenizer, folder) | {"allow": ["duplicate_files"]}
+        (config := Path(folder, "run.yaml")).write_text(json.dumps(keys))
         return measure_python(["-m", "jax_pretrain_data", "prepare", f"--config={config}"])
 
 

@@ -40,6 +40,7 @@ STEPS, RESUMED_STEP, DELAY = 10**10 // BATCH, 10**7, 0.030
 DOCUMENTS_IN_A_FILE, FILES, SOURCES, WINDOW = 10**6, 10_000, 2000, 10_000
 FILE_COUNTS = {"concat": (10, 1000), "best_fit": (10, 100)}
 _PACKINGS = {"concat": {}, "best_fit": {"overlong": "split"}}
+_ALLOW = ["duplicate_files"]  # The files of every corpus are links to one.
 
 
 def tasks(data: Path, size: Size) -> list[Task]:
@@ -83,7 +84,7 @@ class _Corpus:
 
 
 def _config(paths: list[Any], **keys: Any) -> Config:
-    return causal_config(list(map(str, paths)), steps=STEPS, cache="require", **keys)
+    return causal_config(list(map(str, paths)), steps=STEPS, cache="require", allow=_ALLOW, **keys)
 
 
 def _linked(data: Path, name: str, count: int, write_one: Callable[[Path], object]) -> _Corpus:
@@ -218,8 +219,8 @@ def _mount(data: Path, size: Size) -> Iterator[Figure]:
             return
         store = stack.enter_context(slow_store(data, DELAY))
         configs = {
-            "the mount": causal_config([mount]),
-            "the server": causal_config([f"s3://corpora/{corpus.name}"], storage=store.storage),
+            "the mount": causal_config([mount], allow=_ALLOW),
+            "the server": causal_config([f"s3://corpora/{corpus.name}"], storage=store.storage, allow=_ALLOW),
         }
         workers, rounds = (
             {name: stack.enter_context(Worker()) for name in configs},

@@ -1,11 +1,11 @@
-"""What `where`, `sample`, `exclude` and `find` cost, in batches of 256 x 2048 on one CPU device. Documents
-have about 700 tokens, and their scores are independent, so that few kept records are neighbours.
+"""What `where`, `holdout`, `sample`, `exclude` and `find` cost, in batches of 256 x 2048 on one CPU device.
+Documents have about 700 tokens, and their scores are independent, so that few kept records are neighbours.
 
-`where` runs on Parquet files of token ids, whose token cache both rates share. The other rates and `find` use
-10^7 documents: 100 hard links to one Megatron corpus. The `exclude` file names a random tenth of them, so
-nearly every batch blanks dozens. A new threshold is timed on 10^7 records of four tokens each, in ten Parquet
-files whose tokens and scores are cached, from making the `Loader` to its first batch. `find` is timed with
-its kernels compiled.
+`where` and `holdout` run on Parquet files of token ids, which are read from the token cache. `holdout` is
+compared with a `sample` of the same size. The other rates and `find` use 10^7 documents: 100 hard links to
+one Megatron corpus. The `exclude` file names a random tenth of them, so nearly every batch blanks dozens. A
+new threshold is timed on 10^7 records of four tokens each, in ten Parquet files whose tokens and scores are
+cached, from making the `Loader` to its first batch. `find` is timed with its kernels compiled.
 """
 
 import json
@@ -31,11 +31,11 @@ _FILES = 10
 
 
 def tasks(data: Path, size: Size) -> list[Task]:
-    def task(name: str, source: dict[str, Any], keys: dict[str, Any], target: float) -> Task:
-        def rate(source: dict[str, Any], **more: Any) -> Rate:
-            arguments = {"config": _config(source), "per_batch": MILLIONS, "on_device": True}
-            return Rate("loaders.steady_rate", arguments, **more)
+    def rate(source: dict[str, Any], **more: Any) -> Rate:
+        arguments = {"config": _config(source), "per_batch": MILLIONS, "on_device": True}
+        return Rate("loaders.steady_rate", arguments, **more)
 
+    def task(name: str, source: dict[str, Any], keys: dict[str, Any], target: float) -> Task:
         without = rate(source, name="The same without that key", target=target)
         return Task(name, "M tokens/s", rate(source | keys), references=[without])
 
@@ -43,8 +43,12 @@ def tasks(data: Path, size: Size) -> list[Task]:
     scored = _scored(data / f"scored-{count}", document_lengths(count))
     linked, documents = _linked(data, size)
     entries, listed = _exclude_file(data, documents)
+    sampled = rate(scored | {"sample": [0, 1 / 3]}, name="The same with `sample` instead", target=1)
     return [
         task("`where` keeps a third", scored, {"where": {"score": {"min": 2 / 3}}}, 0.5),
+        Task(
+            "`holdout` keeps a third", "M tokens/s", rate(scored | {"holdout": 2 / 3}), references=[sampled]
+        ),
         task("`sample` keeps a third, read in place", linked, {"sample": [0, 1 / 3]}, 0.5),
         task(f"`exclude` has {entries:,} entries", linked, {"exclude": listed}, 0.91),
     ]
@@ -68,7 +72,8 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
 
 
 def _config(source: dict[str, Any], **keys: Any) -> Config:
-    return causal_config([], **keys) | {"sources": {"corpus": source}}
+    allow = ["duplicate_files"] if source["format"] == "megatron" else []  # Its files are links.
+    return causal_config([], sources={"corpus": source}, allow=allow, **keys)
 
 
 def _scored(folder: Path, lengths: np.ndarray) -> dict[str, Any]:
