@@ -104,7 +104,8 @@ def _parsed(name: str, value: Any) -> Any:
     """Tables store messages as JSON text."""
     if name != "text" and isinstance(value, str | bytes) and value[:1] in ("[", b"["):
         with contextlib.suppress(ValueError, RecursionError):
-            if all(isinstance(message, dict) for message in (messages := json.loads(value))):
+            messages = json.loads(value)
+            if all(isinstance(message, dict) for message in messages):
                 return messages
     return value
 
