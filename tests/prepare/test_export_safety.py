@@ -140,7 +140,9 @@ def test_nothing_writes_into_a_finished_one_or_deletes_from_it(capsys):
     for cache_dir in ("out/s", "link"):
         flags = ["--config=out/config.yaml", f"--set=cache_dir={cache_dir}"]
         assert main(["cache", *flags, "--prune", "--days=0", "--yes"]) == 1
-        assert "is part of an export" in capsys.readouterr().err
+        flags[0] = "--config=run.yaml"
+        assert main(["prepare", *flags, "--workers=1", "--set=cache=rebuild"]) == 1
+        assert capsys.readouterr().err.count("is part of an export") == 2
     assert times_in("out") == before
 
 
