@@ -1,8 +1,9 @@
 """Installs the last commit as users do, and runs a GPT recipe: python scripts/check_install.py
 
 For each Python it makes three clean venvs outside the checkout, with no extras: one from a wheel, one from a
-git URL, and one in which release 1 has run and is then upgraded. Each must give the working tree's batches,
-traces and state. The upgraded one must also resume release 1's state and run on its cache.
+git URL, and one in which the last release has run and is then upgraded. Each must give the working tree's
+batches, traces and state. The upgraded one must also resume the release's state, and run on its cache after
+`prepare`.
 """
 
 import importlib.metadata
@@ -22,14 +23,14 @@ import yaml
 from absl import app, flags, logging
 
 from comparison import verdict
-from releases import RELEASE_1, ROOT
+from releases import LAST_RELEASE, ROOT
 from samples import text
 
 _PYTHONS = flags.DEFINE_list("pythons", "python3.11,python3.12", "The interpreters to install for.")
 
 NAME = "jax-pretrain-data"
 RECIPE = ROOT / "configs/gpt.yaml"
-CASE = {"keys": yaml.safe_load(RECIPE.read_text()), "mesh": [2, 2]}
+CASE = {"keys": yaml.safe_load(RECIPE.read_text()), "mesh": [2, 2], "export": False}
 HEAVY = {"torch", "tensorflow", "ray", "pillow", "simplejpeg", "imagecodecs"}
 
 Observed = dict[str, Any]
@@ -53,21 +54,11 @@ def new_folder(folder: Path) -> Path:
     return folder
 
 
-def observe(python: str | Path, folder: Path, *release: str, package: Path | None = None) -> Observed:
+def observe(python: str | Path, folder: Path, role: str = "release", package: Path | None = None) -> Observed:
     """What the recipe gives, with the package that is installed or else the one in the folder `package`."""
     path = os.pathsep.join(str(one) for one in (ROOT / "scripts", package) if one)
-    run(
-        python,
-        "-m",
-        "comparison.observe",
-        "cases.json",
-        "cache",
-        "seen.json",
-        *release,
-        folder=folder,
-        path=path,
-    )
-    seen = json.loads((folder / "seen.json").read_text())
+    run(python, "-m", "comparison.observe", role, "cases.json", ".", folder=folder, path=path)
+    seen = json.loads((folder / f"{role}.json").read_text())
     if not Path(seen["package"]).is_relative_to(package or folder):
         sys.exit(f"{python} imported {seen['package']}, which is not the package to be checked.")
     if "refusal" in seen["cases"][0]:
@@ -106,13 +97,12 @@ def check_fresh(venv: Venv, requirement: str | Path, expected: Observed) -> list
 
 
 def check_upgrade(venv: Venv, requirement: str | Path, expected: Observed) -> list[str]:
-    venv.install(git_url(RELEASE_1))
+    venv.install(git_url(LAST_RELEASE))
     released = observe(venv.python, venv.folder)
-    (venv.folder / "seen.json").rename(venv.folder / "released.json")
-    shutil.copytree(venv.folder / "cache", venv.folder / "released_cache")
     venv.install(requirement)
-    seen = observe(venv.python, venv.folder, "released_cache", "released.json")
-    return venv.problems(seen, expected) + verdict.differences(CASE, released, seen)
+    seen = observe(venv.python, venv.folder, "upgrade")
+    found = [f"it needs the step {step}" for step in seen["steps"]]
+    return found + venv.problems(seen, expected) + verdict.differences(released, seen)
 
 
 def git_url(commit: str) -> str:
@@ -134,7 +124,7 @@ def main(argv: list[str]) -> int:
             for way, check, requirement in (
                 ("a wheel", check_fresh, wheel),
                 ("a git URL", check_fresh, url),
-                ("an upgrade of release 1", check_upgrade, wheel),
+                ("an upgrade of the last release", check_upgrade, wheel),
             ):
                 venv = Venv(python, folder / "install")
                 problems, installed = check(venv, requirement, expected), venv.versions()

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASE_1 = "9b34d60"
+LAST_RELEASE = "44d738f"  # 0.2.0
 
 
 def unpack(commit: str, folder: Path) -> Path:

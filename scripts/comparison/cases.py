@@ -1,21 +1,43 @@
-"""Seeded random configurations of release 1's keys, as JSON values. Paths start at the data's folder.
+"""Seeded random configurations of the last release's keys, as JSON values. Paths start at the data's folder.
 
-A case is a loader's keys and a mesh. `format: python`, `format: packed` and `kind: user` stand for objects,
-which `observe.py` makes.
+A case is a loader's keys, a mesh, and whether the release exports it. `format: python` and `format: packed`
+stand for objects, which `observe.py` makes.
 """
 
 from collections.abc import Callable
 from random import Random
 from typing import Any
 
-from comparison.data import BERT_WIDTH
+from comparison.data import BERT_WIDTH, CONTENTS, END
+from comparison.writers import BY_EXTENSION
 
 Keys = dict[str, Any]
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+_TOKENIZER = {"path": "bytes", "chat_template": TEMPLATE}
 _MASKING = {"mask_id": 103, "vocab_size": 70_001, "special_ids": [0, 101, 102]}
+_FILL_IN_MIDDLE = {"kind": "fill_in_middle", "rate": 0.6, "prefix": 300, "suffix": 301, "middle": 302}
+_KEYS_OF_CONTENT = {
+    "text": {"preprocess": [[_FILL_IN_MIDDLE], [{"kind": "comparison.transforms.Shorten"}, _FILL_IN_MIDDLE]]},
+    "ids": {"preprocess": [[_FILL_IN_MIDDLE]]},
+    "chat": {"train_on": ["last"]},
+}
+_NAMES = ["web/a", "web/b", "c", "d"]
+_OBJECTS = {"python", "packed"}
+_TOKEN_FILES = [
+    {"format": "tokens", "path": "tokens/bin", "dtype": "uint16", "ends_with": END},
+    {"format": "tokens", "path": "tokens/npy", "starts_with": END},
+    {"format": "mds", "path": "tokens/mds", "dtype": "uint16"},
+]
+_OTHER_WRITERS_FILES = [
+    {"format": "tokens", "path": "others/olmo", "dtype": "uint32"},
+    {"format": "tokens", "path": "others/datatrove/wide"},
+    {"format": "mds", "path": "others/mds/merged"},
+    {"format": "mds", "path": "others/mds/zstd"},
+    {"format": "tf_example", "path": "others/tf_example/ids.tfrecord"},
+]
 _RETRO_BLEND = {
     "data_path": [0.3, "retro/data/short", 0.7, "retro/data/long"],
     "split": "90,10,0",
@@ -30,9 +52,15 @@ def make_case(seed: int) -> Keys:
     family = _FAMILIES[seed % len(_FAMILIES)]
     keys = family(random)
     keys |= _run(random, list(keys["sources"]), has_own_order=family is _megatron_order)
+    formats = {source["format"] for source in keys["sources"].values()}
+    if family in (_packed, _objectives) and "packed" not in formats:
+        _count_in_tokens(random, keys)
+    if family is not _megatron_order and not formats & _OBJECTS:
+        _count_epochs(random, keys)
+    is_exported = family in (_packed, _objectives) and not formats & _OBJECTS and random.random() < 0.6
     layouts = [one for one in keys["transforms"] if one["kind"] == "sequence_layout"]
     meshes = [None, [2, 2]] if layouts else [None, None, [2, 1], [1, 2], [2, 2]]
-    return {"seed": seed, "keys": keys, "mesh": random.choice(meshes)}
+    return {"seed": seed, "keys": keys, "mesh": random.choice(meshes), "export": is_exported}
 
 
 def _some(random: Random, chance: float, **choices: list[Any]) -> Keys:
@@ -42,11 +70,17 @@ def _some(random: Random, chance: float, **choices: list[Any]) -> Keys:
 
 def _run(random: Random, names: list[str], *, has_own_order: bool) -> Keys:
     def weights() -> Keys:
-        return {name: random.choice([1, 2, 0.3, 7]) for name in random.sample(names, k=len(names) // 2 + 1)}
+        if len(names) > 1 and names[:2] == _NAMES[:2] and random.random() < 0.5:
+            named = ["web/*", *names[2:]]
+        else:
+            named = random.sample(names, k=len(names))
+        first, *others = (random.choice([1, 2, 0.3, 7]) for _ in named)
+        shares = dict(zip(named, [first, *(one * (random.random() < 0.8) for one in others)], strict=True))
+        return shares if random.random() < 0.7 else {name: one for name, one in shares.items() if one}
 
     keys = {"batch_size": random.choice([8, 16, 24]), "seed": random.randrange(2**40)}
     keys |= _some(random, 0.25, shuffle=[False], remainder=["drop"], accumulation_steps=[2], threads=[0, 1])
-    keys |= _some(random, 0.2, storage=[{"mmap": False}], steps=[3, 50])
+    keys |= _some(random, 0.2, steps=[3, 50]) | _some(random, 0.03, storage=[{"mmap": False}])
     if not has_own_order:
         keys |= random.choice([{}, {"epochs": random.choice([1, 2, 3])}, {"weights": weights()}])
     stages = []
@@ -58,20 +92,45 @@ def _run(random: Random, names: list[str], *, has_own_order: bool) -> Keys:
     return keys | {"stages": stages}
 
 
+def _count_in_tokens(random: Random, keys: Keys) -> None:
+    """Adds a budget of tokens, and stages that start at a count of them or change the length."""
+    keys |= _some(random, 0.2, tokens=[3000, "60K"])
+    if random.random() < 0.25:
+        keys["stages"].append({"tokens": "20K", "batch_size": 16})
+    if "epochs" not in keys and keys["stages"] and random.random() < 0.4:
+        random.choice(keys["stages"])["length"] = random.choice([32, 64, 128])
+        keys["packing"] |= _some(random, 0.7, max_length=[128])
+
+
+def _count_epochs(random: Random, keys: Keys) -> None:
+    sources = list(keys["sources"].values())
+    if "epochs" in keys or (len(sources) > 1 and ("weights" not in keys or "web/*" in keys["weights"])):
+        sources[0] |= _some(random, 0.4, repeat=[2, 3] if "epochs" in keys else [0.5, 2.5])
+    if keys.keys() & {"steps", "tokens", "epochs"}:
+        sources[-1] |= _some(random, 0.3, max_epochs=[20, 1000])
+
+
 def _selection(random: Random) -> Keys:
     split = random.choice([{}, {}, {"records": [2, 40]}, {"fraction": [0.1, 0.85]}])
+    split |= _some(random, 0.15, sample=[[0, 0.7], [0, 0.9], [0, 0.9], [0.3, 1]])
     return split | _some(random, 0.3, shuffle_window=[5, 32, 500]) | _some(random, 0.15, shuffle_lanes=[2, 4])
 
 
-def _records(random: Random, content: str) -> Keys:
+def _records(random: Random, content: str, *, can_be_python: bool = True) -> Keys:
     """A source of records with columns, in any format that can hold them."""
-    storage = random.choice(
-        ["parquet", "feather", "lmdb", "python", *([] if content == "images" else ["json"])]
-    )
-    if storage == "python":
-        return {"format": "python", "path": f"{content}/python.pickle"}
-    name = "arrow" if storage in ("parquet", "feather") else storage
-    return {"format": name, "path": f"{content}/{storage}"} | _selection(random)
+    extension = random.choice([*CONTENTS[content][1], *["python"] * can_be_python])
+    score = "json.score" if extension == "tar" else "score"
+    keys = _some(random, 0.25, where=[{score: one} for one in ({"min": 1}, [0, 3, 4], {"not": 2})])
+    if extension == "python":
+        return (
+            keys
+            | {"format": "python", "path": f"{content}/python.pickle"}
+            | _some(random, 0.2, sample=[[0, 0.8]])
+        )
+    path = f"{content}/{extension}"
+    entries = [{"file": f"{path}/0.{extension}", "record": record} for record in (3, 11)]
+    keys |= _some(random, 0.2, exclude=["takedowns.jsonl" if extension == "jsonl" else entries])
+    return keys | {"format": BY_EXTENSION[extension][0], "path": path} | _selection(random)
 
 
 def _tfds(random: Random, column: str) -> Keys:
@@ -81,18 +140,42 @@ def _tfds(random: Random, column: str) -> Keys:
 
 
 def _documents(random: Random) -> Keys:
-    kind = random.choice(
-        ["megatron", "megatron", "lines", "bad_lines", "records", "records", "records", "tfds"]
-    )
-    if kind == "megatron":
-        path = f"megatron/{random.choice(['narrow', 'wide', 'small'])}{random.choice(['', '/1'])}"
-        return {"format": "megatron", "path": path} | _selection(random)
+    odds = {
+        "records": 24,
+        "megatron": 6,
+        "tokens": 5,
+        "lines": 2,
+        "bad_lines": 2,
+        "tfds": 2,
+        "others": 1,
+        "untidy": 2,
+    }
+    (kind,) = random.choices(list(odds), list(odds.values()))
     if kind == "records":
-        return _records(random, random.choice(["text", "text", "ids", "labelled", "chat", "completion"]))
-    if kind == "tfds":
-        # Its conversations have an image beside them, which release 1 ignored and is now refused.
+        content = random.choice(["text", "text", "text", "ids", "labelled", "chat", "completion"])
+        source = _records(random, content)
+        if source["format"] == "python":
+            return source
+        source |= _some(random, 0.4, **_KEYS_OF_CONTENT.get(content, {}))
+    elif kind == "tfds":
+        # Its conversations have an image beside them, which is refused.
         return _tfds(random, random.choice(["text", "input_ids"]))
-    return {"format": "text", "path": kind, "document": random.choice(["line", "block"])} | _selection(random)
+    elif kind == "untidy":
+        name = random.choice(["splits", "copies", "unread", "templated", "shifted"])
+        return {"format": "json", "path": f"untidy/{name}"}
+    elif kind == "megatron":
+        corpus = random.choice(["narrow", "narrow", "small", "small", "wide"])
+        path = f"megatron/{corpus}{random.choice(['', '/1'])}"
+        source = {"format": "megatron", "path": path} | _selection(random)
+    elif kind in ("tokens", "others"):
+        source = random.choice(_TOKEN_FILES if kind == "tokens" else _OTHER_WRITERS_FILES) | _selection(
+            random
+        )
+    else:
+        source = {"format": "text", "path": kind, "document": random.choice(["line", "block"])} | _selection(
+            random
+        )
+    return source | _some(random, 0.15, lengths=[{"min": 8}, {"min": 3, "max": 60}])
 
 
 def _packing(random: Random, methods: list[str]) -> Keys:
@@ -114,7 +197,7 @@ def _micro_batch(random: Random, *, can_be_varlen: bool) -> Keys:
 
 def _users(random: Random) -> list[Keys]:
     return [
-        {"kind": "user", "name": name}
+        {"kind": f"comparison.transforms.{name}"}
         for name in random.choice([[], [], ["Noise"], ["Count", "Noise", "Noise"]])
     ]
 
@@ -128,13 +211,13 @@ def _masking(random: Random) -> Keys:
 
 
 def _packed(random: Random) -> Keys:
-    sources = {name: _documents(random) for name in "abcd"[: random.choice([1, 1, 2, 4])]}
+    sources = {name: _documents(random) for name in _NAMES[: random.choice([1, 1, 2, 4])]}
     packing = _packing(random, ["concat", "concat", "best_fit", "best_fit", "none"])
     packing |= {"length": random.choice([16, 32, 64])} | _some(random, 0.3, pad_id=[0, 7])
     for name, source in sources.items():
         if source["format"] != "python" and random.random() < 0.2:
             source["packing"] = _packing(random, ["concat", "best_fit", "none"])
-        elif random.random() < 0.08:
+        elif random.random() < 0.05 and not source["path"].startswith(("untidy", "others")):
             sources[name] = {"format": "packed", "source": source, "packing": packing}
     objective = random.choice([*[{"kind": "next_token"}] * 4, _masking(random), None])
     transforms = [objective, *_users(random)] if objective else []
@@ -148,10 +231,44 @@ def _packed(random: Random) -> Keys:
     return {
         "sources": sources,
         "packing": packing,
-        "tokenizer": {"path": "bytes", "chat_template": TEMPLATE} | _some(random, 0.3, bos_id=[257]),
+        "tokenizer": _TOKENIZER | _some(random, 0.3, bos_id=[257]),
         "transforms": transforms,
         "bad_records": "mask",
     } | _micro_batch(random, can_be_varlen=not has_layout)
+
+
+def _objectives(random: Random) -> Keys:
+    """Kept columns, or preference pairs."""
+    if random.random() < 0.5:
+        contents, keys = ["valued"], {"keep_columns": random.choice([["advantages"], ["reward", "score"]])}
+    else:
+        contents, keys = ["preferences", "chat_preferences"], {"pairs": True}
+    sources = {
+        name: _records(random, random.choice(contents), can_be_python=False) | keys
+        for name in _NAMES[: random.choice([1, 2])]
+    }
+    packing = random.choice([{"method": "none"}, {"method": "best_fit", "max_segments": 4}])
+    return {
+        "sources": sources,
+        "packing": packing
+        | {"length": random.choice([64, 128]), "overlong": random.choice(["drop", "truncate"])},
+        "tokenizer": dict(_TOKENIZER),
+        "transforms": [{"kind": "next_token"}],
+    } | _micro_batch(random, can_be_varlen=True)
+
+
+def _image_conversations(random: Random) -> Keys:
+    sources = {"a": _records(random, "illustrated", can_be_python=False) | {"image_root": "."}}
+    sources |= {"b": _records(random, "text")} if random.random() < 0.4 else {}
+    packing = _packing(random, ["best_fit", "none"]) | {"length": 64, "max_images": random.choice([2, 3])}
+    decode = {"kind": "decode_image", "size": 8} | _some(random, 0.7, crop=["stretch", "center"])
+    return {
+        "sources": sources,
+        "packing": packing,
+        "tokenizer": dict(_TOKENIZER),
+        "image_tokens": {"token": "<mask>", "count": 3} | _some(random, 0.5, before=["("], after=[")"]),
+        "transforms": [{"kind": "next_token"}, decode],
+    }
 
 
 def _bert(random: Random) -> Keys:
@@ -191,16 +308,19 @@ def _megatron_order(random: Random) -> Keys:
 
 def _images(random: Random) -> Keys:
     pairs = {"format": "image_text_tsv", "path": "pairs", "class_sets": {"set": 4}} | _selection(random)
-    sources = random.sample(
-        [pairs, _records(random, "images"), _records(random, "images")], k=random.choice([1, 2])
-    )
+    folders = [
+        {"format": "image_folder", "path": path} | _selection(random)
+        for path in (random.choice(["classes", "classes", "untidy/numbered"]), "captioned")
+    ]
+    mixable = random.choice([[pairs], folders, *[[_records(random, "images") for _ in range(2)]] * 2])
+    sources = mixable[: random.choice([1, 2])]
     decode = {"kind": "decode_image", "size": random.choice([8, [6, 16]])}
     decode |= _some(random, 0.5, crop=["center", "stretch"], interpolation=["random", "nearest"])
     optional = [
         {"kind": "augment_image", "policy": random.choice(["rand-m9-mstd0.5-inc1", "trivial_augment_wide"])},
         {"kind": "augment_image", "color_jitter": 0.3},
         {"kind": "tokenize_text", "length": 16, "captions": random.choice([1, 2])},
-        {"kind": "user", "name": "Noise"},
+        {"kind": "comparison.transforms.Noise"},
         {
             "kind": "normalize_image",
             "erase_probability": 0.5,
@@ -220,4 +340,8 @@ def _numbers(random: Random) -> Keys:
     return {"sources": sources, "transforms": _users(random)}
 
 
-_FAMILIES: list[Callable[[Random], Keys]] = [*[_packed] * 7, _bert, _bert, _megatron_order, _images, _numbers]
+_FAMILIES: list[Callable[[Random], Keys]] = [
+    *[_packed] * 8,
+    *[_objectives, _images] * 2,
+    *[_bert, _megatron_order, _image_conversations, _numbers],
+]

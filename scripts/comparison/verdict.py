@@ -3,38 +3,37 @@
 from collections.abc import Iterator
 from typing import Any
 
+from comparison.upgrades import ADDED_FIELDS
+
 Keys = dict[str, Any]
-# Corrected faults may have changed the tokens of these, so release 1's caches of them no longer serve.
-_CORRECTED_CONTENT = ("ids", "labelled", "chat", "completion")
 
 
-def differences(case: Keys, released: Keys, current: Keys) -> list[str]:
+def differences(released: Keys, current: Keys) -> list[str]:
     if "refusal" in released or "refusal" in current:
         if "refusal" in released and "refusal" in current:
             return []
         before, now = (one.get("refusal", "batches") for one in (released, current))
         return [f"the release gave {before}, and the working tree gives {now}"]
     found = list(_unequal("", released["view"], current["view"]))
-    found += _unequal("iterating", released["first steps"], current["first steps"])
-    found += _unequal("the release's state", {"after state": released["after state"]}, current["resumed"])
+    found += _unequal(
+        "iterating", dict(enumerate(released["first steps"])), dict(enumerate(current["first steps"]))
+    )
+    found += _unequal("the release's state", released["after state"], current["resumed"])
     found += _missing("the state", released["state"], current["state"])
-    if not is_cache_retired(case, current):
+    if not asks_for_prepare(current):
         found += _unequal("the release's cache", released["view"], current["old cache"])
+    found += _unequal("the release's cache after prepare", released["view"], current["migrated cache"])
     return found
 
 
-def is_cache_retired(case: Keys, current: Keys) -> bool:
-    """Whether the release's cache was refused with a reason, and rightly."""
-    says_why = "release 1" in current.get("old cache", {}).get("refusal", "")
-    return says_why and any(_is_corrected(source) for source in case["keys"]["sources"].values())
+def export_differences(released: Keys, opened: Keys) -> list[str]:
+    expected = {"view": released["view"], "after state": released["after state"], "is unchanged": True}
+    return list(_unequal("the release's export", expected, opened))
 
 
-def _is_corrected(source: Keys) -> bool:
-    if source["format"] == "packed":
-        return _is_corrected(source["source"])
-    if source["format"] == "tfds":
-        return "text" not in source["columns"]
-    return source.get("path", "").startswith(_CORRECTED_CONTENT)
+def asks_for_prepare(current: Keys) -> bool:
+    """Whether the release's cache was refused, with the command that migrates it."""
+    return "jax-pretrain-data prepare" in current["old cache"].get("refusal", "")
 
 
 def _unequal(where: str, released: Any, current: Any) -> Iterator[str]:
@@ -42,7 +41,8 @@ def _unequal(where: str, released: Any, current: Any) -> Iterator[str]:
         yield f"{where}: {current['refusal']}"
     elif isinstance(released, dict) and isinstance(current, dict):
         for key in released | current:
-            yield from _unequal(f"{where} {key}".strip(), released.get(key), current.get(key))
+            if key in released or key not in ADDED_FIELDS:
+                yield from _unequal(f"{where} {key}".strip(), released.get(key), current.get(key))
     elif released != current:
         yield f"{where}: was {released!s:.100}, and is {current!s:.100}"
 
