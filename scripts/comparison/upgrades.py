@@ -3,6 +3,7 @@
 Each function edits `keys` in place, and returns the name of the step that it took, or None.
 """
 
+import os
 import re
 from typing import Any
 
@@ -26,15 +27,17 @@ def follow(refusal: str, keys: Keys) -> str | None:
     """Does what a refusal says."""
     if found := re.search(r"add this to (?:the config|source '(.+)'):\nallow: (\[.*\])$", refusal):
         owner = keys["sources"][found[1]] if found[1] else keys
+        owner = owner.get("source", owner)  # for rows that were packed beforehand
         owner["allow"] = yaml.safe_load(found[2])
         return f"allow: [{owner['allow'][-1]}]"
     if found := re.search(r"(?:stages\.(\d+)\.)?weights: it leaves out .*add to it:\n", refusal):
         owner = keys["stages"][int(found[1])] if found[1] else keys
         owner["weights"] |= yaml.safe_load(refusal[found.end() :])
         return "name: 0"
-    if found := re.search(r"sources\.(.+?)\.classes: .*\nclasses: (.*)$", refusal):
-        keys["sources"][found[1]]["classes"] = sorted(yaml.safe_load(found[2]))
-        return "classes, sorted"
+    if found := re.search(r"sources\.(.+?)\.classes: ", refusal):
+        source = keys["sources"][found[1]]
+        source["classes"] = sorted(os.listdir(source["path"]))
+        return "classes"
     if "parse_special_tokens: false" in refusal:
         keys["tokenizer"]["parse_special_tokens"] = False
         return "parse_special_tokens: false"
