@@ -161,7 +161,7 @@ def _documents(random: Random) -> Keys:
         # Its conversations have an image beside them, which is refused.
         return _tfds(random, random.choice(["text", "input_ids"]))
     elif kind == "untidy":
-        name = random.choice(["splits", "copies", "unread", "templated", "shifted"])
+        name = random.choice(["splits", "copies", "unread", "templated", "echoed", "shifted"])
         return {"format": "json", "path": f"untidy/{name}"}
     elif kind == "megatron":
         corpus = random.choice(["narrow", "narrow", "small", "small", "wide"])

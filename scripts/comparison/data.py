@@ -86,7 +86,11 @@ def _valued_ids(random: np.random.Generator) -> Record:
 
 
 def _preference(random: np.random.Generator) -> Record:
-    return {"prompt": _words(random, 2), "chosen": _words(random, 2), "rejected": f"no {_words(random, 1)}"}
+    return {
+        "prompt": f"{_words(random, 2)}?",
+        "chosen": _words(random, 2),
+        "rejected": f"no {_words(random, 1)}",
+    }
 
 
 def _chat_preference(random: np.random.Generator) -> Record:
@@ -115,7 +119,7 @@ CONTENTS = {
     "valued": (_valued_ids, _NESTED),
     "chat": (_conversation, _NESTED),
     "completion": (
-        lambda random: {"prompt": _words(random, 2), "completion": _words(random, 3)},
+        lambda random: {"prompt": f"{_words(random, 2)}?", "completion": _words(random, 3)},
         [*_NESTED, "csv", "tfrecord"],
     ),
     "preferences": (_preference, [*_NESTED, "csv"]),
@@ -171,6 +175,9 @@ def _write_untidy(folder: Path, random: np.random.Generator) -> None:
         "unread/0.jsonl": first + second,
         "unread/1.jsonl.bak2": second,
         "templated/0.jsonl": [{"text": record["text"] + "<eos>"} for record in first + second],
+        "echoed/0.jsonl": [
+            {"prompt": one["text"], "completion": f"{one['text']} too"} for one in first + second
+        ],
         "shifted/0.jsonl": shifted,
     }
     for name, records in files.items():
