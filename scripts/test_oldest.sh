@@ -13,7 +13,8 @@ if ! cmp -s pyproject.toml "$venv/installed"; then
   "${uv[@]}" compile pyproject.toml --resolution=lowest-direct \
     --extra={image,lmdb,ray,remote,sentencepiece,train} >"$venv/oldest.txt"
   "${uv[@]}" install --python="$venv" --requirements="$venv/oldest.txt" --editable . "transformers<5" \
-    azure-storage-blob flask flask-cors hypothesis "moto[s3]" pytest tifffile
+    azure-storage-blob flask flask-cors hypothesis "moto[s3]" pytest pytest-xdist tifffile
   cp pyproject.toml "$venv/installed"
 fi
-pytest "$@"
+pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "${@:-tests}" \
+  --ignore=tests/{torch_parity,rows/test_foreign.py,test_golden.py}

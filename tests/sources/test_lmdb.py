@@ -129,6 +129,7 @@ def test_bad_files_name_the_cause(tmp_path):
 @pytest.mark.parametrize("version", [0, 1])
 def test_a_deep_tree_with_large_and_rewritten_values_reads_as_the_library_reads_it(tmp_path, version):
     path, random = str(tmp_path / "a.lmdb"), np.random.default_rng(0)
+    pytest.importorskip("lmdb", "3", reason="older ones cannot choose the version of their files")
     with lmdb.open(path, 1 << 26, subdir=False, sync=False, lib_version=version) as environment:
         for _ in range(3 + version):  # so that either meta page is the newer
             with environment.begin(write=True) as writing:
