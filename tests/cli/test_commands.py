@@ -87,6 +87,7 @@ def test_inspect_totals_are_those_of_the_batches(run, tmp_path):
         "packing": {"method": "concat", "length": 8, "max_length": 16},
         "transforms": [{"kind": "next_token"}, {"kind": "convention", "name": "maxtext"}],
         "stages": [{"tokens": "2K", "length": 16, "skip": 1}],
+        "allow": ["restart_epoch"],
         "batch_size": 50,
         "tokens": "6K",
     }
@@ -209,11 +210,12 @@ def test_shards_of_prepare_split_the_files_and_together_satisfy_require(run, con
 
 
 def test_exported_corpora_give_the_same_tokens(run, config, tmp_path):
-    exported = run("prepare", config, f"--output={tmp_path}/out", "--json")["exported"]
+    output = f"--output={tmp_path}/out", "--set=allow=[dropped_labels]"
+    exported = run("prepare", config, *output, "--json")["exported"]
     path = config.partition("=")[2]
     copy = jpd.Loader.from_config(path, [f"sources.web={{format: megatron, path: {exported['web']}}}"])
     assert_same_batch(copy.batch(0), jpd.Loader.from_config(path).batch(0))
-    assert "exists" in run("prepare", config, f"--output={tmp_path}/out", status=1)
+    assert "exists" in run("prepare", config, *output, status=1)
 
 
 def test_bench_times_each_stage(run, config):

@@ -88,11 +88,10 @@ def test_a_file_that_the_hub_serves_itself_is_read_with_the_token(hub):
     assert hub.tokens == {"Bearer hf_secret"} and not hub.store_requests
 
 
-@pytest.mark.parametrize("fault", ["reset", "fail", Answer(429, headers={"Retry-After": "0"})])
-def test_asking_where_a_file_is_follows_storage_retries(hub, fault):
-    file = filesystem({"retries": 1}).file(f"{hub.url}/a.txt")
-    hub.faults = [fault] * 3
-    with pytest.raises(OSError, match="after 1 retries"):
+def test_a_gated_file_is_named_and_read_once_the_terms_are_accepted(hub):
+    file = FileSystem().file(f"{hub.url}/a.txt")
+    hub.faults = [Answer(403, headers={"X-Error-Code": "GatedRepo"})]
+    with pytest.raises(PermissionError, match="accept its terms.*hf://datasets/lab/set/a.txt"):
         file.read(0, 1)
     assert file.read(0, 1) == b"a"
 

@@ -6,7 +6,7 @@ import shutil
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
@@ -40,9 +40,9 @@ def hub(tmp_path, monkeypatch):
     with Proxy(None) as server:
         url = f"http://127.0.0.1:{server.port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, file_download):  # huggingface-hub 0.x keeps a copy in the second.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -54,6 +54,7 @@ def identity(path=NAME):
 
 
 def test_a_cache_that_another_program_filled_loads_offline(hub, monkeypatch):
+    pytest.importorskip("huggingface_hub", "1", reason="0.x cannot go offline once it has made a request")
     huggingface_hub.hf_hub_download(NAME, "tokenizer.json")
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -120,6 +121,7 @@ def test_a_refusal_names_hf_token(hub, status, code, message):
 
 
 def test_a_rate_limit_is_waited_out(hub):
+    pytest.importorskip("huggingface_hub", "1.2.1", reason="older ones give up")
     hub.refusals = [Answer(429, headers={"RateLimit": '"resolvers";r=0;t=0'})] * 2
     assert identity() == identity(hub.folder) and not hub.refusals
 

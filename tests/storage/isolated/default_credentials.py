@@ -319,6 +319,7 @@ class TestGoogle:
         assert cloud.sent("gs")["Authorization"] == "Bearer impersonated"
 
     def test_an_impersonated_service_account(self, cloud, impersonation):
+        pytest.importorskip("google.auth", "2.63", reason="older ones ask Google, whatever the file names")
         source = {"source_credentials": service_account(cloud)}
         log_in({"type": "impersonated_service_account", **source, **impersonation})
         assert cloud.sent("gs")["Authorization"] == "Bearer impersonated"

@@ -15,6 +15,7 @@ from jax_pretrain_data._src.storage.settings import Storage
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "TPU_WORKER_ID")
 _S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+_HOST_LABEL = "[a-z0-9-]+"  # without dots, which a store's TLS certificate would not cover
 _MAX_TOKEN_BYTES = 1 << 16
 
 
@@ -70,11 +71,12 @@ def _s3_keys(bucket: str, endpoint: str | None, options: Storage) -> dict[str, A
     # Amazon's directory buckets have hosts of their own, and take only the keys of a session.
     is_express = bucket.endswith("--x-s3") and (not endpoint or ".amazonaws.com" in endpoint)
     url = endpoint and _bucket_url(endpoint, bucket, profile.is_virtual or is_express)
+    is_in_host = profile.is_virtual and re.fullmatch(_HOST_LABEL, bucket)
     return {
         "endpoint": url,
         "aws_endpoint_url_s3": url,  # The variable of that name would override `endpoint`.
         # With an endpoint, this only tells obstore that the bucket's name is in it already.
-        "virtual_hosted_style_request": True if url or (profile.is_virtual and "." not in bucket) else None,
+        "virtual_hosted_style_request": True if url or is_in_host else None,
         "s3_express": is_express,
         "region": region or profile.region,
         "credential_provider": profile.provider,
@@ -91,7 +93,7 @@ def _bucket_url(endpoint: str, bucket: str, is_virtual: bool) -> str:
     if is_switched_on("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):  # obstore's own, for an endpoint with the name
         is_virtual, host = True, host.removeprefix(f"{bucket}.")
     is_ip_address = re.match(r"\[|[\d.]+([:/]|$)", host)
-    is_host_name = re.fullmatch("[a-z0-9.-]+" if scheme == "http" else "[a-z0-9-]+", bucket)  # TLS bars dots.
+    is_host_name = re.fullmatch(_HOST_LABEL, bucket.replace(".", "") if scheme == "http" else bucket)
     if is_virtual and is_host_name and not is_ip_address:
         return f"{scheme}{separator}{bucket}.{host}"
     return f"{scheme}{separator}{host}/{bucket}"
