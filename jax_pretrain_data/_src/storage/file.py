@@ -133,6 +133,12 @@ class File(abc.ABC):
             return digest(self._content_hash, self.name)
         return digest(self.identity, self.version, self.name)
 
+    def _refuse_if_changed_since(self, nanoseconds: int) -> None:
+        """For one of so many files that a run cannot hold their versions. The time is the run's start."""
+        # Without an inode, the change time alone is no proof: see `LocalFile._check`.
+        if self.touched > nanoseconds and (self.inode or self.written * 1e9 > nanoseconds):
+            raise self._changed()
+
     def _changed(self) -> DataError:
         return FileChanged(
             f"{self.path}: the file changed while it was being read. Put the original back and start "
