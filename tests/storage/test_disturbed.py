@@ -29,6 +29,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import yaml
 from array_record.python.array_record_module import ArrayRecordWriter
+from PIL import Image
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src import storage
@@ -103,6 +104,12 @@ def write_lmdb(stem, rows):
     jpd.sources.Lmdb.write(stem.with_suffix(".lmdb"), [{"input_ids": row} for row in rows])
 
 
+def write_images(stem, rows):
+    (folder := stem.with_name(f"class_{stem.name}")).mkdir()
+    for number, row in enumerate(rows[:4]):
+        Image.fromarray(np.array(row, np.uint8).reshape(4, -1)).save(folder / f"{number}.bmp")
+
+
 def packed(method, **keys):
     overlong = {} if method == "concat" else {"overlong": "split"}
     return {"packing": {"method": method, "length": 48, **overlong}, **keys}
@@ -131,6 +138,7 @@ CASES = {
     "lmdb records": ("lmdb", write_lmdb, {}),
     "array records": ("tf_example", write_array_record, {}),
     "mds": ("mds", write_mds, packed("concat")),
+    "images": ("image_folder", write_images, {"transforms": [{"kind": "decode_image", "size": 4}]}),
     "export": ("json", write_json, packed("best_fit")),
 }
 
@@ -298,8 +306,6 @@ def disturbed_runs():
 
 def test_a_run_ends_in_right_batches_or_a_data_error():
     outcomes = in_new_process(disturbed_runs)
-    faults = outcomes.keys() - {"data: right", "data: refused", "cache: right", "cache: refused"}
+    faults = outcomes.keys() - {"data: right", "data: refused", "cache: right"}
     assert not faults, "\n".join(f"{outcomes[fault]}\n{fault}" for fault in faults)
     assert len(outcomes["data: refused"]) > RUNS / 10
-    # A cache entry is built again, unless it is damaged just after it was built.
-    assert len(outcomes["cache: right"]) > 10 * len(outcomes.get("cache: refused", ()))

@@ -176,6 +176,19 @@ def test_any_change_is_seen_at_the_next_read(running, tmp_path, change):
             running.batch(0)
 
 
+@pytest.mark.parametrize("change", ["cut", "edit", "replace"])
+def test_so_is_a_change_to_any_image_of_a_folder(tmp_path, change):
+    for name in ("cat/0.png", "cat/1.png", "dog/0.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(name.encode() + DATA)
+    source = jpd.sources.ImageFolder(path=tmp_path)
+    assert source[1]["image"] == b"cat/1.png" + DATA
+    time.sleep(disk._TICK)
+    CHANGES[change](tmp_path / "cat/1.png")
+    with pytest.raises(jpd.DataError, match="cat/1.png: the file changed"):
+        source[1]
+
+
 def test_a_new_mode_or_link_is_no_change(running, tmp_path, monkeypatch):
     expected = running.batch(1)
     for change in (lambda path: path.chmod(0o400), lambda path: os.link(path, tmp_path / "backup")):

@@ -4,6 +4,7 @@ import abc
 import collections
 import hashlib
 import os
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ class FolderShard(NumberedShard):
         self._names, self._bounds = b"".join(names), np.cumsum([0, *map(len, names)])
         super().__init__(MemoryFile(folder, np.frombuffer(self._names, np.uint8)))
         self.file.version = hashlib.blake2b(b"\0\0".join(names), digest_size=16).hexdigest()
-        self._system = files
+        self._system, self._listed_at = files, time.time_ns()
         self._sample = self._open(self._paths(0)[0])
         self._stamp: File | None = None  # Its version is a hash of every file's size and times.
 
@@ -110,4 +111,5 @@ class FolderShard(NumberedShard):
     def _open(self, path: str) -> File:
         if not (file := self._system.file(path)):
             raise DataError(f"{path}: the file has gone since its folder was listed. Put it back.")
+        file._refuse_if_changed_since(self._listed_at)
         return file
