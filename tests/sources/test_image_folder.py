@@ -375,8 +375,9 @@ def test_bad_records_name_their_image(tmp_path, name, content, message):
 
 
 def test_a_file_that_is_not_there_is_never_masked(tmp_path):
-    masking = loader(write(tmp_path, "a/1.png", "a/2.png"), bad_records="mask")
+    write(tmp_path, "a/1.png", "a/2.png")
     (tmp_path / "a/2.png").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\n")
+    masking = loader(tmp_path, bad_records="mask")
     with pytest.raises(jpd.DataError, match="2.png: this is a Git LFS pointer"):
         masking.batch(0)
     (tmp_path / "a/2.png").unlink()

@@ -19,6 +19,8 @@ from jax_pretrain_data._src.kernels.ranges import place_ranges
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
 
+_Ranges = list[tuple[int, int]]  # starts and stops in the file
+
 _CONTINUATION = b"\xff\xff\xff\xff"
 # Numbers of fields in Arrow's Message.fbs: of a message, of a batch, and of a dictionary.
 _KIND, _CONTENT, _BODY_SIZE, _CUSTOM_METADATA = 1, 2, 3, 4
@@ -107,16 +109,17 @@ class Batches:
             columns[field.name] = pyarrow.concat_arrays([column.slice(row, 1) for row in rows.tolist()])
         return pyarrow.table(columns)
 
-    def _locate(self, number: int) -> tuple[list[tuple[int, int]], int]:
+    def _locate(self, number: int) -> tuple[_Ranges, int]:
         """The ranges of the messages that a batch needs before it, and where it starts."""
         if self._has_dictionaries:
             return self._with_dictionaries[number]
         return [(0, self._schema.end)], int(self._ends[number - 1]) if number else self._schema.end
 
     @functools.cached_property
-    def _with_dictionaries(self) -> list[tuple[list[tuple[int, int]], int]]:
-        located, message = [], self._schema
-        by_id: dict[int, list[tuple[int, int]]] = {}
+    def _with_dictionaries(self) -> list[tuple[_Ranges, int]]:
+        message = self._schema
+        located: list[tuple[_Ranges, int]] = []
+        by_id: dict[int, _Ranges] = {}
         while len(located) < len(self._ends):
             message = self._message(message.end)
             if message.is_dictionary:
@@ -139,7 +142,7 @@ class Batches:
         body = start + skip + 4 + size
         return _Message(start, body, body + header.number(_BODY_SIZE, "<q"), header)
 
-    def _read(self, ranges: list[tuple[int, int]]) -> np.ndarray:
+    def _read(self, ranges: _Ranges) -> np.ndarray:
         starts, stops = np.array(ranges).T.copy()
         return self._file.read_ranges(starts, stops - starts)
 

@@ -119,7 +119,7 @@ class BrokenLink(File):
         fix = "Run `git annex get`." if "annex/objects/" in target else "Restore that, or remove the link."
         self.problem = f"{path} is a broken link to {quoted(target)}. {fix}"
 
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    def _refuse(self, *arguments: Any, **keys: Any) -> NoReturn:
         raise DataError(self.problem)
 
     read = read_ranges = _fetch = open = local_path = _refuse
