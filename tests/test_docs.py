@@ -14,7 +14,7 @@ from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.named_classes import classes
 from tests.support import RECIPES, ROOT, SAMPLES
 
-PAGES = sorted(str(path.relative_to(ROOT)) for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 TUTORIAL = "docs/tutorial.md"  # It has a test of its own.
@@ -132,7 +132,7 @@ def test_every_flag_recipe_sample_and_page_is_listed():
     recipes = section("docs/training.md", "Recipes")
     assert all(f"{recipe}.yaml" in recipes for recipe in RECIPES)
     assert all(f"`{sample}`" in recipes for sample in SAMPLES)
-    assert [page for page in PAGES[1:] if page not in read("README.md")] == []
+    assert [page for page in PAGES if page not in read("README.md")] == ["README.md"]
 
 
 def test_the_pages_that_code_and_recipes_name_exist():
