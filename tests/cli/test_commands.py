@@ -118,8 +118,8 @@ def test_inspect_totals_are_those_of_the_batches(run, tmp_path):
 
 def test_inspect_tells_what_is_stored_from_what_is_selected(run, checkout):
     train, held_out = (
-        run("inspect", f"--config=configs/{name}.yaml", "--json")["sources"]
-        for name in ("long_run", "long_run_eval")
+        run("inspect", "--config=configs/long_run.yaml", *flags, "--json")["sources"]
+        for flags in ([], ["--validation"])
     )
     wiki = train["web/wiki"]
     assert (

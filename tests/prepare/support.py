@@ -61,3 +61,8 @@ def entries_in(folder):
         for path in folder.rglob("*")
         if path.is_file() and path.name[0] != "."
     }
+
+
+def comparable(entries):
+    """Cache entries, without the content of manifests: those also note when the others were written."""
+    return {name: None if "/manifest/" in name else content for name, content in entries.items()}

@@ -18,7 +18,7 @@ from jax_pretrain_data._src.prepare.run import prepare
 from jax_pretrain_data._src.prepare.shared import Runner
 from jax_pretrain_data._src.prepare.tasks import run_task
 from jax_pretrain_data._src.text.tokenizers import huggingface
-from tests.prepare.support import entries_in, write_run
+from tests.prepare.support import comparable, entries_in, write_run
 from tests.scale.support import as_if_large
 from tests.text.support import PLAIN, chat
 
@@ -78,7 +78,7 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
         prepare(settings_of(source, tmp_path / "shared", bad_records="mask"), runner := Here())
         assert {task.job.split()[0] for task in runner.tasks} == {"tokens", "index", "pieces"}
         assert sum(len(task.arguments) for task in runner.tasks if task.job == "tokens") > 9
-        assert entries_in(tmp_path / "shared") == entries_in(tmp_path / "alone")
+        assert comparable(entries_in(tmp_path / "shared")) == comparable(entries_in(tmp_path / "alone"))
         prepare(settings_of(source, tmp_path / "shared", bad_records="mask"), runner := Here())
     assert not runner.tasks
 
@@ -142,7 +142,9 @@ def test_processes_and_shards_give_the_same_entries_though_one_dies(tmp_path, mo
     assert main(["prepare", config, "--workers=2", f"--set=cache_dir={tmp_path}/shared"]) == 0
     assert (tmp_path / "died").exists() and caplog.text.count("A worker died") == 1
     assert (
-        entries_in(tmp_path / "shared") == entries_in(tmp_path / "shards") == entries_in(tmp_path / "alone")
+        comparable(entries_in(tmp_path / "shared"))
+        == comparable(entries_in(tmp_path / "shards"))
+        == comparable(entries_in(tmp_path / "alone"))
     )
 
 

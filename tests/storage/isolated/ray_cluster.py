@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from jax_pretrain_data._src.cli.main import main
-from tests.prepare.support import entries_in, write_run
+from tests.prepare.support import comparable, entries_in, write_run
 from tests.storage.support import filesystem
 from tests.support import ROOT
 
@@ -64,7 +64,7 @@ def test_entries_equal_a_local_runs_though_a_worker_and_the_driver_are_killed(cl
     prepare(*flags).check_returncode()
     stored = filesystem(s3.storage()).under(f"{s3.url}/cache")
     found = {file.path.removeprefix(f"{s3.url}/cache/"): file.read(0, file.size) for file in stored}
-    assert found == entries_in(tmp_path / "alone")
+    assert comparable(found) == comparable(entries_in(tmp_path / "alone"))
 
     (tmp_path / "web/9.jsonl").write_text('{"text": "a"}\noops')
     failed = prepare(*flags)
@@ -79,4 +79,4 @@ def test_another_machine_is_told_to_use_the_client_which_works(cluster, tmp_path
     (tmp_path / "die").touch()
     done = prepare(config, "--ray=ray://127.0.0.1:10001", f"--set=cache_dir={tmp_path}/ray", hiding=cluster)
     assert done.returncode == 0 and done.stderr.count("which starts again") == 1, done.stderr
-    assert entries_in(tmp_path / "ray") == entries_in(tmp_path / "alone")
+    assert comparable(entries_in(tmp_path / "ray")) == comparable(entries_in(tmp_path / "alone"))
