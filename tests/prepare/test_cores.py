@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import types
 from pathlib import Path
 
 import jax
@@ -76,6 +77,6 @@ def test_bench_says_what_to_do_before_it_waits_for_a_pod(tmp_path, monkeypatch, 
         raise TimeoutError
 
     monkeypatch.setattr(jax, "local_device_count", wait_for_other_hosts)
-    monkeypatch.setattr(jax, "config", type("OnTpuHost", (), {"jax_platforms": "tpu,cpu"}))
+    monkeypatch.setattr(jax, "config", types.SimpleNamespace(values={"jax_platforms": "tpu,cpu"}))
     assert main(["bench", write_run(tmp_path)]) == 1
     assert "run `bench` on every host at once, or set JAX_PLATFORMS=cpu" in caplog.text

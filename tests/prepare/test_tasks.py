@@ -73,13 +73,14 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
                 ("\ufeff" * (seed % 2) + random_lines(rng, kind)).encode()
             )
     monkeypatch.setattr(token_job, "_SMALLEST_PART", [40, 300][seed // 2])
+    keys = {"bad_records": "mask", "vocab_size": 70_001, "allow": "missing_columns"}
     with as_if_large(pieces_a_part=200):
-        prepare(settings_of(source, tmp_path / "alone", bad_records="mask"), None)
-        prepare(settings_of(source, tmp_path / "shared", bad_records="mask"), runner := Here())
-        assert {task.job.split()[0] for task in runner.tasks} == {"tokens", "index", "pieces"}
+        prepare(settings_of(source, tmp_path / "alone", **keys), None)
+        prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
+        assert {task.job.split()[0] for task in runner.tasks} == {"file-hashes", "tokens", "index", "pieces"}
         assert sum(len(task.arguments) for task in runner.tasks if task.job == "tokens") > 9
         assert comparable(entries_in(tmp_path / "shared")) == comparable(entries_in(tmp_path / "alone"))
-        prepare(settings_of(source, tmp_path / "shared", bad_records="mask"), runner := Here())
+        prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
     assert not runner.tasks
 
 

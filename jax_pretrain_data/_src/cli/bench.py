@@ -57,7 +57,7 @@ def run(settings: Settings, seconds: float) -> dict[str, Any]:
 def _local_placement(settings: Settings) -> Placement:
     """As many of this host's devices as divide every batch, or none if they are too few for the layout."""
     shards = next((one.shards for one in settings.transforms if isinstance(one, SequenceLayout)), 1)
-    if "tpu" in (jax.config.jax_platforms or ""):  # JAX sets that itself on a TPU host.
+    if "tpu" in (jax.config.values["jax_platforms"] or ""):  # JAX sets that itself on a TPU host.
         logger.warning(
             "Starting the TPU. On one host of a pod, that waits for all the others: run `bench` on every "
             "host at once, or set JAX_PLATFORMS=cpu to measure this one without its chips."
