@@ -51,7 +51,9 @@ def random_lines(rng, kind):
     """With all that makes a line's number, or the width of the stored tokens, depend on other parts."""
     odd = ["", " ", "\ufeffé", "[1]", "BZh91AY&SY"]
     if kind == "json":
-        odd += map(json.dumps, [{"input_ids": [70_000]}, chat("user", "Q", "assistant", "A")])
+        odd += map(
+            json.dumps, [{"input_ids": [70_000], "labels": [70_000]}, chat("user", "Q", "assistant", "A")]
+        )
     texts = ["猫" * rng.integers(1, 30) for _ in range(60)]
     lines = [json.dumps({"text": text}, ensure_ascii=False) if kind == "json" else text for text in texts]
     lines[1:] = [rng.choice(odd) if rng.random() < 0.2 else line for line in lines[1:]]
@@ -73,7 +75,7 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
                 ("\ufeff" * (seed % 2) + random_lines(rng, kind)).encode()
             )
     monkeypatch.setattr(token_job, "_SMALLEST_PART", [40, 300][seed // 2])
-    keys = {"bad_records": "mask", "vocab_size": 70_001, "allow": "missing_columns"}
+    keys = {"bad_records": "mask", "vocab_size": 70_001}
     with as_if_large(pieces_a_part=200):
         prepare(settings_of(source, tmp_path / "alone", **keys), None)
         prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
@@ -81,7 +83,7 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
         assert sum(len(task.arguments) for task in runner.tasks if task.job == "tokens") > 9
         assert comparable(entries_in(tmp_path / "shared")) == comparable(entries_in(tmp_path / "alone"))
         prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
-    assert not runner.tasks
+    assert {task.job for task in runner.tasks} <= {"file-hashes"}  # A small file's hash is not stored.
 
 
 @pytest.mark.parametrize("part", [100, 10**6])
