@@ -1,20 +1,19 @@
 """Decides which folders are classes, and their labels. Names are labels only if nothing contradicts them."""
 
-import contextlib
 import json
 import os
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, DataError, quoted, suggest
-from jax_pretrain_data._src.formats.image_folder.listing import Part
+from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.formats.image_folder.listing import Part, names_outside
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths.splits import split_named
+from jax_pretrain_data._src.storage.paths.splits import mentions_a_split, splits_among
 
 _NUMBERED = re.compile(r"([^0-9]*)([0-9]+).*")
+_STORAGE = re.compile(r"(?i)images|imgs|(part|shard|batch|chunk|fold)[ _-]?[0-9]+")
 
 
 class Classes(NamedTuple):
@@ -43,11 +42,11 @@ def found_classes(files: FileSystem, parts: list[Part], *, has_captions: bool) -
     is_img2dataset = any(f"{name}_stats.json" in top.others for top in tops for name in filled[:1])
     if not filled or is_img2dataset or (has_captions and any(top.images for top in tops)):
         return Classes(())
-    if contradiction := _other_meaning(names):
+    if contradiction := _other_meaning(names, filled):
         if has_captions:
             return Classes(())
         raise contradiction
-    others = [other for top in tops for other in _other_splits(files, top.root)]
+    others = {other: split for top in tops for other, split in _other_splits(files, top.root).items()}
     others_have_more = _compare_with_other_splits(files, others, names)
     if len(filled) == 1 and not others_have_more:
         inner = sorted({folder.partition("/")[0] for part in folders for folder in part.image_folders})
@@ -65,51 +64,53 @@ def found_classes(files: FileSystem, parts: list[Part], *, has_captions: bool) -
     return Classes(names)
 
 
-def _other_meaning(names: list[str]) -> ConfigError | None:
-    """The refusal of sorted names that are splits, or numbers that disagree with their places."""
-    if len(splits := [name for name in names if split_named(name)]) > 1:
+def _other_meaning(names: list[str], filled: list[str]) -> ConfigError | None:
+    """The refusal of sorted names that are splits, storage, or numbers that disagree with their places."""
+    if len(splits := list(splits_among(names))) > 1:
         return _contradicted(f"the folders {quoted(splits)} are splits by name", names)
+    if len(filled) > 1 and (storage := next(filter(_STORAGE.fullmatch, filled), None)):
+        return _contradicted(f"the folder {quoted(storage)} is no class by name", [])
     found = [match for name in names if (match := _NUMBERED.fullmatch(name))]
-    if len(names) < 2 or len(found) < len(names) or len({match[1] for match in found}) > 1:
+    numbered = [match[0] for match in found]
+    others = sorted(set(names).difference(numbered))  # One may be a class for the rest.
+    if len(found) < 2 or len(others) > 1 or len({match[1] for match in found}) > 1:
         return None
     by_number = [match[0] for match in sorted(found, key=lambda match: int(match[2]))]
-    are_bare = all(map(str.isdecimal, names))  # `7` suggests that very label, and `class_7` only an order.
-    for label, name in enumerate(names):
-        if int(name) != label if are_bare else name != by_number[label]:
-            return _contradicted(f"the numbered folder {quoted(name)} would get label {label}", by_number)
+    are_bare = all(map(str.isdecimal, numbered))  # `7` suggests that very label, `class_7` only an order.
+    for place, name in enumerate(numbered):
+        if int(name) != place if are_bare else name != by_number[place]:
+            problem = f"the numbered folder {quoted(name)} would get label {names.index(name)}"
+            return _contradicted(problem, by_number + others)
     return None
 
 
-def _compare_with_other_splits(files: FileSystem, splits: list[str], names: list[str]) -> bool:
+def _compare_with_other_splits(files: FileSystem, splits: dict[str, str], names: list[str]) -> bool:
     """Refuses labels that would mean other classes in these splits. Says whether any has more classes."""
     has_more = False
-    for other in splits:
-        theirs = _folders(files, other)
+    for other, split in splits.items():
+        theirs = sorted(names_outside(files, other)[1])
         together = sorted({*names, *theirs})
         if set(theirs).isdisjoint(names):  # Few-shot and retrieval sets test on other classes.
             continue
         if together[: len(names)] != names:
             lacking = min(set(theirs).difference(names))
             raise _contradicted(f"the source lacks the class {quoted(lacking)} of {other}", together)
+        if split == "train" and together[: len(theirs)] != theirs:
+            further = min(set(names).difference(theirs))
+            raise _contradicted(f"{other} lacks the class {quoted(further)}", together)
         has_more |= len(together) > len(names)
     return has_more
 
 
-def _other_splits(files: FileSystem, root: str) -> list[str]:
-    """Such as `data/train` for `data/val`, and `data/train/images` for `data/val/images`."""
-    for split in (root, os.path.dirname(root)):
-        parent, name = os.path.split(split)
-        if split_named(name) and "/" in parent:
-            others = [one for one in sorted(_folders(files, parent)) if one != name and split_named(one)]
-            return [os.path.join(parent, one) + root[len(split) :] for one in others]
-    return []
-
-
-def _folders(files: FileSystem, folder: str) -> list[str]:
-    """The folders in it. It is not the source's own, so what is wrong with it is no error."""
-    with contextlib.suppress(OSError, ConfigError, DataError), checks.holding():
-        return files.names(folder)[1]
-    return []
+def _other_splits(files: FileSystem, root: str) -> dict[str, str]:
+    """Each with its split: `data/train` for `data/val`, and `data/train/images` for `data/val/images`."""
+    for folder in (root, os.path.dirname(root)):
+        parent, name = os.path.split(folder)
+        if mentions_a_split(name):
+            splits = splits_among(sorted(names_outside(files, parent)[1]))
+            if splits.pop(name, None):
+                return {os.path.join(parent, one) + root[len(folder) :]: splits[one] for one in splits}
+    return {}
 
 
 def compare_with_other_sources(classes: Classes, context: Context) -> None:

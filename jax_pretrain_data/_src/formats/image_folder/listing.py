@@ -1,15 +1,16 @@
 """Finds the images below a folder, with their captions, by names alone."""
 
+import contextlib
 import dataclasses
 import os
 import re
 from collections.abc import Collection, Iterator
 
 from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.errors import ConfigError, DataError
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files
-from jax_pretrain_data._src.storage.paths.splits import report_two_splits, split_named
+from jax_pretrain_data._src.storage.paths.splits import report_two_splits, split_named, splits_among
 
 _IMAGES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"),
@@ -86,6 +87,14 @@ def _walk(files: FileSystem, top: str) -> Iterator[tuple[str, list[str]]]:
         level = [os.path.join(folder, name) for folder, (_, inner) in listed for name in inner]
 
 
+def names_outside(files: FileSystem, folder: str) -> tuple[list[str], list[str]]:
+    """The files and folders in a folder outside the source, so what is wrong with it is no error."""
+    with contextlib.suppress(OSError, ConfigError, DataError), checks.holding():
+        if "/" in folder:
+            return files.names(folder)
+    return [], []
+
+
 def check_unread(files: FileSystem, parts: list[Part]) -> None:
     """Reports a file that holds images but is not read. Of the unknown, it opens one with each ending."""
     paths = {os.path.basename(name).lower(): part.path(name) for part in parts for name in part.others}
@@ -109,13 +118,17 @@ def check_unread(files: FileSystem, parts: list[Part]) -> None:
 def check_held_out(parts: list[Part], classes: Collection[str]) -> None:
     """Reports one root whose folders or images are named after different splits.
 
-    Only a name that says nothing else counts, since `test_tube` is a class.
+    Not every mention of a split counts, since `test_tube` is a class.
     """
+    names_in = {
+        part.path(folder).rstrip("/"): ["" if part.name in classes else part.name, *folder.split("/")]
+        for part in parts
+        for folder in part.image_folders
+    }
+    splits = splits_among(set().union(*names_in.values()))
     by_splits: dict[frozenset[str | None], str] = {}
-    for part in parts:
-        for folder in part.image_folders:
-            names = ["" if part.name in classes else part.name, *folder.split("/")]
-            by_splits.setdefault(frozenset(map(split_named, names)) - {None}, part.path(folder).rstrip("/"))
+    for path, names in names_in.items():
+        by_splits.setdefault(frozenset(map(splits.get, names)) - {None}, path)
     held_out = next((path for splits, path in by_splits.items() if splits - {"train"}), None)
     if held_out and len(by_splits) > 1:
         report_two_splits(held_out, next(path for path in by_splits.values() if path != held_out))

@@ -1,5 +1,6 @@
 """Refuses a source whose files belong to two splits, going by the words in their paths."""
 
+import collections
 import contextlib
 import contextvars
 import posixpath
@@ -43,6 +44,27 @@ def split_named(name: str) -> str | None:
     """
     words = [word for word in _words(name) if word not in ("set", "data", "split", "images")]
     return _split_of_word(words[0]) if len(words) == 1 else None
+
+
+def mentions_a_split(name: str) -> bool:
+    return any(map(_split_of_word, _words(name)))
+
+
+def splits_among(names: Collection[str]) -> dict[str, str]:
+    """The split of each name that says nothing else, or differs only by its split from another of `names`.
+
+    >>> splits_among(["seg_train", "seg_test", "val", "test_tube", "bullet_train"])
+    {'seg_train': 'train', 'seg_test': 'test', 'val': 'validation'}
+    """
+    found, alike = {}, collections.defaultdict[tuple[str, ...], dict[str, str]](dict)
+    for name in (name for name in names if _MENTION.search(name.lower())):
+        if split := split_named(name):
+            found[name] = split
+        elif split := next(filter(None, map(_split_of_word, words := _words(name))), None):
+            alike[tuple(word for word in words if not _split_of_word(word))][name] = split
+    for group in alike.values():
+        found |= group if len(set(group.values())) > 1 else {}
+    return {name: found[name] for name in names if name in found}
 
 
 def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
