@@ -1,11 +1,13 @@
 """A record that would train what it does not mean is refused by a check, and an ordinary one is not."""
 
 import json
+import re
 
 import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 import pytest
+import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.encoding.records import encode_records
@@ -15,6 +17,7 @@ from tests.text.support import PLAIN, byte_encoder, chat, shown
 
 EXCHANGE = chat("user", "Which port?", "assistant", "Oban")
 QUESTION, ANSWER = EXCHANGE["messages"]
+SYSTEM = {"role": "system", "content": "Be brief."}
 ALPACA = {"instruction": "Which port?", "output": "Oban"}
 COMPLETION = {"prompt": "Which port?", "completion": " Oban"}
 PAIR = {"prompt": "Which port?", "chosen": " Oban", "rejected": " Hull"}
@@ -47,6 +50,11 @@ def test_a_column_of_the_prompt_or_the_objective_is_never_ignored(layout):
         {"choices": np.array(["Oban", "Leith"])},
         *({"label": value} for value in ("false", "Bad", b"0", 0, 1.0, np.int8(-1))),
         {"desirable": False},
+        {"systemPrompt": "Be brief."},
+        {"Queries": ["By the sea?"]},
+        {"ctxs": [{"text": "By the sea."}]},
+        {"rejected_answer": "Leith"},
+        *({"label": value} for value in ("negative", "thumbs_down", [True, False])),
     ]
     for column in lost:
         assert found(layout | column) == ["ignored_columns"], column
@@ -68,6 +76,9 @@ def test_a_column_of_the_prompt_or_the_objective_is_never_ignored(layout):
         (COMPLETION | {"completion": "Which port? Oban"}, "repeated_prompt"),
         (PAIR | {"chosen": "Which port? Oban", "rejected": "Which port? Hull"}, "repeated_prompt"),
         ({"instruction": "1+1=", "chosen": "1+1=2", "rejected": "1+1=3"}, "repeated_prompt"),
+        (ALPACA | {"output": "Which port? Oban"}, "repeated_prompt"),
+        ({"prompt": [QUESTION], "chosen": "Which port? A", "rejected": "Which port? B"}, "repeated_prompt"),
+        ({"prompt": [QUESTION], "completion": [SYSTEM, QUESTION, ANSWER]}, "repeated_prompt"),
         (COMPLETION | {"prompt": " "}, "empty_prompt"),
         (PAIR | {"prompt": ""}, "empty_prompt"),
         (ALPACA | {"instruction": "", "system": "Be brief."}, "empty_prompt"),
@@ -98,6 +109,7 @@ def test_each_check_finds_its_records(record, check):
         {"text": "The token <eos> ends a text."},
         {"text": '[{"role": "admin", "content": "x"}]'},
         {"prompt": "Hello", "completion": "Hello! Which port?"},
+        {"prompt": "Is it calm?", "completion": " Yes", "label": "yes"},
         {"prompt": "What is <eos>", "completion": " A token."},
         PAIR | {"rejected": "Which port? No idea."},
         chat("user", "Good morning", "assistant", "Good morning!"),
@@ -131,6 +143,41 @@ def test_a_finding_names_its_record_and_can_be_allowed(tmp_path, kind):
     assert marked(batch, 0, 1) == "^user:Which port?$\n^assistant:«Oban$»\n"
     with pytest.raises(jpd.ConfigError, match=refusal):
         loader_of(source, 64, cache="require")
+
+
+def test_a_stray_document_of_messages_is_text():
+    def findings(copies):
+        return list(encode_records([{"text": "Tides"}] * 99 + [stray] * copies, byte_encoder()).findings)
+
+    stray = {"text": json.dumps([QUESTION, ANSWER])}
+    assert (findings(1), findings(20)) == ([], ["unparsed_text"])
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"hexsha": "a" * 40, "lang": "JavaScript", "content": "x=1"}, "x«=1$»"),
+        ({"url": "https://example.com/tides", "no": "Hi"}, "H«i$»"),
+        ({"problem": "1+1=", "solution": "Two", "answer": "It is 2."}, "1+1=«Two$»"),
+        (
+            {"system_prompt": "Be brief, please.", "question": "Q", "response": "A"},
+            "^system:Be brief, please.$\n^user:Q$\n^assistant:«A$»\n",
+        ),
+        (
+            {"context": "By the sea.", "question": "Q", "answer": "A"},
+            "^user:Q\nBy the sea.$\n^assistant:«A$»\n",
+        ),
+        ({"prompt": "Q", "completion": "A", "system": "S"}, "^system:S$\n^user:Q$\n^assistant:«A$»\n"),
+        ({"id": "d41d8cd9", "turns": [QUESTION, ANSWER]}, "^user:Which port?$\n^assistant:«Oban$»\n"),
+        (EXCHANGE | LAYOUTS[-1], "^user:Which port?$\n^assistant:«Oban$»\n"),
+    ],
+)
+def test_the_columns_that_a_refusal_suggests_work(tmp_path, record, expected):
+    source = stored(tmp_path, [record])
+    with pytest.raises(jpd.DataError) as refusal:
+        loader_of(source, 96)
+    keys = yaml.safe_load(re.findall("`(columns: .*?)`", str(refusal.value))[-1])
+    assert marked(loader_of(source | keys, 96).batch(0), 0, 1) == expected
 
 
 def test_a_column_that_is_named_set_aside_or_kept_is_not_refused():

@@ -48,6 +48,8 @@ def test_only_a_masks_ones_are_trained(stored, name, kind):
         {"segment_ids": [1, 1, 2, 2]},
         {"loss_mask": [0, 0.5, 1, 1]},
         {"shift_labels": [2, 3, 4, -100]},
+        {"label_ids": [-100, -100, 3, 4]},
+        {"prompt_length": 2},
         {"response_mask": [0, 1, 1, 1]},
         {"weight": 0.5},
         {"images": ["boat.jpg"]},

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import itertools
+import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -46,14 +47,20 @@ _OF_PAIRS = (
 )
 IMAGE_COLUMNS = ("image", "images")
 _RANKED = (*CHOSEN, *REJECTED)
-# The usual names of columns that belong to a prompt, and of those that say whether an answer is a good one.
-PROMPTS = (
-    *("prompt", "instruction", "question", "query", "problem", "input", "inputs", "choices", "options"),
-    *("context", "contexts", "passage", "passages", "document", "documents", "history", "chat_history"),
-    *("system", "system_prompt", "system_message", "system_instruction"),
-)
-VERDICTS = ("label", "labels", "kto_tag", "kto_label", "desirable", "is_desirable")
-_TELLING = frozenset({*PROMPTS, *ANSWERS, *VERDICTS})
+# Our names for the parts of a record, each with its usual names in `_spelling`, the likeliest first.
+_USUAL_NAMES = {
+    "instruction": "prompt instruction question query problem userprompt inputtext input",
+    "input": "context ctx passage paragraph article document doc background knowledge choice option",
+    "history": "history chathistory",
+    "system": "system systemprompt sysprompt systemmessage systeminstruction",
+    "tools": "tooldefinition",
+    "output": "output completion response solution answer target",
+    "rejected": "rejectedanswer rejectedcompletion rejectedoutput",
+    "label": "label ktotag ktolabel desirable isdesirable isgood thumbsup",
+    "text": "text content body code",
+}
+_ROLES = {usual: role for role, names in _USUAL_NAMES.items() for usual in names.split()}
+_IDENTIFIER = re.compile(r"(?i)(^|_)(id|key|url|path)$|sha$|hash$")
 # Columns that weigh a record or its tokens, each with the value that changes nothing.
 _WEIGHTS = {
     **dict.fromkeys(("weight", "loss_weight", "loss_weights", "sample_weight", "loss_scale"), 1),
@@ -124,63 +131,95 @@ def recognise(record: Record, kinds: list[Content]) -> Content:
     expected = ", ".join(" with ".join(map(repr, kind.needed)) for kind in kinds)
     raise BadContent(
         f"it has the columns {', '.join(map(quoted, list(record)[:20])) or '(none)'}, but needs one of: "
-        f"{expected}. Map our name to yours, as in `columns: {{{_likely_columns(record, kinds)}}}`."
+        f"{expected}. Map our name to yours, as in {columns_line(_likely_columns(record, kinds))}."
     )
 
 
-def _likely_columns(record: Record, kinds: list[Content]) -> str:
+def _likely_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
     """What `columns` may have to say of a record that is none of `kinds`.
 
-    >>> _likely_columns({"id": "7", "body": "A tide table"}, list(Content))
-    'text: body'
+    >>> _likely_columns({"id": "1f0c9a7e55d3b2", "body": "A tide table"}, list(Content))
+    {'text': 'body'}
     """
-    sizes = {name: len(value) for name, value in record.items() if isinstance(value, str | bytes | list)}
-    names = sorted((name for name in sizes if isinstance(name, str)), key=sizes.__getitem__, reverse=True)
-    if not names:
-        return "text: its_name"
-    question, answer = (
-        next((one for one in names if one.lower() in usual), None) for usual in (PROMPTS, ANSWERS)
-    )
-    if (
-        question
-        and len(names) > 1
-        and (answer or question != names[0] or question in ("prompt", "instruction"))
-    ):
-        is_alpaca = question == "instruction" or answer == "output" or Content.COMPLETION not in kinds
-        kind = Content.ALPACA if is_alpaca else Content.COMPLETION
-        theirs = (question, answer or next(name for name in names if name != question))
-        likely = dict(zip(kind.needed, theirs, strict=True))
-    elif isinstance(longest := record[names[0]], list) and longest and not is_text(longest[0]):
-        likely = {"messages" if isinstance(longest[0], Mapping) else "input_ids": names[0]}
-    else:
-        likely = {"text": names[0]}
-    pairs = (f"{ours}: {in_yaml(name)}" for ours, name in likely.items() if ours != name)
-    return ", ".join(pairs) or "text: its_name"
+    cells = {name: value for name, value in record.items() if isinstance(name, str)}
+    texts = [
+        name
+        for name, value in cells.items()
+        if isinstance(value, str | bytes | None) and not _IDENTIFIER.search(name)
+    ]
+    lists = {name: value[0] for name, value in cells.items() if isinstance(value, list) and value}
+    chats = [name for name, first in lists.items() if isinstance(first, Mapping)]
+    texts.sort(key=lambda name: len(cells[name] or ""), reverse=True)
+    named = by_role(cells)
+    prompt = named.get("instruction")
+    unnamed = [name for name in texts if name not in named.values() and not chats and "text" not in named]
+    if prompt and (answer := named.get("output") or next(iter(unnamed), None)):
+        further = {role: named[role] for role in ("input", "system") if named.get(role) in texts}
+        is_alpaca = further or prompt == "instruction" or answer == "output"
+        if prompt in texts and (is_alpaca or Content.COMPLETION not in kinds):
+            return {"instruction": prompt, "output": answer, **further}
+        return {"prompt": prompt, "completion": answer}
+    if named.get("text") in texts:
+        return {"text": named["text"]}
+    if chats:
+        return {"messages": chats[0]}
+    if ids := [name for name, first in lists.items() if type(first) is int and re.search("tokens|ids", name)]:
+        return {"input_ids": ids[0]}
+    return {"text": texts[0] if texts else "its_name"}
 
 
-def in_yaml(name: str) -> str:
-    """A column's name for a line of the config that a message suggests."""
-    return name if name.isidentifier() else quoted(name)
+def columns_line(columns: Mapping[str, str]) -> str:
+    """The key for a message to suggest.
+
+    >>> columns_line({"prompt": "prompt", "completion": "no", "system": "a b"})
+    "`columns: {completion: 'no', system: 'a b'}`"
+    """
+    renames = {ours: theirs for ours, theirs in columns.items() if ours != theirs} or columns
+    is_bare = re.compile(r"(?i)(?!(yes|no|on|off|true|false|null)$)[a-z_]\w*").fullmatch
+    pairs = (f"{ours}: {theirs if is_bare(theirs) else quoted(theirs)}" for ours, theirs in renames.items())
+    return f"`columns: {{{', '.join(pairs)}}}`"
+
+
+def _spelling(name: str) -> str:
+    """The same for `systemPrompt`, `System prompts` and `system_prompt`."""
+    letters = re.sub("[ _-]", "", name.lower())
+    return re.sub("ies$", "y", letters).removesuffix("s")
 
 
 @functools.lru_cache(maxsize=256)
-def telling(names: tuple[Any, ...]) -> tuple[str, ...]:
-    """Those of a record's columns that are named as `PROMPTS`, `ANSWERS` or `VERDICTS`, in any case."""
-    return tuple(name for name in names if isinstance(name, str) and name.lower() in _TELLING)
+def roles(names: tuple[Any, ...]) -> Mapping[str, str]:
+    """Those of a record's columns that have a usual name, each with our name for such a column."""
+    spelt = {name: _spelling(name) for name in names if isinstance(name, str)}
+    return {name: _ROLES[spelling] for name, spelling in spelt.items() if spelling in _ROLES}
+
+
+def by_role(names: Iterable[Any]) -> dict[str, str]:
+    """The likeliest of these columns for each of our names.
+
+    >>> by_role(["system_prompt", "input", "Question", "id"])
+    {'instruction': 'Question', 'system': 'system_prompt'}
+    """
+    found = roles(tuple(names))
+    ranked = sorted(found, key=lambda name: list(_ROLES).index(_spelling(name)), reverse=True)
+    return dict(sorted({found[name]: name for name in ranked}.items()))
 
 
 def _refuse_preferences(record: Record, found: Content | None) -> None:
-    names = [name for name in _RANKED if not isinstance(record.get(name), int | float | None)]
-    if found not in (Content.IDS, Content.TEXT, None):
-        if isinstance(record.get("label"), bool | np.bool_):
-            names.append("label")
-        if record.get("kto_tag") is not None:
-            names.append("kto_tag")
-    if names:
+    if names := [name for name in _RANKED if not isinstance(record.get(name), int | float | None)]:
+        if found:
+            alone = {found.needed[0]: found.needed[0]}
+        else:
+            alone = {"completion" if is_text(record[names[0]]) else "messages": names[0]}
         raise BadContent(
             f"it has the preference columns {', '.join(map(repr, names))}, which would be lost. Set the "
-            "source's `pairs: true` for pairs, or list a label in its `keep_columns`. To fine-tune on one "
-            "column alone, name it, as in `columns: {messages: chosen}`."
+            f"source's `pairs: true`. To train without that, name the content, as in {columns_line(alone)}."
+        )
+    is_judged = isinstance(record.get("label"), bool | np.bool_)
+    if found not in (Content.IDS, Content.TEXT, None) and (is_judged or record.get("kto_tag") is not None):
+        name = "label" if is_judged else "kto_tag"
+        raise BadContent(
+            f"it has the preference columns {name!r}, which would be lost. List it in the source's "
+            f"`keep_columns`, or train on every answer with {columns_line({_UNUSED: name})}."
         )
 
 
@@ -267,7 +306,7 @@ def worth_reading(stored: Collection[str], columns: Columns, reading: Reading = 
     for kind in kinds:
         wanted.update(kind.needed, kind.optional, _refusable(kind))
         if kind not in (Content.IDS, Content.TEXT):
-            wanted.update(telling(tuple(stored)))
+            wanted.update(name for name, role in roles(tuple(stored)).items() if role != "text")
     wanted = wanted - set_aside | named
     return [name for name in stored if name in wanted]
 

@@ -9,15 +9,16 @@ import numpy as np
 
 from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import BadContent, quoted
-from jax_pretrain_data._src.text.columns import ANSWERS, VERDICTS, Record, in_yaml, telling
+from jax_pretrain_data._src.text.columns import Record, columns_line, roles
 from jax_pretrain_data._src.text.conversation import Conversation, as_content
 from jax_pretrain_data._src.text.limits import check_nesting
 from jax_pretrain_data._src.text.messages import IMAGE, WAS_A_PART, spells_messages
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
-from jax_pretrain_data._src.text.values import is_text
+from jax_pretrain_data._src.text.values import is_empty, is_text
 
 _VERDICT = re.compile(
-    r"\s*(?:true|false|yes|no|good|bad|(?:un)?desirable|chosen|accepted|rejected|[-+]?[01](?:\.0*)?)\s*",
+    r"\s*(?:true|false|yes|no|[tfyn]|good|bad|(?:un)?desirable|chosen|accepted|rejected|positive|negative"
+    r"|(?:in)?correct|wrong|(?:dis)?liked?|(?:dis)?preferred|thumbs.?(?:up|down)|[-+]?[01](?:\.0*)?)\s*",
     re.IGNORECASE,
 )
 _NOT_WORDING = re.compile(rf"{IMAGE}|{WAS_A_PART}|<image>|[\W_]")
@@ -104,22 +105,20 @@ def check_other_columns(
         texts: All that was read from the record. A column that only repeats some of it loses nothing.
         lacks_answer: Whether its last message is not the assistant's.
     """
-    for name in telling(tuple(record)):
-        if name in used or (value := record[name]) is None:
+    for name, role in roles(tuple(record)).items():
+        if name in used or (value := record[name]) is None or role == "text":
             continue
-        if name.lower() in VERDICTS:
-            if _is_verdict(value):
+        if role == "label":
+            if _is_verdict(value, answer=texts[-1]):
                 checks.report(
                     "ignored_columns",
                     f"its {name!r} is {quoted(value)}, which may say whether the answer is a good one, but "
                     "all answers would be trained alike. List it in the source's `keep_columns`, as a number "
                     "or a boolean.",
                 )
-        elif (lacks_answer or name.lower() not in ANSWERS) and _is_lost(name, value, texts):
-            ours = "input" if "instruction" in used else "prompt"
-            ours = "system" if name.lower().startswith("system") else ours
-            can_map = name.lower() not in ANSWERS and name != ours and (ours != "prompt" or "chosen" in used)
-            mapping = f"Name it with `columns: {{{ours}: {in_yaml(name)}}}`, or add" if can_map else "Add"
+        elif (lacks_answer or role != "output") and _is_lost(name, value, texts):
+            ours = _free_name(role, record, used)
+            mapping = f"Name it with {columns_line({ours: name})}, or add" if ours else "Add"
             checks.report(
                 "ignored_columns",
                 f"its {name!r} is {quoted(value)}, which would be left out. {mapping} it to the text with "
@@ -127,9 +126,23 @@ def check_other_columns(
             )
 
 
-def _is_verdict(value: Any) -> bool:
+def _free_name(role: str, record: Record, used: Collection[str]) -> str | None:
+    """Our name under which a column of this role would be read, unless another column has it."""
+    if role in ("instruction", "input"):
+        is_pair = "chosen" in used and "instruction" not in used
+        role = ("instruction" if "system" in record else "prompt") if is_pair else "input"
+        used = [*used, role] if is_pair else used
+    return role if role in used and is_empty(record.get(role)) else None
+
+
+def _is_verdict(value: Any, answer: str) -> bool:
+    """A label that is the answer itself, as in classifying, is none."""
+    if isinstance(value, list) and value and all(isinstance(item, bool) for item in value):  # one a step
+        return True
     value = value.decode(errors="replace") if isinstance(value, bytes) else value
-    return isinstance(value, str | int | float | np.generic) and bool(_VERDICT.fullmatch(str(value)))
+    if not isinstance(value, str | int | float | np.generic) or not _VERDICT.fullmatch(str(value)):
+        return False
+    return isinstance(value, bool | np.bool_) or str(value).strip().lower() != answer.strip().lower()
 
 
 def _is_lost(name: str, value: Any, texts: Sequence[str]) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import BadContent, quoted
 from jax_pretrain_data._src.text.limits import MAX_MESSAGES
 from jax_pretrain_data._src.text.messages import Message, Turn, read_turn, simple_turns, spells_messages
@@ -77,6 +78,12 @@ def after_prompt(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
         for count in range(min(len(asked), len(given) - 1), 0, -1):
             if asked[-count] == given[0] and asked[-count:] == given[:count]:
                 return answer[count:]
+        if given[0]["role"] == "system" and asked and asked[-1] in given:
+            checks.report(
+                "repeated_prompt",
+                "its answer is a whole conversation that starts otherwise than its prompt, so the question "
+                "would come twice. Cut it from the answer, as `preprocess` can.",
+            )
     return answer
 
 

@@ -9,10 +9,14 @@ PER_TOKEN = ("input_ids", "labels", "token_type_ids", *MASKS, *STEPS)
 # So do these, by having more items than this.
 PARTS = {"seq_lengths": 1, "seq_lens": 1, "doc_lens": 1, "cu_seqlens": 2}
 NEXT_SENTENCE = ("next_sentence_label", "next_sentence_labels")
-_OTHER_TARGETS = "Store what is trained as `labels`, one for each token and unshifted"
+_OTHER_TARGETS = (
+    "Store what is trained as `labels`, one for each token and unshifted, or do without it with "
+    "`columns: {unused: its_name}`"
+)
 _NOT_TOKENS = "Only tokens can be packed, so remove the column or the record"
 REFUSED = {
     **dict.fromkeys(("shift_labels", "targets", "target_ids", "decoder_input_ids"), _OTHER_TARGETS),
+    **dict.fromkeys(("label_ids", "rejected_input_ids", "prompt_len", "prompt_length"), _OTHER_TARGETS),
     **dict.fromkeys(("masked_lm_labels", "masked_lm_positions", "masked_lm_ids"), _OTHER_TARGETS),
     **dict.fromkeys(
         ("mask", "input_mask", "loss_masks", "response_mask", "action_mask", "target_mask", "train_mask"),

@@ -12,12 +12,12 @@ from jax_pretrain_data._src.text import conversation
 from jax_pretrain_data._src.text.columns import (
     ANSWERS,
     CHOSEN,
-    PROMPTS,
     REJECTED,
     Content,
     Record,
+    by_role,
+    columns_line,
     refuse_unsupported,
-    telling,
 )
 from jax_pretrain_data._src.text.content_checks import check_other_columns, check_prompt
 from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, completed, rendered
@@ -42,7 +42,7 @@ def texts_of_pair(stored: Record, encoder: Encoder, reading: Reading) -> list[Re
     start, endings, columns = _turns(record)
     texts = [turn.message["content"] for turns in (start, *endings) for turn in turns]
     check_other_columns(record, [*used, *columns], texts)
-    if all(is_text(record[side]) for side in _SIDES) and "instruction" in columns:
+    if all(is_text(record[side]) for side in _SIDES):
         check_prompt(start[-1].message["content"], [record[side] for side in _SIDES])
     return [_side(record, conversation.as_context(start) + ending, encoder, reading) for ending in endings]
 
@@ -95,11 +95,10 @@ def _plain_parts(record: Record) -> tuple[str, list[str]]:
 
 
 def _no_prompt(record: Record) -> BadContent:
-    names = (name for name in telling(tuple(record)) if name.lower() in PROMPTS and record[name] is not None)
-    return BadContent(
-        "it has no prompt, and its answers start differently. Name it with "
-        f"`columns: {{prompt: {next(names, 'its_name')}}}`."
-    )
+    named = by_role(name for name in record if record[name] is not None)
+    ours = "instruction" if "system" in named else "prompt"  # Plain text has no place for a system prompt.
+    line = columns_line({ours: named.get("instruction") or named.get("input", "its_name")})
+    return BadContent(f"it has no prompt, and its answers start differently. Name it with {line}.")
 
 
 def _turns(record: Record) -> tuple[list[Turn], list[list[Turn]], Sequence[str]]:

@@ -32,6 +32,7 @@ from jax_pretrain_data._src.text.stored_ids import ids_of_records
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 
 _NO_TOKENS = np.zeros(0, np.int32)
+_STRAY_SHARE = 0.05
 
 _Parsed = RecordTokens | list[RecordText] | BadContent  # A pair has two texts.
 
@@ -59,6 +60,13 @@ def encode_records(
             if held:
                 found[place] = held.copy()
                 held.clear()
+    documents = {
+        place for place, item in enumerate(parsed) if isinstance(item, list) and item[0].trained is None
+    }
+    # Web text and code hold a few documents that really are messages as JSON.
+    unparsed = [found[place] for place in documents.intersection(found) if "unparsed_text" in found[place]]
+    for stray in unparsed if len(unparsed) < _STRAY_SHARE * len(records) else ():
+        del stray["unparsed_text"]
     texts = [text for item in parsed if isinstance(item, list) for text in item]
     encoded = iter(encode_texts(texts, encoder) if encoder else ())
     items = [
@@ -82,13 +90,12 @@ def encode_records(
     if len(set(is_bare.values())) > 1:
         findings["missing_columns"] = (next(filter(is_bare.get, is_bare)), UNLABELLED)
     lengths = np.array([len(item.ids) for item in tokens], np.int64)
-    documents = sum(isinstance(item, list) and item[0].trained is None for item in parsed)
     return Encoded(
         lengths,
         np.concatenate([_NO_TOKENS, *(item.ids for item in tokens)]),
         labels,
         bad,
-        are_documents=documents + sum(isinstance(item, BadContent) for item in parsed) == len(records),
+        are_documents=len(documents) + sum(isinstance(item, BadContent) for item in parsed) == len(records),
         per_token=_joined_fields([item.per_token for item in tokens], lengths),
         per_record=_joined_fields([item.per_record for item in tokens], np.ones_like(lengths)),
         findings=findings,

@@ -67,7 +67,11 @@ def completed(record: Record, prompt: str, completion: str, encoder: Encoder) ->
     """Two strings of `record` as one document, of which the second is trained."""
     for name in Content.COMPLETION.optional:
         if not is_empty(record.get(name)):
-            raise BadContent(f"a plain 'prompt' has no place for {name!r}. Use 'messages', or remove it.")
+            names = "instruction: prompt" + (", output: completion" if "completion" in record else "")
+            raise BadContent(
+                f"a plain 'prompt' has no place for {name!r}. To use the chat template, give its columns "
+                f"Alpaca's names, as in `columns: {{{names}}}`."
+            )
     check_text([prompt, completion], encoder)
     prompt = encoder.marked(prompt)
     text = prompt + encoder.marked(completion)
@@ -111,6 +115,7 @@ def conversation_of(record: Record, kind: Content) -> conversation.Conversation:
         turns = conversation.from_completion(record)
     elif kind is Content.ALPACA:
         turns = conversation.from_alpaca(record)
+        check_prompt(turns.messages[-2]["content"], [turns.messages[-1]["content"]])
     else:
         turns = conversation.from_messages(record, kind.needed[0])
     texts = [message["content"] for message in turns.messages]
