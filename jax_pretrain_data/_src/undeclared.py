@@ -92,6 +92,11 @@ def store(column: np.ndarray, slot: int, name: str, value: Any) -> None:
     if column.dtype == object:
         column[slot] = value
         return
+    if value is None:
+        raise BadContent(
+            f"{quoted(name)} is null, but other rows have a value. Fill it in, or leave such records out "
+            "with `where`."
+        )
     numbers = as_numbers(name, value)
     if numbers is None or numbers.shape != column.shape[1:]:
         got = f"is {quoted(value)}" if numbers is None else f"has shape {numbers.shape}"

@@ -41,7 +41,7 @@ def test_so_is_a_column_that_a_transform_would_see():
     [
         ({"z": 1}, "lacks the column 'x'"),
         ({"x": [1]}, r"has shape \(1,\)"),
-        ({"x": None}, "'x' is None"),
+        ({"x": None}, "'x' is null"),
         ({"x": 0.5}, "does not fit the int32"),
         ({"x": 2**40}, "would wrap"),
     ],

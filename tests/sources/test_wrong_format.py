@@ -95,6 +95,22 @@ def test_json_lines_are_not_text_under_any_name(tmp_path, document):
     )
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"text": "a"}\n{"text": "b"}\n{"te',
+        '{\n "text": "a"\n}\n',
+        '[{"text": "a"}]',
+        "{'text': 'a'}\n",
+        "[1, 2, 3]\n[4,5]\n",
+    ],
+)
+def test_nor_are_records_in_other_shapes(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    with pytest.raises(jpd.ConfigError, match="Set `format: json`"):
+        epoch(jpd.sources.Text(path=tmp_path))
+
+
 def test_text_may_mention_json_and_code_may_include_it(tmp_path):
     (tmp_path / "a.txt").write_text('{"text": "one"}\nis a record\n')
     (tmp_path / "package.json").write_text('{\n"name": "a"}')

@@ -3,7 +3,6 @@
 import dataclasses
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterator
 from typing import Literal
@@ -21,7 +20,9 @@ from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 
 _NOT_UTF8 = "the line is not valid UTF-8. Save the file as UTF-8."
 _LINES_JUDGED = 16
-_JSON_ARRAY = re.compile(r'\s*\[\s*\{\s*"[^"]*"\s*:')
+_KEY = r"""\s*("[^"]*"|'[^']*')\s*:"""
+_RECORD_LINE = re.compile(rf"\s*(\{{{_KEY}.*\}}|\[[0-9]+(, ?[0-9]+)+\])\s*")
+_INDENTED_OR_ARRAY = re.compile(rf"\s*(\{{\n|\[\s*\{{){_KEY}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,11 +62,11 @@ class TextShard(LineShard):
         with open_text(self.file) as text:
             _, block = next(line_blocks(self.file, text.stream), (0, []))
         lines = list(itertools.islice(filter(str.strip, block), _LINES_JUDGED))
-        is_json_lines = bool(lines) and all(map(_is_json_object, lines))
+        is_json_lines = 2 * sum(bool(_RECORD_LINE.fullmatch(line)) for line in lines) > len(lines)
         other = format_by_name(self.file.name)
         if self.document == "file":  # In a corpus of code, a JSON file or a table is a document.
             other = "json" if is_json_lines and (len(lines) > 1 or ".jsonl" in self.file.name) else None
-        elif is_json_lines or _JSON_ARRAY.match("".join(lines)):
+        elif is_json_lines or _INDENTED_OR_ARRAY.match("\n".join(lines)):
             other = "json"
         if lines and other in ("json", "csv"):
             checks.report(
@@ -108,10 +109,3 @@ class TextShard(LineShard):
             size += text.write(line + "\n")
         if first:
             yield first, text.getvalue()[:end]
-
-
-def _is_json_object(line: str) -> bool:
-    try:
-        return line.lstrip().startswith("{") and bool(json.loads(line))
-    except (ValueError, RecursionError):
-        return False

@@ -20,7 +20,8 @@ _NEVER_DATA = _any_of(
     r"/_(delta_log|change_data|spark_metadata|symlink_format_manifest)/|/_(started|committed)_(?=[0-9v])",
     r"/_(SUCCESS|metadata|common_metadata)$|_\$folder\$$",
     # datatrove, and Hugging Face
-    r"/(executor\.(json|pik)|ranks_to_run[^/]*\.json|stats/[0-9]{5}\.json)$|^/refs/[^.]*$",
+    r"/(executor\.(json|pik)|ranks_to_run[^/]*\.json|stats/[0-9]{5}\.json|logs/task_[0-9]{5}\.log)$",
+    r"^/refs/[^.]*$",
     r"/(dataset_infos?|dataset_dict|config|croissant)\.json$|/blobs/(?=[0-9a-f]{40})",
     # Operating systems, archivers, locks and backups
     r"/(__MACOSX|@eaDir|PaxHeaders?[.0-9]*|\$RECYCLE\.BIN|#recycle|#snapshot)/",

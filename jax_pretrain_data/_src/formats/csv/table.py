@@ -117,7 +117,7 @@ class Table:
             raise ext.DataError(
                 f"{self.file.path} line {self._first_line}: a cell starts with a quote but does not end "
                 f"with one ({error}). If the file is cut off, copy it again. Otherwise put quotes around "
-                "that cell, and double those inside it."
+                """that cell, and double those inside it, as Spark does with `option("escape", '"')`."""
             ) from None
 
 

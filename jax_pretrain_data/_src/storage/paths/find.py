@@ -146,8 +146,8 @@ def _in_order(files: list[File]) -> list[File]:
 
 def _no_data(item: PathItem, listed: list[File]) -> ConfigError:
     problem = f"{item.text} matches" if item.pattern else f"the folder {item.text} holds"
-    example, fix = listed[0], "Check `format`, or name the files with a glob."
     others = [file for file in listed if not leftovers.is_never_data(item.below(file))]
+    example, fix = (others or listed)[0], "Check `format`, or name the files with a glob."
     by_format = {format_by_name(file.name): file for file in reversed(others)}
     if other := main_format(by_format):
         example, fix = by_format[other], f"{fix} By its name, that file is for `format: {other}`."
