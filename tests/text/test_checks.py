@@ -54,6 +54,7 @@ def test_a_column_of_the_prompt_or_the_objective_is_never_ignored(layout):
         {"Queries": ["By the sea?"]},
         {"ctxs": [{"text": "By the sea."}]},
         {"rejected_answer": "Leith"},
+        {"image_path": "oban.png"},
         *({"label": value} for value in ("negative", "thumbs_down", [True, False])),
     ]
     for column in lost:
@@ -208,6 +209,15 @@ def test_a_template_may_drop_only_reasoning_that_is_not_trained(reasoned):
     last, earlier = ({"messages": [QUESTION, ANSWER | reasoned, *more]} for more in ([], [QUESTION, ANSWER]))
     assert found(last, drops) == found(earlier, drops) == ["dropped_content"]
     assert not found(last, keeps) + found(earlier, drops, train_on="last")
+
+
+def test_a_template_may_not_cut_an_answer_at_any_tag():
+    def encoder(written):
+        return byte_encoder(PLAIN.replace("m.content", written))
+
+    record, cuts = chat("user", "Q", "assistant", "[THINK]Hm.[/THINK]A"), "m.content.split('[/THINK]')[-1]"
+    assert (found(record, encoder(cuts)), found(EXCHANGE, encoder(cuts))) == (["dropped_content"], [])
+    assert encode_records([record], encoder("m.content[:4]")).bad  # It must not print a list of parts.
 
 
 def test_a_template_may_not_drop_an_argument():

@@ -57,6 +57,7 @@ _USUAL_NAMES = {
     "output": "output completion response solution answer target",
     "rejected": "rejectedanswer rejectedcompletion rejectedoutput",
     "label": "label ktotag ktolabel desirable isdesirable isgood thumbsup",
+    "image": "image imagepath imagefile img imgpath picture photo",
     "text": "text content body code",
 }
 _ROLES = {usual: role for role, names in _USUAL_NAMES.items() for usual in names.split()}

@@ -116,6 +116,13 @@ def check_other_columns(
                     "all answers would be trained alike. List it in the source's `keep_columns`, as a number "
                     "or a boolean.",
                 )
+        elif role == "image":
+            if not is_empty(value) and not any(IMAGE in text for text in texts):
+                checks.report(
+                    "ignored_columns",
+                    f"its {name!r} may be an image, which would be left out. Set the key image_tokens, and "
+                    f"name it with {columns_line({'image': name})}.",
+                )
         elif (lacks_answer or role != "output") and _is_lost(name, value, texts):
             ours = _free_name(role, record, used)
             mapping = f"Name it with {columns_line({ours: name})}, or add" if ours else "Add"

@@ -134,7 +134,8 @@ class Forms:
         messages = [*self.sample_start, QUESTION, ANSWER | {"content": _PROBE}]
         if _PROBE in self._sample(messages, self.sample_tools):
             return False
-        return _PROBE in self._sample(_with_parts(messages), self.sample_tools)
+        text = self._sample(_with_parts(messages), self.sample_tools)
+        return _PROBE in text and f"'text': '{_PROBE}" not in text  # It may just print the list.
 
     @functools.cached_property
     def _writes_system(self) -> bool:

@@ -23,7 +23,7 @@ class Field(NamedTuple):
     """A text of a message."""
 
     place: int  # of its message
-    kind: str  # "content", "reasoning", "name" (of a call) or "argument"
+    kind: str  # "content", "reasoning", "name" (of a call), "argument", or the "start" of an answer
     text: str
 
 
@@ -37,7 +37,7 @@ class Point(NamedTuple):
 class Found(NamedTuple):
     text: str
     points: list[Point]
-    missing: list[Field]  # those whose end the template did not write
+    missing: list[Field]  # those that the template did not write
 
 
 class Marked:
@@ -46,7 +46,7 @@ class Marked:
     def __init__(self, messages: Sequence[Message], *, mark_blanks: bool = True) -> None:
         """Without `mark_blanks`, blank content is marked only where nothing else shows an answer."""
         self._fields: list[Field] = []  # by the number of the mark
-        self._ends: list[int] = []  # the numbers of the marks that end a field
+        self._expected: dict[int, Field] = {}  # what is left out if the mark of that number is
         self._mark_blanks = mark_blanks
         self.messages = [self._message(place, message) for place, message in enumerate(messages)]
 
@@ -59,14 +59,16 @@ class Marked:
             if field.kind != "name" or number not in seen:  # A result's header may repeat its call's name.
                 points.append(Point(at, field))
             seen.add(number)
-        return Found("".join(pieces), points, [self._fields[end] for end in self._ends if end not in seen])
+        return Found(
+            "".join(pieces), points, [field for mark, field in self._expected.items() if mark not in seen]
+        )
 
     def _mark(self, field: Field) -> str:
         self._fields.append(field)
         return f"{SECRET}x{len(self._fields) - 1}x"
 
     def _end_mark(self, field: Field) -> str:
-        self._ends.append(len(self._fields))
+        self._expected[len(self._fields)] = field
         return self._mark(field)
 
     def _message(self, place: int, message: Message) -> Message:
@@ -96,6 +98,8 @@ class Marked:
             thought = self._around(place, "reasoning", thought)
         is_shown_otherwise = "tool_calls" in message or (message.get(REASONING[0]) and not self._mark_blanks)
         if answer.strip() or not is_shown_otherwise:
+            if answer.strip():  # Other templates cut off reasoning at tags of their own.
+                self._expected[len(self._fields)] = Field(place, "start", answer)
             answer = self._around(place, "content", answer)
         return thought + tag + answer
 

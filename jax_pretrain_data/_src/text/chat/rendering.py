@@ -143,7 +143,8 @@ class ChatTemplate:
                 what, fix = "the argument", "Set"
             elif place in conversation.trained:
                 is_earlier = place < conversation.trained[-1]  # Many templates keep only the last reasoning.
-                what, fix = "the reasoning", "Set the source's `train_on: last`, or" if is_earlier else "Set"
+                what = "the start of the answer" if kind == "start" else "the reasoning"
+                fix = "Set the source's `train_on: last`, or" if is_earlier else "Set"
             else:
                 continue
             checks.report(
