@@ -185,7 +185,7 @@ def test_many_files_need_few_descriptors(tmp_path):
     for number in range(1, 100):
         shutil.copy(tmp_path / "0.lmdb", tmp_path / f"{number}.lmdb")
     with spare_descriptors(30):
-        assert list(jpd.sources.Lmdb(path=tmp_path)) == RECORDS[:1] * 100
+        assert list(jpd.sources.Lmdb(path=tmp_path, allow="duplicate_files")) == RECORDS[:1] * 100
 
 
 def test_write_is_atomic_and_replaces_only_on_request(tmp_path):
