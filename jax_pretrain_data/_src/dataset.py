@@ -16,7 +16,7 @@ from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import MeshPlacement, Placement
 from jax_pretrain_data._src.loader.run import Run
-from jax_pretrain_data._src.loader.validation import ValidationSettings, validation_keys
+from jax_pretrain_data._src.loader.validation import ValidationSettings, check_held_out, validation_keys
 from jax_pretrain_data._src.packing.rows import Span
 
 
@@ -69,8 +69,9 @@ class Loader(Batches):
         keys = make_settings(read_keys(keys, overrides))._keys()
         settings = ValidationSettings(**keys, may_fail=tuple(run.unopened.errors))
         _placement(self._sharding).check_batch_sizes(settings)
+        check_held_out(held_out := Run(settings), run)
         loader = Loader.__new__(Loader)
-        loader.__setstate__((Run(settings), self._sharding))
+        loader.__setstate__((held_out, self._sharding))
         return loader
 
     def __getstate__(self) -> tuple[Run, NamedSharding | None]:

@@ -266,7 +266,7 @@ def large():
         {"batch_size": 8},
         {"sources": {"web/new": Many(1_000_003)}},
     ],
-    ids=str,
+    ids=["weights", "batch size", "source"],
 )
 def test_a_refusal_prints_weights_as_people_write_them(large, change):
     state = state_after(jpd.Loader(**large), 2)

@@ -241,3 +241,36 @@ def test_a_python_sources_records_are_compared_at_each_start():
     loader([[1], [666], [3]])
     with pytest.raises(jpd.ConfigError, match=MOVED):
         loader([[666], [1], [2]])
+
+
+def test_a_record_that_was_excluded_once_does_not_stand_in_for_another(tmp_path):
+    def start(records, *excluded):
+        return one_epoch(write(tmp_path, "json", [records]) | {"exclude": entries("0.jsonl", *excluded)})
+
+    start(scored(9), 3, 4)
+    with pytest.raises(jpd.ConfigError, match="its record 4 is not the one"):
+        start(scored(1, 50) + scored(9), 4)
+    start(scored(1, 50) + scored(9), 4, 5)
+
+
+def test_records_of_one_text_are_told_apart_by_their_numbers(tmp_path):
+    def start(labels):
+        source = write(tmp_path, "json", [[{"text": "same", "label": label} for label in labels]])
+        return one_epoch(source | {"exclude": entries("0.jsonl", 1)}, method=None)
+
+    start([0, 1, 2])
+    start([0, 1, 2, 3])
+    with pytest.raises(jpd.ConfigError, match="its record 1 is not the one"):
+        start([3, 0, 1, 2])
+
+
+def test_a_shared_list_may_keep_the_entries_of_a_source_that_is_gone(tmp_path):
+    def start(*listed):
+        sources = {name: {"format": "json", "path": tmp_path / name, "exclude": listed} for name in "ab"}
+        return causal_loader(sources, 8, "none", weights={"a": 0, "b": 1}, shuffle=False)
+
+    write(tmp_path / "b", "json", [scored(9)])
+    listed = entries("a/0.jsonl", 1) + entries("b/0.jsonl", 0)
+    assert not start(*listed).batch(0)["input_ids"][0].any()
+    with pytest.raises(jpd.ConfigError, match=r"there is no file b/1\.jsonl"):
+        start(*listed, *entries("b/1.jsonl", 0))

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli.main import main
 from samples import bert
 from tests.selecting.support import scored, write
 from tests.support import CountingSource, assert_same_batch, joined, segments, state_after, write_corpus
@@ -320,3 +321,91 @@ def test_a_sample_that_splits_by_place_is_refused(tmp_path):
     halves = [{"sample": [0, 0.5]}, {"sample": [0.5, 1], "allow": ["split_by_place"]}]
     found = [id for half in halves for id in first_ids(loader_of({"a": source | half}, holdout=None))]
     assert sorted(found) == [*range(1, 41)]
+
+
+class _Body(jpd.ext.RecordTransform):
+    def apply(self, record, rng):
+        return {"text": record["body"]}
+
+
+def test_ids_and_metadata_move_no_record_whose_content_only_preprocess_knows(tmp_path):
+    def held_out_of(name, further, **keys):
+        records = [{"body": text} | further(number) for number, text in enumerate(TEXTS)]
+        return held_out(write(tmp_path / name, "json", [records]) | {"preprocess": [_Body()]} | keys)
+
+    assert held_out_of("a", lambda n: {"id": n, "url": f"a/{n}", "stars": n % 5}) == held_out(TEXTS)
+    assert held_out_of("b", lambda n: {"doc_id": f"b{n}", "meta": {"row": n}}) == held_out(TEXTS)
+    assert held_out_of("c", lambda n: {"note": f"c{n}"}, columns={"body": "body"}) == held_out(TEXTS)
+
+
+def test_without_packing_neither_a_row_number_nor_a_renamed_label_decides(tmp_path):
+    def held_out_of(first):
+        records = [{"id": first + n, "x": n, "kind": n % 4} for n in range(200)]
+        source = write(tmp_path / str(first), "json", [records]) | {"columns": {"label": "kind"}}
+        batch = joined(loader_of({"a": source}, packing=None).validation())
+        return batch["x"][batch["row_mask"]].tolist()
+
+    found = held_out_of(0)
+    assert found == held_out_of(1) and {x % 4 for x in found} == {0, 1, 2, 3} and len(found) < 80
+
+
+def test_an_image_that_python_gives_as_a_path_counts_by_its_name(tmp_path):
+    def count(folder):
+        records = [{"image": tmp_path / folder / f"{n}.png"} for n in range(100)]
+        return len(jpd.sources.Python(source=records, holdout=0.25))
+
+    assert 60 < count("here") == count("there") < 90
+
+
+def test_no_override_validates_on_what_is_trained():
+    loader = loader_of({"a": TEXTS})
+    assert set() < set(texts(loader.validation(["holdout=0.1"]))) < set(texts(loader.validation()))
+    with pytest.raises(jpd.ConfigError, match=r"holdout: 0\.5 is above the 0\.25 .* source 'a'"):
+        loader.validation(["holdout=0.5"])
+
+
+def _command(tmp_path, config, *arguments):
+    (path := tmp_path / "run.json").write_text(json.dumps(config))
+    return main([arguments[0], f"--config={path}", *arguments[1:]])
+
+
+def test_verify_reads_the_held_out_records(tmp_path, capsys):
+    sources = {"a": write(tmp_path / "a", "json", [scored(90)])}
+    sources["whole"] = sources["a"] | {"holdout": 0}
+    config = {
+        "sources": sources,
+        "holdout": 0.25,
+        "packing": {"method": "none", "length": 8},
+        "batch_size": 4,
+    }
+    assert _command(tmp_path, config, "verify", "--validation", "--json") == 0
+    rows = [one["rows"] for one in json.loads(capsys.readouterr().out)["sources"].values()]
+    assert rows == [len(first_ids(jpd.Loader(**config).validation())), 0]
+
+
+def test_a_run_is_prepared_although_its_validation_needs_an_override(tmp_path):
+    long = [{"input_ids": [n] * 12} for n in range(60)]
+    config = {
+        "sources": {
+            "a": write(tmp_path / "a", "json", [scored(60)]),
+            "b": write(tmp_path / "b", "json", [long]),
+        },
+        "holdout": 0.25,
+        "packing": {"method": "best_fit", "length": 8},
+        "weights": {"a": 1, "b": 0},
+        "stages": [{"step": 3, "length": 16, "weights": {"a": 0, "b": 1}}],
+        "batch_size": 4,
+        "cache": "require",
+    }
+    assert _command(tmp_path, config, "prepare", "--workers=1") == 0
+    assert _command(tmp_path, config, "cache", "--prune", "--days=0", "--yes") == 0
+    assert (
+        _command(tmp_path, config, "prepare", "--workers=1", "--validation", "--set=packing.length=16") == 0
+    )
+    assert set(joined(jpd.Loader(**config).validation(["packing.length=16"]))["source_ids"]) >= {0, 1}
+
+
+def test_validation_keeps_the_stored_order_in_a_run_that_balances():
+    validation = loader_of({"a": TEXTS}, micro_batch={"size": 2, "balance": "tokens"}).validation()
+    traced = [row[0].record for step in range(len(validation)) for row in validation.trace(step) if row]
+    assert [TEXTS[record] for record in traced] == held_out(TEXTS)

@@ -1,10 +1,13 @@
 """A batch never comes from what a cache knew of an earlier version of a file, or of an entry."""
 
 import dataclasses
+import io
 import json
 import os
 import shutil
+import tarfile
 
+import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
@@ -118,3 +121,39 @@ def test_a_python_source_in_another_order_does_not_resume(packing):
     records[1], records[2] = records[2], records[1]
     with pytest.raises(jpd.ConfigError, match="its data is not what the saved run read"):
         iter(loader_of(records, packing=packing)).set_state(state)
+
+
+def test_an_edit_that_moves_the_end_of_a_document_of_flat_tokens_is_seen(tmp_path):
+    def start(edited):
+        ids = [7, 7, 7, 0] * EDITED + edited + [7, 7, 7, 0] * 17_000
+        np.array(ids, "<u2").tofile(path := tmp_path / "a.bin")
+        os.utime(path, (1e9, 1e9))
+        return loader_of({"format": "tokens", "path": path, "dtype": "uint16", "ends_with": 0})
+
+    state = state_after(start([1, 2, 3, 0, 4, 0]), 1)
+    after = start([1, 0, 2, 3, 4, 0])
+    assert segments(after.batch(EDITED)) == [[1, 0]]
+    with pytest.raises(jpd.ConfigError, match="its data is not what the saved run read"):
+        iter(after).set_state(state)
+
+
+def test_so_is_one_that_lengthens_a_member_of_a_tar(tmp_path):
+    def start(edited):
+        with tarfile.open(path := tmp_path / "a.tar", "w") as archive:
+            for number in range(400):
+                info = tarfile.TarInfo(f"{number}.cls")
+                info.size = len(label := edited if number == 50 else b"1")
+                archive.addfile(info, io.BytesIO(label))
+        os.utime(path, (1e9, 1e9))
+        return loader_of({"format": "webdataset", "path": path}, packing=None)
+
+    start(b"2")
+    assert start(b"234").batch(50)["label"].tolist() == [234]
+
+
+def test_a_state_notices_other_labels_in_a_python_source():
+    def start(labels):
+        return loader_of([{"text": "same", "label": label} for label in labels], packing=None)
+
+    with pytest.raises(jpd.ConfigError, match="its data is not what the saved run read"):
+        iter(start([1, 0, 2])).set_state(state_after(start([0, 1, 2]), 1))

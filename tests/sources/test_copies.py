@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 import jax_pretrain_data as jpd
 from tests.selecting.support import one_epoch, scored, write
@@ -66,3 +67,27 @@ def test_large_files_that_differ_only_between_their_samples_are_no_copies(tmp_pa
     (tmp_path / "b.txt").write_bytes(b"".join(lines))
     loader = one_epoch({"format": "text", "path": tmp_path}, "concat", tokenizer={"path": "bytes"})
     assert len(loader) == 40_000 * 16 // (16 * 8)
+
+
+def test_the_same_words_about_other_images_are_neither_a_copy_nor_the_same_record(tmp_path):
+    said = [{"role": "user", "content": "<image>?"}, {"role": "assistant", "content": "cat"}]
+    for colour in ("red", "blue"):
+        Image.new("RGB", (2, 2), colour).save(tmp_path / f"{colour}.png")
+    source = write(tmp_path, "json", [[{"messages": said, "image": f"{one}.png"}] for one in ("red", "blue")])
+    keys = {
+        "tokenizer": {
+            "path": "bytes",
+            "chat_template": "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}",
+        },
+        "image_tokens": {"token": "<mask>", "count": 1},
+        "packing": {"method": "none", "length": 8, "max_images": 1},
+        "transforms": [{"kind": "decode_image", "size": 2}],
+    }
+    assert one_epoch(source, **keys).batch(0)["row_mask"].sum() == 2
+    one_epoch(excluding := source | {"exclude": [{"file": "0.jsonl", "record": 0}]}, **keys)
+    write(tmp_path, "json", [[{"messages": said, "image": f"{one}.png"} for one in ("blue", "red")]])
+    with pytest.raises(jpd.ConfigError, match="its record 0 is not the one"):
+        one_epoch(excluding, **keys)
+    shutil.copy(tmp_path / "0.jsonl", tmp_path / "2.jsonl")
+    with pytest.raises(jpd.ConfigError, match=REFUSAL):
+        one_epoch(source, **keys)

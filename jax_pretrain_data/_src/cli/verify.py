@@ -15,7 +15,7 @@ from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import Placement
-from jax_pretrain_data._src.loader.run import Run, run_context
+from jax_pretrain_data._src.loader.run import NothingToValidate, Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.progress import progress
 
@@ -44,7 +44,8 @@ def _one_pass(settings: Settings, name: str, kept: list[Any]) -> Settings:
     if name in settings.own_sources:
         source = dataclasses.replace(source, repeat=None, max_epochs=None)
     own = {"sources": {name: source}, "packing": settings.first_packing(name), "transforms": tuple(kept)}
-    return Settings._from_mapping(settings._keys() | _ONE_PASS | own)
+    keys = settings._keys() | _ONE_PASS | own
+    return type(settings)._from_mapping(keys | ({"may_fail": ()} if settings.is_validation else {}))
 
 
 def _verify(settings: Settings, context: Context) -> dict[str, Any]:
@@ -54,6 +55,8 @@ def _verify(settings: Settings, context: Context) -> dict[str, Any]:
         graph = Graph(
             Run(settings, dataclasses.replace(context, bad_records=bad_records), is_partial=True), Placement()
         )
+    except NothingToValidate:
+        return {"rows": 0, "bad_records": [], "errors": []}
     except DataError as error:
         return {"rows": 0, "bad_records": [], "errors": [str(error)]}
     errors: dict[str, None] = {}

@@ -6,6 +6,8 @@ It depends on no file, format, tokenizer or seed. Runs and exports rely on its v
 import contextlib
 import hashlib
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -32,13 +34,19 @@ _IMAGES = ("image", "images")
 # The first of these that a message, a part of one or an image has stands for it. Roles and ids do not count.
 _PAYLOADS = ("content", "value", "text", "bytes", "path", "url")
 _DEEPEST = 32
+_NUMBER = bool | int | float | np.number | np.bool_
+# Among columns of unknown names: those that number a record, and those that only describe it.
+_NUMBERING = re.compile(r"(?i)_.*|unused.*|id|idx|index|key|uu?id")
+_METADATA = re.compile(
+    r"(?i)(.*[_.])?(id|idx|index|key|uu?id|ur[il]|path|file(name)?|source|split|date|time(stamp)?|meta(data)?)"
+)
 
 
 class ContentRule(NamedTuple):
     """Which of a source's columns are its content."""
 
     columns: Columns = None  # the source's `columns` key
-    has_images: bool = True  # whether images reach the batch
+    has_images: bool = True  # whether images reach the batch, or else only tokens
 
     def hash(self, stored: Record | BadContent) -> int:
         """A 64-bit hash that is the same for every copy of a record.
@@ -66,8 +74,35 @@ class ContentRule(NamedTuple):
         )
         if self.has_images and "input_ids" not in needed:
             names = (*_IMAGES, *names)
-        found = [name for name in names if record.get(name) is not None]
-        return found or sorted((name for name in named if name in record) if named else record, key=str)
+        return [name for name in names if record.get(name) is not None] or self._unknown_names(record)
+
+    def _unknown_names(self, record: Record) -> list[str]:
+        """The content among columns that only `preprocess` or the user's own code understands.
+
+        With too many columns, an edit would move the record. With too few, a whole class would be held out.
+
+        >>> record = {"doc_id": "a7", "body": "Hello", "stars": 4}
+        >>> ContentRule(has_images=False)._unknown_names(record), ContentRule()._unknown_names(record)
+        (['body'], ['body', 'stars'])
+        >>> ContentRule()._unknown_names({"id": 0, "user_id": 7, "stars": 4})
+        ['stars', 'user_id']
+        """
+        every = sorted(record, key=str)
+        unnumbered = [name for name in every if not _NUMBERING.fullmatch(str(name))]
+        content = [name for name in unnumbered if not _METADATA.fullmatch(str(name))]
+        texts = [name for name in content if not isinstance(record[name], _NUMBER | None)]
+        if self.has_images:
+            return (content if texts else unnumbered) or every
+        return [name for name in unnumbered if name in (self.columns or ())] or texts or unnumbered or every
+
+
+def hash_with_numbers(record: Record | BadContent) -> int:
+    """Tells records apart for states and `exclude`, to which labels and other numbers matter too."""
+    if isinstance(record, BadContent):
+        return UNREADABLE
+    numbers = [name for name, cell in record.items() if isinstance(cell, _NUMBER | list | np.ndarray)]
+    names = sorted({*ContentRule()._names(record), *numbers}, key=str)
+    return hash_of_texts(leaf for name in names for leaf in _leaves(record[name]))
 
 
 def _is_content(value: Any, name: str) -> bool:
@@ -114,7 +149,9 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[str | bytes]:
     """The texts in a cell. Nulls and empty texts are left out, since formats differ in which they write."""
     if isinstance(value, str | bytes):
         yield from [value] if value else ()
-    elif isinstance(value, bool | int | float | np.number | np.bool_):
+    elif isinstance(value, os.PathLike):  # Its folders change when the data moves.
+        yield os.path.basename(value)
+    elif isinstance(value, _NUMBER):
         yield str(value.item() if isinstance(value, np.generic) else value)
     elif value is None or depth == _DEEPEST:
         return

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.data.content_hash import hash_of_ids
+from jax_pretrain_data._src.data.content_hash import hash_of_ids, hash_with_numbers
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.records import Collection
 from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IMAGE_COUNT
@@ -70,7 +70,11 @@ class Documents(Collection):
         ids = tokens.ids
         if "targets" in tokens.per_token:  # BERT's shards hold each text several times, under other masks.
             ids = np.where(tokens.per_token["loss_weights"] > 0, tokens.per_token["targets"], ids)
-        return np.fromiter(map(hash_of_ids, np.split(ids, tokens.bounds[1:-1])), np.uint64)
+        hashes = [hash_of_ids(own) for own in np.split(ids, tokens.bounds[1:-1])]
+        if self.has_images:
+            pairs = zip(hashes, self.images(records), strict=True)
+            hashes = [hash_with_numbers({"tokens": own, "images": images}) for own, images in pairs]
+        return np.array(hashes, np.uint64)
 
     @property
     def has_pairs(self) -> bool:

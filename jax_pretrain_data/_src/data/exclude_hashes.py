@@ -93,9 +93,8 @@ def _checked(
     if (to_read := (now == NO_HASH) & (has_hash | is_seen | remembers)).any():
         now[to_read] = record_hashes(stored, shard, records[to_read])
     # Entries that were renumbered after an edit may take each other's numbers.
-    is_right = np.where(
-        has_hash, now & _LOW == given & _LOW, ~is_seen | np.isin(now & _LOW, seen[:, 1] & _LOW)
-    )
+    is_still_excluded = np.isin(remembered & _LOW, now & _LOW)
+    is_right = np.where(has_hash, now & _LOW == given & _LOW, ~is_seen | is_still_excluded)
     if not is_right.all():
         at = int(is_right.argmin())
         raise ConfigError(

@@ -1,13 +1,14 @@
 """The `exclude` key: its lists, and which records they name."""
 
 import collections
+import fnmatch
 import hashlib
 import itertools
 import json
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,15 +122,31 @@ class _List:
         self.paths = collections.defaultdict[str, set[str]](set)
         self.origins: dict[str, Origins] = {}
 
-    def problem(self) -> str | None:
+    def problem(self, unopened: Sequence[str]) -> str | None:
         for name, rows in self.entries.items():
             if len(paths := sorted(self.paths[name])) > 1:
                 return two_files(name, paths)
+            if not paths and any(_may_hold(path, name) for path in unopened):
+                continue
             if not paths:
                 return no_file(name, self.origins)
             if not self.is_stored[name].all():
                 return no_record(paths[0], int(rows[self.is_stored[name].argmin(), 0]))
         return None
+
+
+def _may_hold(path: str, name: str) -> bool:
+    """Whether an entry's `file` may be one that a source's `path` stood for, going by the names alone.
+
+    >>> [_may_hold(path, "a.jsonl") for path in ("/x/a.jsonl", "/x/*.jsonl", "/x", "/x/b.jsonl")]
+    [True, True, True, False]
+    >>> _may_hold("/data/old", "old/a.jsonl"), _may_hold("/data/old", "new/a.jsonl")
+    (True, False)
+    """
+    last, (*folders, own) = os.path.basename(path.rstrip("/")), name.split("/")
+    if fnmatch.fnmatchcase(own, f"{last}*") or last.endswith(".list"):  # Megatron's paths are prefixes.
+        return True
+    return bool(fnmatch.filter(folders, last)) if folders else "." not in last
 
 
 def two_files(name: str, paths: list[str]) -> str:
@@ -190,8 +207,12 @@ class ExcludeLists:
             if len(records)
         }
 
-    def check(self) -> None:
-        """A `ConfigError` for an entry that names no record, or two."""
+    def check(self, unopened: Sequence[str] = ()) -> None:
+        """A `ConfigError` for an entry that names no record, or two.
+
+        Args:
+            unopened: The paths of sources that have a list but did not open, whose files may be gone.
+        """
         for listed in self._lists.values():
-            if problem := listed.problem():
+            if problem := listed.problem(unopened):
                 raise ConfigError(f"sources.{min(listed.origins)}.exclude: {problem}")

@@ -23,10 +23,10 @@ def hash_files(files: Sequence[File], context: Context) -> None:
     context.files.map(hash_file, [file for file in files if needs_hash(file)])
 
 
-def hash_if_scanned(shards: Sequence[Shard], context: Context) -> None:
-    """Files that are otherwise read in place are read whole by `holdout` and `where`."""
-    if context.scans_records:
-        hash_files([file for one in shards if not one._has_a_file_a_record for file in one.files], context)
+def read_whole(shards: Sequence[Shard], context: Context) -> list[File]:
+    """The files to hash. `holdout` and `where` also read those whole that are otherwise read in place."""
+    scanned = (shard for shard in shards if shard.is_read_whole or context.scans_records)
+    return [file for shard in scanned if not shard._has_a_file_a_record for file in shard.files]
 
 
 def needs_hash(file: File) -> bool:

@@ -30,41 +30,44 @@ class _Listed(NamedTuple):
 
 
 def open_manifest(
-    kind: str, settings: Any, files: Sequence[File], build: Build, context: Context, *, hashes: bool = False
+    kind: str,
+    settings: Any,
+    files: Sequence[File],
+    build: Build,
+    context: Context,
+    whole: Sequence[File] = (),
 ) -> EntryReader:
     """What `build` wrote for exactly these files, each of which then knows its hashes without a read.
 
     Args:
         kind: What `build` describes. Change it when its output changes.
         settings: JSON values for all else that it depends on.
-        hashes: Whether all the files are read whole, and so get a content hash.
+        whole: Those of the files that are read whole, and so get a content hash.
     """
     here = os.getcwd()
     paths = [file.path if "://" in file.path else os.path.join(here, file.path) for file in files]
     listed = _Listed(paths, [file.size for file in files], [file.version for file in files])
     listing = json.dumps(listed).encode()
     touched = np.array([file.touched for file in files], np.int64)
-    context.work.offer("file-hashes", lambda number: hash_files(files[number : number + 1], context))
+    context.work.offer("file-hashes", lambda number: hash_files(whole[number : number + 1], context))
 
     def build_with_listing(writer: EntryWriter) -> dict[str, Any]:
         context.files.map(refuse_pointer, files)
         identities = context.files.map(lambda file: file.identity, files)
-        if hashes:
-            _hash_with_workers(files, context)
+        _hash_with_workers(whole, context)
         notes = build(writer) or {}
         contents = [file._content_hash or "" for file in files]
         writer.add("listing", np.frombuffer(zlib.compress(listing, 1), np.uint8))
         writer.add("identities", np.array(identities, _HASH))
         writer.add("contents", np.array(contents if any(contents) else [], _HASH))
         writer.add("touched", touched)
-        is_hashed = bool(files) and all(contents)
         return notes | {
             "listing": digest(listing.decode()),
-            "content": digest(contents) if is_hashed else None,
+            "content": digest(contents) if any(contents) else None,
         }
 
     subject = f"source {context.name!r}"
-    key = [kind, context.place, settings, hashes]
+    key = [kind, context.place, settings, bool(whole)]
     entry = context.cache.entry("manifest", key, build_with_listing, of=subject)
     if context.is_preparing or context.cache.mode == "rebuild":
         return entry.replace()
@@ -94,7 +97,7 @@ def open_manifest(
 
 
 def _hash_with_workers(files: Sequence[File], context: Context) -> None:
-    if context.work.workers:
+    if files and context.work.workers:
         are_known = context.files.map(
             lambda one: not needs_hash(one) or hash_entry(one, context).find(), files
         )

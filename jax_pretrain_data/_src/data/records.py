@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.data.content_hash import ContentRule
+from jax_pretrain_data._src.data.content_hash import hash_with_numbers
 from jax_pretrain_data._src.data.origins import Origins
 from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.text.columns import Record
@@ -88,4 +88,4 @@ class Records(Collection):
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]: ...
 
     def record_hashes(self, records: np.ndarray) -> np.ndarray:
-        return ContentRule().hashes(self.read(records))
+        return np.fromiter(map(hash_with_numbers, self.read(records)), np.uint64)

@@ -11,7 +11,7 @@ from jax_pretrain_data._src.data.cached_columns import CachedColumns
 from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.copies import refuse_copies
-from jax_pretrain_data._src.data.file_hashes import hash_if_scanned
+from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.data.image_paths import ImagePaths
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.origins import Origins
@@ -58,9 +58,8 @@ class ShardRecords(Records):
         self._opened: dict[int, NumberedRecords] = {}
         context.work.offer("records", self._open_shard)
         files = [file for shard in shards for file in shard.files]
-        hashes = context.scans_records and not any(shard._has_a_file_a_record for shard in shards)
         self._manifest = open_manifest(
-            "records", distinct_settings(shards), files, self._describe, context, hashes=hashes
+            "records", distinct_settings(shards), files, self._describe, context, read_whole(shards, context)
         )
         self._parts = Parts(self._manifest.array("counts"))
         if (size := self._manifest.notes["decoded_bytes"]) > WINDOW_BYTES:
@@ -95,7 +94,7 @@ class ShardRecords(Records):
     def _open_shard(self, number: int) -> None:
         """It builds whatever index or copy the shard needs."""
         for shard in self._shards[number : number + 1]:
-            by_number(shard, self._context)
+            len(by_number(shard, self._context))
 
     def _open(self, number: int) -> NumberedRecords:
         return self._opened.setdefault(number, by_number(self._shards[number], self._context))
@@ -193,6 +192,6 @@ def _content_key(shard: Shard, numbered: NumberedRecords) -> Any:
 
 
 def by_number(shard: Shard, context: Context) -> NumberedRecords:
-    hash_if_scanned([shard], context)
+    hash_files(read_whole([shard], context), context)
     own = shard.by_number(context)
     return CachedCopy(shard, context) if own is None else own

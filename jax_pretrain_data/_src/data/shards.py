@@ -76,6 +76,7 @@ class Shard(abc.ABC):
     first = 0  # the number in the file of the shard's first record
     # JSON values for all that decides the records, besides the file. By default, its format's keys and code.
     settings: list[Any] | None = None
+    is_read_whole = False  # whether opening it reads all of its files, which are then hashed whole
     _has_a_file_a_record = False  # which `locate` then names
     _partition: Mapping[str, Any] = MappingProxyType({})  # the columns that folders `key=value` give `where`
     _line_count = 0  # so far, blank ones included, in a part that `_divided` gave

@@ -206,7 +206,7 @@ class Format(FileSource):
         elif packing or self.packing:
             describe_each(self._token_caches(shards, context), context)
         else:
-            context.files.map(lambda shard: by_number(shard, context), shards)
+            context.files.map(lambda shard: len(by_number(shard, context)), shards)
         if context.holdout:
             has_images = not (packing or self.packing) or bool(context.reading.image_tokens)
             rule = ContentRule(self.columns, has_images)

@@ -58,6 +58,8 @@ class _OwnIndex(NumberedRecords):
 class RangeShard(Shard):
     """For files in which each record is one range of bytes. The ranges are found once, and cached."""
 
+    is_read_whole = True  # unless `ranges` reads only an index
+
     @abc.abstractmethod
     def ranges(self) -> Iterable[tuple[int, int]]:
         """Each record's offset and size, in order."""

@@ -13,18 +13,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.formats.python import Python
 from jax_pretrain_data._src.loader.devices import our_own_programs
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.options import Options
-from jax_pretrain_data._src.packing.source import Source
 from jax_pretrain_data._src.storage.file import digest
 
 # These say where data is, or how fast to read it. The tokenizer and the sources count by their contents.
 _FREE_KEYS = ("storage", "threads", "prefetch", "cache_dir", "cache", "allow", "vocab_size")
-_SAMPLED_RECORDS = 8
 _MOST_NAMED = 8  # keys, groups of processes, and processes in a group
 
 Summary = dict[str, str]  # a hash for each key
@@ -101,16 +98,9 @@ def summarise(
     values["transforms"] = len(settings.transforms)
     values["sharding"] = sharding and [str(sharding.spec), sharding.mesh.axis_names, sharding.mesh.device_ids]
     for name in settings.sources if names is None else names:
-        source, described = settings.sources[name], fingerprint.source(name)
-        own = source.source if isinstance(source, Python) else source
-        sample = None if isinstance(own, Source) else _sample(own)
+        described = fingerprint.source(name)
         values[f"sources.{name} (its options)"] = described["options"]
-        values[f"sources.{name} (its data)"] = [
-            described["data"],
-            described["counts"],
-            described.get("content"),
-            sample,
-        ]
+        values[f"sources.{name} (its data)"] = [described.get(key) for key in ("data", "counts", "content")]
     return _hashed(values) | _summarise_transforms(settings)
 
 
@@ -120,11 +110,6 @@ def _summarise_transforms(settings: Settings) -> Summary:
 
 def _hashed(values: Mapping[str, Any]) -> Summary:
     return {key: digest(_plain(value))[:16] for key, value in values.items()}
-
-
-def _sample(source: Any) -> list[Any]:
-    """A state knows a Python source only by its name and length."""
-    return [source[int(index)] for index in np.linspace(0, len(source) - 1, _SAMPLED_RECORDS)]
 
 
 def _plain(value: Any) -> Any:

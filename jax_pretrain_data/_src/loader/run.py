@@ -21,6 +21,7 @@ from jax_pretrain_data._src.packing.rows import Rows, Span
 from jax_pretrain_data._src.packing.source import open_rows, with_any_rows
 from jax_pretrain_data._src.storage.cache import open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.paths.locations import place_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
 from jax_pretrain_data._src.text.reading import Reading
 from jax_pretrain_data._src.transforms.base import BatchTransform
@@ -86,7 +87,10 @@ class Run:
                 "holdout: no record is held out, so there is nothing to validate on. Raise it."
             )
         if not is_partial:
-            self.context.exclude_lists.check()
+            gone = [
+                settings.sources[name] for name in errors if getattr(settings.sources[name], "exclude", ())
+            ]
+            self.context.exclude_lists.check([path for one in gone for path in place_of(one).get("path", ())])
         self._length = self._packing_length()
         self.sources_at = self._by_length(opened)
         self.schedule = self._schedule(settings)

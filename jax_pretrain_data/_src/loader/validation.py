@@ -31,6 +31,18 @@ def holds_out(run: Run) -> bool:
     return any(rows.context.holdout for rows in run.sources)
 
 
+def check_held_out(validation: Run, training: Run) -> None:
+    """Refuses overrides with which validation would give records that are trained on."""
+    shares = {rows.context.name: rows.context.holdout or 0 for rows in training.sources}
+    for rows in validation.sources:
+        name, share = rows.context.name, rows.context.holdout or 0
+        if len(rows) and share > shares.get(name, share):
+            raise ConfigError(
+                f"holdout: {share} is above the {shares[name]} that training holds out of source {name!r}, "
+                "so validation would give records that are trained on. Lower it."
+            )
+
+
 def validation_settings(settings: Settings) -> ValidationSettings:
     """For front ends that have not opened the training run."""
     return ValidationSettings(**validation_keys(settings), may_fail=tuple(sorted(settings.retired)))
@@ -42,7 +54,10 @@ def validation_keys(settings: Settings) -> dict[str, Any]:
         raise ConfigError("holdout: validation needs held-out records. Set it, as in holdout: 0.001")
     sources = {name: _once(source) for name, source in settings.sources.items()}
     one_pass = {"sources": sources, "shuffle": False, "epochs": 1, "remainder": "pad", "stages": ()}
-    return settings._keys() | one_pass | dict.fromkeys(("steps", "tokens", "weights"))
+    if settings.micro_batch:  # Balancing would reorder a batch's rows.
+        one_pass["micro_batch"] = dataclasses.replace(settings.micro_batch, balance="none")
+    keys = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Settings)}
+    return keys | one_pass | dict.fromkeys(("steps", "tokens", "weights"))
 
 
 def _once(source: Any) -> Any:

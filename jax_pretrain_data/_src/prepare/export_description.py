@@ -83,7 +83,6 @@ def describe(source: Format, rows: PackedRows) -> Description:
         end_tokens=list(documents.end_tokens) if documents.end_tokens else None,
         options={key: value for key, value in options.items() if key not in KEYS_THAT_STAY},
         content_hash=documents.content_hash,
-        is_in_place=is_in_place,
         working_directory=os.getcwd(),
         made_from=made_from(source, documents.stored_shards, context),
     )

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.errors import ConfigError, logger
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
-from jax_pretrain_data._src.loader.run import NothingToValidate, Run, run_context
+from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
 from jax_pretrain_data._src.prepare.shared import Runner, sharing
+from jax_pretrain_data._src.storage.cache_errors import CacheError
 
 
 def prepare(settings: Settings, runner: Runner | None, export: str | None = None) -> Run:
@@ -34,6 +36,10 @@ def _prepare_validation(settings: Settings, context: Context) -> None:
     if settings.cache == "rebuild":
         held_out = dataclasses.replace(held_out, cache="auto")
     own = dataclasses.replace(run_context(held_out), is_preparing=True, is_exporting=context.is_exporting)
-    with contextlib.suppress(NothingToValidate):  # Training does not need any.
+    try:
         for rows in Run(held_out, own).sources:
             rows.measure()
+    except ConfigError as error:  # Training does not need it, and an override may mend it.
+        if isinstance(error, CacheError) and settings.cache != "require":  # A full disk is no such case.
+            raise
+        logger.warning("The validation set is not prepared, and will be refused without overrides: %s", error)

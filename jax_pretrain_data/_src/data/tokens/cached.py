@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.file_hashes import hash_files
+from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import DerivedShard, Shard
 from jax_pretrain_data._src.data.tokens.bad_lists import BadList
@@ -16,6 +16,7 @@ from jax_pretrain_data._src.data.tokens.parts import JoinedParts, write_part
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.data.tokens.writer import TokenWriter, Width, table_of
 from jax_pretrain_data._src.kernels.ranges import sealed_size
+from jax_pretrain_data._src.spec import IMAGE_COUNT
 from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, unused_in
@@ -26,6 +27,8 @@ _VERSION = 3
 
 class CachedTokens(DerivedShard, TokenShard):
     """One file's tokens. A bad record has none, so masking it moves no other."""
+
+    is_read_whole = True
 
     def __init__(self, shard: Shard, columns: Columns, context: Context, settings: list[Any]) -> None:
         super().__init__(shard)
@@ -44,16 +47,17 @@ class CachedTokens(DerivedShard, TokenShard):
         return self._context.cache.entry("tokens", key, build, of=self.file.path, expected=expected)
 
     def look_ahead(self) -> None:
-        if not self._shard._has_a_file_a_record:
-            hash_files(self.files, self._context)
+        hash_files(read_whole([self], self._context), self._context)
         self._entry = self._entry_of(None)
         self._entry.find()
 
     @property
     def content_key(self) -> Any:
         """By its tokens, so that a copy is found under another compression too."""
-        counts = self.entry.stream_size and not self._shard._has_a_file_a_record
-        return self.entry.content_hash(without=["lines"]) if counts else None
+        if not self.entry.stream_size or self._shard._has_a_file_a_record:
+            return None
+        has_images = IMAGE_COUNT in self.facts.form.record_fields  # The tokens do not tell images apart.
+        return super().content_key if has_images else self.entry.content_hash(without=["lines"])
 
     @property
     def unbuilt(self) -> Entry | None:

@@ -11,13 +11,12 @@ from jax_pretrain_data._src.counting import groups, running_total
 from jax_pretrain_data._src.data.bad_records import LOGGED
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.copies import refuse_copies
-from jax_pretrain_data._src.data.file_hashes import hash_if_scanned
+from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.data.length_index import LengthIndex
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.page_tables import PageWriter, load_index, page_size
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import distinct_settings
-from jax_pretrain_data._src.data.tokens.cached import CachedTokens
 from jax_pretrain_data._src.data.tokens.job import TokenJob
 from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard
@@ -46,10 +45,8 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Describ
     )
     range_job = EntryJob(context.work, context.name, "ranges", lambda n: _ranges_entry(shards[n], context))
     build = functools.partial(_build, shards, context, range_job, TokenJob(shards, context), summary_job)
-    hashes = not any(shard._has_a_file_a_record for shard in shards) and (
-        context.scans_records or isinstance(shards[0], CachedTokens)
-    )
-    manifest = open_manifest("tokens", distinct_settings(shards), files, build, context, hashes=hashes)
+    whole = read_whole(shards, context)
+    manifest = open_manifest("tokens", distinct_settings(shards), files, build, context, whole)
     notes, table = manifest.notes, manifest.array("facts")
     forms = [Form(*map(_hashable, form)) for form in notes["forms"]]
     versions = manifest.array("versions").astype(str).tolist()
@@ -71,7 +68,7 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Describ
 
 
 def _ranges_entry(shard: TokenShard, context: Context) -> Entry:
-    hash_if_scanned([shard], context)
+    hash_files(read_whole([shard], context), context)
     return shard.ranges_entry()
 
 
@@ -81,7 +78,7 @@ def _hashable(value: Any) -> Any:
 
 def describe_each(shards: Sequence[TokenShard], context: Context, job: TokenJob | None = None) -> None:
     """Gives each shard its `facts` without a manifest. This is where files are tokenised."""
-    hash_if_scanned(shards, context)
+    hash_files(read_whole(shards, context), context)
     context.files.map(lambda shard: shard.look_ahead(), shards)
     if job:
         job.share()

@@ -27,6 +27,7 @@ LONGEST_RECORD = 1 << 30
 class TokenRangeShard(Shard):
     """For files in which each record is one range of token ids. With `packing`, they are read in place."""
 
+    is_read_whole = True  # unless `token_ranges` reads only an index
     column = "input_ids"  # the name that the file has for them
     has_gaps = False  # whether other bytes may lie between records
     mask: File | None = None  # It ends in a byte for each token: 1 where that is trained, else 0.
@@ -117,7 +118,7 @@ class IndexedTokens(DerivedShard, TokenShard):
 
     def __init__(self, shard: TokenRangeShard, context: Context) -> None:
         super().__init__(shard)
-        self._context, self.settings = context, shard.settings
+        self._context, self.settings, self.is_read_whole = context, shard.settings, shard.is_read_whole
         self._index: Entry | None = None
 
     @property

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.file_hashes import hash_files
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.errors import DataError, logger
 from jax_pretrain_data._src.formats.image_text import sidecars
@@ -47,6 +48,7 @@ class Tsv:
     def __init__(self, stored: TsvFiles, context: Context) -> None:
         file, self._indexes, linelist = stored
         self.file = file
+        hash_files([] if self._indexes else [file], context)  # Without an index it is read whole.
         key = [one.cache_key for one in (file, *self._indexes)]
         self._entry = context.cache.entry("lines", key, self._build, of=file.path)
         notes = self._entry.notes

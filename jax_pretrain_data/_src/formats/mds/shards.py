@@ -33,6 +33,7 @@ class Streamed(ext.Shard):
     def __init__(self, listed: Listed, schema: Schema) -> None:
         super().__init__(listed.file)
         self.listed, self.schema, self.settings = listed, schema, schema.settings
+        self.is_read_whole = bool(listed.hashes)  # to verify it
 
     def scan(self) -> Iterator[dict[str, Any] | ext.BadContent]:
         self._check_dtype()

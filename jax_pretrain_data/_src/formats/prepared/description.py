@@ -39,7 +39,6 @@ class Description(NamedTuple):
     end_tokens: list[int] | None
     options: dict[str, Any]  # the original's, as a state holds them, but for the keys that stay in the config
     content_hash: str | None = None  # likewise
-    is_in_place: bool = False  # whether the original's tokens were read from its own files
     working_directory: str | None = None  # where the original's relative paths started
     made_from: str | None = None  # a hash of the original's listing, by which a second export knows its own
     vocab_size: int | None = None  # the run's, if the original's `preprocess` may have named further ids

@@ -154,9 +154,8 @@ class ExportedDocuments(ShardDocuments):
 
     @property
     def content_hash(self) -> str | None:
-        """The original's. Files that are read in place have one only if `holdout` or `where` scans them."""
-        is_unhashed = self.description.is_in_place and not self._context.scans_records
-        return None if is_unhashed else self.description.content_hash
+        """That of the original's files."""
+        return self.description.content_hash
 
     @property
     def withheld(self) -> np.ndarray:

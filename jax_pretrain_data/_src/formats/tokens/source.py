@@ -52,6 +52,7 @@ class _TokenFile(ext.TokenRangeShard):
         super().__init__(found.tokens)
         self._found, self._keys, self.settings, self.mask = found, keys, settings, found.mask
         self._known_layout: Layout | None = None
+        self.is_read_whole = not found.bounds and (keys.ends_with is not None or keys.starts_with is not None)
 
     @property
     def files(self) -> Sequence[ext.File]:
