@@ -188,8 +188,15 @@ def test_the_settings_say_what_space_follows_a_control_token(beside):
 
 @pytest.mark.parametrize("settings", [listed(s=0), listed(far=2**30), {"added_tokens_decoder": {"x": 1}}])
 def test_added_tokens_that_do_not_fit_are_refused(beside, settings):
-    with pytest.raises(jpd.ConfigError, match="^tokenizer.path: the added tokens beside"):
+    with pytest.raises(jpd.ConfigError, match="^tokenizer.path: the (settings|added tokens) beside"):
         load_tokenizer(jpd.Tokenizer(path=beside(**settings)))
+
+
+@pytest.mark.parametrize("setting", [{"do_lower_case": True}, {"add_prefix_space": False}])
+def test_a_setting_that_the_model_would_not_follow_is_refused(beside, setting):
+    keys = {"sources": {"a": ["Tides"]}, "packing": {"method": "none", "length": 16}, "batch_size": 1}
+    with pytest.raises(jpd.ConfigError, match=f"the settings beside .*{min(setting)}"):
+        jpd.Loader(tokenizer={"path": str(beside(**setting))}, **keys).batch(0)
 
 
 def test_a_state_resumes_beside_settings_unless_they_change_its_tokens(llama_like, beside):

@@ -27,6 +27,10 @@ class SentencePieceEncoder(SavedEncoder):
     def __init__(self, options: Tokenizer, files: FileSystem, *, for_images: bool) -> None:
         super().__init__(options, files, for_images=for_images)
         self._proto, self._bare = _load(self._stored.definition, str(options.path))
+        if self._settings.get("do_lower_case") is True:
+            raise self._contradiction("it keeps capitals, but do_lower_case is true")
+        if self._settings.get("add_prefix_space") is False and self._proto.normalizer_spec.add_dummy_prefix:
+            raise self._contradiction("it starts a text with a space, but add_prefix_space is false")
         self._new_tokens = [token for token in self._listed_tokens if self._is_new(token)]
         self._processor = self._with_new_tokens() if self._new_tokens else self._bare
         self._stripping = {one.id: one for one in self._listed_tokens if one.lstrip or one.rstrip}
@@ -55,7 +59,7 @@ class SentencePieceEncoder(SavedEncoder):
 
     def _contradiction(self, cause: str) -> ConfigError:
         return run_error(
-            f"tokenizer.path: the added tokens beside {self.options.path} do not fit that model ({cause}). "
+            f"tokenizer.path: the settings beside {self.options.path} do not fit that model ({cause}). "
             "Name the model's tokenizer.json. For the file's own ids, copy it to a folder of its own."
         )
 
