@@ -40,11 +40,11 @@ Keys = dict[str, Any]
 def observe(package: Path, role: str, work: Path, data: Path) -> list[Keys]:
     """What the package in that folder gives for each case, when it is started in the folder `data`."""
     path = os.pathsep.join([str(package), str(releases.ROOT / "scripts")])
+    variables = {"PYTHONPATH": path, "JAX_NUM_CPU_DEVICES": "4", "JPD_CACHE_DIR": str(work / "cache")}
     subprocess.run(
         [sys.executable, "-m", "comparison.observe", role, work / "cases.json", work],
         cwd=data,
-        env=os.environ
-        | {"PYTHONPATH": path, "JAX_NUM_CPU_DEVICES": "4", "JPD_CACHE_DIR": str(work / "cache")},
+        env=os.environ | variables,
         check=True,
     )
     observed = json.loads((work / f"{role}.json").read_text())
