@@ -86,7 +86,9 @@ def longer_rows(folder, sharding):
         "lengths": {"min": 4},
         "exclude": [{"file": "web.bin", "record": n} for n in (1, 10)],
     }
-    return mixture(folder, sharding, web, packing={"max_length": 64}, stages=stages, steps=6)
+    return mixture(
+        folder, sharding, web, packing={"max_length": 64}, stages=stages, steps=6, allow=["restart_epoch"]
+    )
 
 
 def uneven_shards(folder, sharding):

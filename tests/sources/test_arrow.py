@@ -145,7 +145,7 @@ def test_many_files_need_few_descriptors(tmp_path, kind):
     for number in range(1, 100):
         shutil.copy(tmp_path / f"0.{kind}", tmp_path / f"{number}.{kind}")
     with spare_descriptors(30):
-        assert list(jpd.sources.Arrow(path=tmp_path)) == [{"n": 1}] * 100
+        assert list(jpd.sources.Arrow(path=tmp_path, allow="duplicate_files")) == [{"n": 1}] * 100
 
 
 def calling(arguments):

@@ -45,7 +45,9 @@ def test_text_and_conversations_are_tokenised(prepared):
     path, tokenizer = prepared[0] / "parquet" / "toy", {"path": "bytes", "chat_template": PLAIN}
     texts = documents(jpd.sources.Tfds(path=path, split="test", columns={"text": "text"}))
     assert sorted(texts) == ["é12", "é13", "é14"]
-    source = jpd.sources.Tfds(path=path, split="test", columns={"messages": "messages", "unused": "image"})
+    source = jpd.sources.Tfds(
+        path=path, split="test", columns={"messages": "messages", "unused": "image", "unused_2": "label"}
+    )
     same = [{"messages": example(int(text[1:]))["messages"]} for text in texts]
     assert_same_batch(epoch(source, tokenizer=tokenizer), epoch(same, tokenizer=tokenizer))
 

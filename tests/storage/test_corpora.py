@@ -11,14 +11,14 @@ from tests.storage.test_formats import assert_interchangeable
 
 pytestmark = pytest.mark.xdist_group("emulators")
 
-PACKED = {"packing": {"method": "concat", "length": 8}, "tokenizer": {"path": "bytes"}}
+PACKED = {"packing": {"method": "concat", "length": 8}, "tokenizer": {"path": "bytes"}, "vocab_size": 2**17}
 
 
 corpora = pytest.mark.parametrize(
     ("folder", "source", "keys", "job"),
     [
         ("olmo", {"format": "tokens", "dtype": "uint32"}, PACKED, "ranges"),
-        ("datatrove", {"format": "tokens"}, PACKED, "ranges"),
+        ("datatrove", {"format": "tokens", "allow": ["missing_side_files"]}, PACKED, "ranges"),
         ("mds/merged", {"format": "mds"}, PACKED, "ranges"),
         ("mds/zstd", {"format": "mds"}, PACKED, "tokens"),
         ("mds/fixed", {"format": "mds"}, {}, "records"),

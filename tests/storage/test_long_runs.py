@@ -68,7 +68,7 @@ def test_a_thousand_shards_with_few_descriptors(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 32, limits[1]))
     try:
-        loader = gpt_loader(tmp_path, batch_size=512, steps=4)
+        loader = gpt_loader(tmp_path, batch_size=512, steps=4, allow=["duplicate_files"])
         assert [(batch["input_ids"] == 7).all() for batch in loader] == [True] * 4
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

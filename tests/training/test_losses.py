@@ -48,7 +48,7 @@ def test_that_comparison_notices_attention_across_records(model, sharding):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_changing_a_record_leaves_its_neighbours_logits_alone(model, sharding, layout):
     records = conversations()
-    changed = [*records[:2], {"input_ids": [63] * 5}, *records[3:]]
+    changed = [*records[:2], {"input_ids": [63] * 5, "labels": [63] * 5}, *records[3:]]
     before, after = (packed_batch(one, layout, sharding) for one in (records, changed))
     (row, column), *_ = np.argwhere(before["input_ids"] != after["input_ids"])
     segments = np.asarray(before["segment_ids"])

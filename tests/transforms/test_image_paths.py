@@ -52,7 +52,7 @@ def test_each_file_of_a_source_has_its_own_folder(tmp_path, monkeypatch):
         write_grey(tmp_path / f"{level}/a.png", level)
         pyarrow.parquet.write_table(pyarrow.table({"image": ["a.png"]}), tmp_path / f"{level}/a.parquet")
     monkeypatch.chdir(tmp_path)
-    sources = {"a": jpd.sources.Arrow(path="*/a.parquet")}
+    sources = {"a": jpd.sources.Arrow(path="*/a.parquet", allow="duplicate_files")}
     both = jpd.Loader(sources=sources, transforms=[DecodeImage(size=1)], batch_size=2, shuffle=False)
     monkeypatch.chdir("/")
     assert levels(both) == [1, 2]

@@ -44,7 +44,7 @@ _OTHER_KINDS = _any_of(
 )
 _DESCRIPTION = re.compile(
     r"(?i)(^|[._-])(notes?|card|log|stats|summary|info|meta|metadata|manifest|index|state|features|files|urls"
-    r"|tokenizer|config|vocab|merges)\.(txt|md|csv|json)$"
+    r"|tokenizer|config|vocab|merges)\.(txt|md|csv|json)$|(^|[._-])(prompts|templates|classes|labels)\.txt$"
 )
 _RECORD_FORMATS = (*TEXT_FORMATS, "arrow", "webdataset", "tf_example", "mds", "lmdb")
 
