@@ -335,6 +335,7 @@ def test_a_run_whose_retired_source_is_gone_can_be_prepared_but_not_exported(con
     state = state_after(jpd.Loader(**config | {"cache_dir": None}), SAVED_STEP)
     remove(config, "web/a")
     (path := tmp_path / "run.yaml").write_text(json.dumps(config))
+    assert main(["prepare", f"--config={path}", "--shard=0/1"]) == 0, capsys.readouterr()
     assert main(["prepare", f"--config={path}", "--workers=1"]) == 0, capsys.readouterr()
     assert next(resumed(config | {"cache": "require"}, state))
     assert main(["prepare", f"--config={path}", "--workers=1", f"--export={tmp_path / 'export'}"]) != 0

@@ -79,11 +79,30 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
     with as_if_large(pieces_a_part=200):
         prepare(settings_of(source, tmp_path / "alone", **keys), None)
         prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
-        assert {task.job.split()[0] for task in runner.tasks} == {"file-hashes", "tokens", "index", "pieces"}
+        assert {task.job.split()[0] for task in runner.tasks} == {"tokens", "index", "pieces"}
         assert sum(len(task.arguments) for task in runner.tasks if task.job == "tokens") > 9
         assert comparable(entries_in(tmp_path / "shared")) == comparable(entries_in(tmp_path / "alone"))
         prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
-    assert {task.job for task in runner.tasks} <= {"file-hashes"}  # A small file's hash is not stored.
+    assert not runner.tasks
+
+
+def test_workers_hash_the_files_that_are_too_large_to_sample_whole_once(tmp_path):
+    for name, size in (("a", 10), ("b", 70_000), ("c", 70_000)):
+        (tmp_path / f"{name}.txt").write_text(name * size)
+    settings = settings_of({"format": "text", "path": f"{tmp_path}/*.txt"}, tmp_path / "cache")
+    for expected in ([1, 2], []):
+        prepare(settings, runner := Here())
+        hashed = [number for task in runner.tasks if task.job == "file-hashes" for number in task.arguments]
+        assert sorted(hashed) == expected
+
+
+@pytest.mark.parametrize("part", [100, 10**6])
+def test_bare_ids_beside_a_conversation_are_refused_however_the_file_is_divided(tmp_path, monkeypatch, part):
+    records = [{"text": "a"}] * 20 + [{"input_ids": [1]}] * 20 + [chat("user", "Q", "assistant", "A")]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    monkeypatch.setattr(token_job, "_SMALLEST_PART", part)
+    with pytest.raises(jpd.ConfigError, match="a.jsonl line 21: it holds ids without `labels`"):
+        prepare(settings_of({"format": "json", "path": tmp_path / "a.jsonl"}, tmp_path / "cache"), Here())
 
 
 @pytest.mark.parametrize("part", [100, 10**6])

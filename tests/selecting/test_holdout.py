@@ -171,12 +171,16 @@ def test_a_conversation_counts_by_its_texts_in_any_layout(tmp_path):
             for text in TEXTS
         ],
         "completion": [{"prompt": text, "completion": "!"} for text in TEXTS],
+        "spaced": [{"messages": " " + json.dumps(messages(text))} for text in TEXTS],
+        "items": [{"messages": list(map(json.dumps, messages(text)))} for text in TEXTS],
     }
     found = [
         held_out(write(tmp_path / name, "arrow" if name == "arrow" else "json", [records]))
         for name, records in layouts.items()
     ]
-    assert len(found[0]) > 15 and found == [found[0]] * 4
+    assert len(found[0]) > 15 and found == [found[0]] * len(layouts)
+    with_system = [{"messages": [{"role": "system", "content": "#"}, *messages(text)]} for text in TEXTS]
+    assert held_out(with_system) == [f"#{text}" for text in found[0]]
 
 
 def test_a_pair_counts_by_its_texts_in_any_layout(tmp_path):

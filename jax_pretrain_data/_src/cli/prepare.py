@@ -12,7 +12,7 @@ from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import print_lines
 from jax_pretrain_data._src.cores import usable_cores
-from jax_pretrain_data._src.errors import ConfigError, keys_of, quoted
+from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of, quoted
 from jax_pretrain_data._src.formats import Megatron
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
@@ -98,7 +98,9 @@ def _prepare_shard(settings: Settings, shard: str) -> dict[str, Any]:
     number, count, context = int(parts[1]), int(parts[2]), run_context(settings)
     # Each source starts at another shard, or sources of one file would all fall to the first.
     for offset, (name, source) in enumerate(settings.sources.items()):
-        with keys_of(f"sources.{name}"):
+        # The run without --shard says why a retired source does not open.
+        survived = (ConfigError, DataError, OSError) if name in settings.retired else ()
+        with contextlib.suppress(*survived), keys_of(f"sources.{name}"):
             share = slice((number + offset) % count, None, count)
             if isinstance(source, Source):
                 own = source._own_context(dataclasses.replace(context, name=name))

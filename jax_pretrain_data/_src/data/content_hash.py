@@ -33,6 +33,7 @@ _LAYOUTS: tuple[tuple[tuple[str, ...], tuple[str, ...]], ...] = (
 _IMAGES = ("image", "images")
 # The first of these that a message, a part of one or an image has stands for it. Roles and ids do not count.
 _PAYLOADS = ("content", "value", "text", "bytes", "path", "url")
+_INSTRUCTING = ("system", "developer")  # Their messages do not count, as the column `system` does not.
 _DEEPEST = 32
 _NUMBER = bool | int | float | np.number | np.bool_
 # Among columns of unknown names: those that number a record, and those that only describe it.
@@ -136,12 +137,15 @@ def _hash_of_stored_ids(record: Record) -> int:
 
 
 def _parsed(name: str, value: Any) -> Any:
-    """Tables store messages as JSON text."""
-    if name != "text" and isinstance(value, str | bytes) and value[:1] in ("[", b"["):
-        with contextlib.suppress(ValueError, RecursionError):
+    """Tables store messages as JSON text, all in one cell or each in an item of a list."""
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        messages = None
+        if name != "text" and isinstance(value, str | bytes) and value.lstrip()[:1] in ("[", b"["):
             messages = json.loads(value)
-            if all(isinstance(message, dict) for message in messages):
-                return messages
+        elif isinstance(value, list) and value and isinstance(value[0], str):
+            messages = [json.loads(item) for item in value]
+        if messages is not None and all(isinstance(message, dict) for message in messages):
+            return messages
     return value
 
 
@@ -156,6 +160,8 @@ def _leaves(value: Any, depth: int = 0) -> Iterator[str | bytes]:
     elif value is None or depth == _DEEPEST:
         return
     elif isinstance(value, Mapping):
+        if str(value.get("role") or value.get("from")) in _INSTRUCTING:
+            return
         payload = next((key for key in _PAYLOADS if value.get(key) is not None), None)
         for key in [payload] if payload else sorted(value.keys() - {"role", "from"}, key=str):
             yield from _leaves(value[key], depth + 1)

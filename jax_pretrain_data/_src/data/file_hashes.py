@@ -17,10 +17,11 @@ def hash_files(files: Sequence[File], context: Context) -> None:
     """Gives each file its content hash, and so its final `cache_key`."""
 
     def hash_file(file: File) -> None:
-        is_sampled_whole = len(file._sampled_ranges()) == 1
-        file._content_hash = file.identity if is_sampled_whole else hash_entry(file, context).notes["hash"]
+        file._content_hash = hash_entry(file, context).notes["hash"] if needs_pass(file) else file.identity
 
-    context.files.map(hash_file, [file for file in files if needs_hash(file)])
+    context.files.map(
+        hash_file, [file for file in files if file._content_hash is None and not isinstance(file, MemoryFile)]
+    )
 
 
 def read_whole(shards: Sequence[Shard], context: Context) -> list[File]:
@@ -29,8 +30,9 @@ def read_whole(shards: Sequence[Shard], context: Context) -> list[File]:
     return [file for shard in scanned if not shard._has_a_file_a_record for file in shard.files]
 
 
-def needs_hash(file: File) -> bool:
-    return file._content_hash is None and not isinstance(file, MemoryFile)
+def needs_pass(file: File) -> bool:
+    """Whether its hash takes a pass over it. A small file's sample is all of it."""
+    return len(file._sampled_ranges()) > 1
 
 
 def hash_entry(file: File, context: Context) -> Entry:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.file_hashes import hash_entry, hash_files, needs_hash
+from jax_pretrain_data._src.data.file_hashes import hash_entry, hash_files, needs_pass
 from jax_pretrain_data._src.data.work import Call
 from jax_pretrain_data._src.errors import logger, run_error
 from jax_pretrain_data._src.storage.cache import Build, EntryReader, EntryWriter
@@ -99,7 +99,7 @@ def open_manifest(
 def _hash_with_workers(files: Sequence[File], context: Context) -> None:
     if files and context.work.workers:
         are_known = context.files.map(
-            lambda one: not needs_hash(one) or hash_entry(one, context).find(), files
+            lambda one: not needs_pass(one) or hash_entry(one, context).find(), files
         )
         # Hashing takes a small part of the time that tokenising as many bytes does.
         calls = [Call(n, file.size // 16) for n, file in enumerate(files) if not are_known[n]]

@@ -123,7 +123,8 @@ class Run:
 
         def stand_ins(name: str, error: Exception) -> list[Rows]:
             error.add_note(f"So source {name!r} did not open, and this needs it.")
-            logger.warning("Source %r did not open, so a step that needs it will fail: %s", name, error)
+            result = "validation leaves it out" if context.is_validation else "a step that needs it will fail"
+            logger.warning("Source %r did not open, so %s: %s", name, result, error)
             like = next(one[0] for one in results.values() if isinstance(one, list))
             own = dataclasses.replace(context, name=name)
             if context.is_validation:

@@ -23,6 +23,7 @@ class Encoded(NamedTuple):
     are_documents: bool = False  # whether all are text between the tokenizer's `document_ends`
     per_token: Mapping[str, np.ndarray] = _NOTHING  # kept columns, and the `TOKEN_FIELDS` that a record has
     per_record: Mapping[str, np.ndarray] = _NOTHING  # likewise, with a value for each record
+    first_bare: int | None = None  # the place of the first record of stored ids without labels or a mask
     # The first good record that each check objects to, by its place, and the problem.
     findings: Mapping[Check, tuple[int, str]] = MappingProxyType({})
 
@@ -46,6 +47,7 @@ class Encoded(NamedTuple):
             lengths=spread(self.lengths),
             bad={places[place]: problem for place, problem in self.bad.items()},
             per_record={name: spread(values) for name, values in self.per_record.items()},
+            first_bare=None if self.first_bare is None else places[self.first_bare],
             findings={check: (places[place], problem) for check, (place, problem) in self.findings.items()},
         )
 

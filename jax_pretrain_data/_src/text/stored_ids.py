@@ -98,11 +98,6 @@ def ids_of_table(table: "pyarrow.Table | pyarrow.RecordBatch") -> Encoded | None
         return None
 
 
-def has_bare_ids(encoded: Encoded) -> bool:
-    """Whether some of the records are stored ids, and none says which tokens are trained."""
-    return encoded.labels is None and not encoded.are_documents and bool(len(encoded.ids))
-
-
 def check_labels(
     ids: np.ndarray,
     labels: np.ndarray | None,
@@ -195,6 +190,7 @@ def _checked(columns: Mapping[str, _Lists]) -> Encoded:
         per_token.get("labels"),
         per_token={name: per_token[name] for name in TOKEN_FIELDS if name in per_token},
         per_record=_next_sentence_labels(columns),
+        first_bare=int((lengths > 0).argmax()) if "labels" not in per_token and lengths.any() else None,
     )
 
 

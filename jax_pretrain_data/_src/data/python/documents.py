@@ -27,7 +27,7 @@ from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.records import all_tokenised, encode_records
 from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.images import find_images, images_of
-from jax_pretrain_data._src.text.stored_ids import check_labels, has_bare_ids, lengths_of_records
+from jax_pretrain_data._src.text.stored_ids import check_labels, lengths_of_records
 
 _SAMPLED_RECORDS = 64
 _CHUNK = 1024
@@ -47,7 +47,7 @@ class PythonDocuments(Documents):
         number, first = self._first_good_record()
         self.end_tokens = context.encoder.end_tokens if context.encoder and first.are_documents else None
         self._first_has_labels = first.labels is not None
-        self._first_bare_ids = number if has_bare_ids(first) else None
+        self._first_bare_ids = None if first.first_bare is None else number
         self.token_fields = tuple(first.per_token)
         self.record_fields = tuple(first.per_record)
         if self._may_have_images(number):
@@ -123,8 +123,8 @@ class PythonDocuments(Documents):
 
         if self._context.objective == "causal":
             check_labels(encoded.ids, encoded.labels, encoded.lengths.cumsum(), locate, checks)
-        if self._first_has_labels and has_bare_ids(encoded):
-            checks.report("missing_columns", f"{locate(int(encoded.lengths.argmax()))}: {UNLABELLED}")
+        if encoded.first_bare is not None and (self._first_has_labels or encoded.labels is not None):
+            checks.report("missing_columns", f"{locate(encoded.first_bare)}: {UNLABELLED}")
         elif self._first_bare_ids is not None and encoded.labels is not None:
             checks.report("missing_columns", f"{self.locate(self._first_bare_ids)}: {UNLABELLED}")
         return encoded

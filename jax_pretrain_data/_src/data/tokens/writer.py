@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import Chunk, Shard
 from jax_pretrain_data._src.data.tokens.bad_lists import BadListWriter
 from jax_pretrain_data._src.kernels.labels import fold_labels
@@ -20,7 +21,6 @@ from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.records import encode_records
 from jax_pretrain_data._src.text.id_columns import TOKEN_FIELDS, UNLABELLED
 from jax_pretrain_data._src.text.kept import widest
-from jax_pretrain_data._src.text.stored_ids import has_bare_ids
 
 
 class Width(enum.IntEnum):
@@ -60,8 +60,8 @@ class TokenWriter:
         writer.append_to_table("lines", np.zeros(0, np.int64))
         with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
             for chunk, encoded in self.encoded_chunks():
-                if first_bare is None and has_bare_ids(encoded):
-                    first_bare = self._shard.locate(notes["records"], chunk.lines[0] if chunk.lines else None)
+                if first_bare is None and encoded.first_bare is not None:
+                    first_bare = self._locate(chunk, notes["records"], encoded.first_bare)
                 writer.write(self._stored(encoded, is_first=not notes["records"]))
                 writer.append("lengths", encoded.lengths.astype(np.int32))
                 for name in self._record_fields:
@@ -72,8 +72,7 @@ class TokenWriter:
                 for place, problem in encoded.bad.items():
                     bad.add(notes["records"] + place, str(problem))
                 for check, (place, finding) in encoded.findings.items():
-                    line = chunk.lines[place] if chunk.lines else None
-                    location = self._shard.locate(notes["records"] + place, line)
+                    location = self._locate(chunk, notes["records"], place)
                     self._context.checks.report(check, f"{location}: {finding}")
                 notes["records"] += len(encoded.lengths)
                 if not isinstance(chunk.records, Encoded):
@@ -110,10 +109,13 @@ class TokenWriter:
             places = [place for place, record in enumerate(records) if record is not None]
             encoded = encoded.spread(places, len(records))
         for i, problem in encoded.bad.items():
-            location = self._shard.locate(records_before + i, chunk.lines[i] if chunk.lines else None)
+            location = self._locate(chunk, records_before, i)
             are_all_bad = not records_before and len(encoded.bad) == len(kept)
             self._context.bad_records.refuse_unless_masked(location, problem, are_all_bad=are_all_bad)
         return encoded
+
+    def _locate(self, chunk: Chunk, records_before: int, place: int) -> Location:
+        return self._shard.locate(records_before + place, chunk.lines[place] if chunk.lines else None)
 
     def _stored(self, encoded: Encoded, *, is_first: bool) -> np.ndarray:
         ids, labels, folded = encoded.ids, encoded.labels, encoded.ids

@@ -23,7 +23,6 @@ from jax_pretrain_data._src.text.encoding.pairs import joined_sides, texts_of_pa
 from jax_pretrain_data._src.text.encoding.placeholders import text_with_images, with_placeholders
 from jax_pretrain_data._src.text.encoding.plain_text import encode_if_plain
 from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, encode_texts, text_of
-from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.images import find_images
 from jax_pretrain_data._src.text.kept import kept_of_record, widest, without_kept
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
@@ -84,11 +83,8 @@ def encode_records(
         if place not in bad
         for check, problem in found[place].items()
     }
-    is_bare = {
-        place: item.labels is None for place, item in enumerate(parsed) if isinstance(item, RecordTokens)
-    }
-    if len(set(is_bare.values())) > 1:
-        findings["missing_columns"] = (next(filter(is_bare.get, is_bare)), UNLABELLED)
+    stored = (place for place, item in enumerate(parsed) if isinstance(item, RecordTokens))
+    bare = (place for place in stored if tokens[place].labels is None and len(tokens[place].ids))
     lengths = np.array([len(item.ids) for item in tokens], np.int64)
     return Encoded(
         lengths,
@@ -98,6 +94,7 @@ def encode_records(
         are_documents=len(documents) + sum(isinstance(item, BadContent) for item in parsed) == len(records),
         per_token=_joined_fields([item.per_token for item in tokens], lengths),
         per_record=_joined_fields([item.per_record for item in tokens], np.ones_like(lengths)),
+        first_bare=next(bare, None),
         findings=findings,
     )
 
