@@ -11,8 +11,8 @@ from jax_pretrain_data._src import checks
 
 _SPELLINGS = {
     "train": "train|training",
-    "validation": "validation|validate|valid|val|dev|development",
-    "test": "test|tests|testing|tst|devtest",
+    "validation": "validation|validate|valid|val|dev|development|trainval|traindev",
+    "test": "test|tests|testing|tst|devtest|testdev",
     "evaluation": "evaluation|eval|evals",
     "holdout": "holdout|heldout",
 }
@@ -29,7 +29,9 @@ _chosen_columns: contextvars.ContextVar[Collection[str]] = contextvars.ContextVa
 def _words(text: str) -> list[str]:
     runs = [re.sub("[ _-]", "", run) for run in _LETTERS.findall(text)]
     by_run = ([run] if _split_of_word(run.lower()) else _CAMEL_CASE.findall(run) for run in runs)
-    return [word.lower() for words in by_run for word in words]
+    words = [word.lower() for words in by_run for word in words]
+    # After another word it is a topic, as in `software_development`.
+    return words[:1] + [word for word in words[1:] if word != "development"]
 
 
 def _split_of_word(word: str) -> str | None:
