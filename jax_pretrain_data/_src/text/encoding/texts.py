@@ -23,7 +23,6 @@ from jax_pretrain_data._src.text.encoding.edges import Edges
 from jax_pretrain_data._src.text.encoding.long_texts import Piece, encode_if_long
 from jax_pretrain_data._src.text.encoding.spliced import Parts, Spliced, encode_parts
 from jax_pretrain_data._src.text.reading import Reading
-from jax_pretrain_data._src.text.tf_example import is_tf_example
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.values import as_text, is_empty
 
@@ -102,12 +101,33 @@ def _spliced(text: Spliced, kind: Content, encoder: Encoder) -> RecordText:
 
 
 def _plain_text(record: Record, name: str) -> str:
-    if isinstance(value := record[name], bytes) and is_tf_example(value):
+    if isinstance(value := record[name], bytes) and _is_tf_example(value):
         raise BadContent(
             "it is a serialised tf.train.Example, not text. Parse it in your source, or read the files "
             "with `format: tf_example` or `format: tfds`."
         )
     return as_text(name, value)
+
+
+def _is_tf_example(data: bytes) -> bool:
+    r"""Whether `data` is a serialised `Example` or `SequenceExample`, which can pass for UTF-8 text.
+
+    >>> _is_tf_example(b"\n\x10\n\x0e\n\x04text\x12\x06\n\x04\n\x02Hi"), _is_tf_example(b"\nHi")
+    (True, False)
+    """
+    if not data.startswith((b"\n", b"\x12")):  # the tags of its two fields, each a map of names to lists
+        return False
+    from google.protobuf import empty_pb2, message, unknown_fields
+
+    def fields(serialised: bytes) -> list[tuple[int, bytes]]:
+        found = unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(serialised))
+        return [(field.field_number, field.data) for field in found if isinstance(field.data, bytes)]
+
+    try:
+        entries = [fields(entry) for _, features in fields(data) for _, entry in fields(features)]
+    except message.DecodeError:
+        return False
+    return bool(entries) and all(sorted(number for number, _ in entry) == [1, 2] for entry in entries)
 
 
 def conversation_of(record: Record, kind: Content) -> conversation.Conversation:
