@@ -6,7 +6,7 @@ import json
 import re
 import urllib.parse
 
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from tests.storage.proxy import Answer, Proxy
 
@@ -106,11 +106,21 @@ def _hash(content):
     return hashlib.sha1(content).hexdigest()
 
 
+def use_as_hub(server, monkeypatch):
+    """Points `huggingface_hub`, which reads HF_ENDPOINT only when it is imported, at a loopback server."""
+    url = f"http://127.0.0.1:{server.port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # huggingface-hub 0.x keeps a copy in the second.
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)  # Its request would use up a fault.
+
+
 @contextlib.contextmanager
 def running_hub(monkeypatch):
     with Proxy(None) as server, Proxy(None) as store:
-        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.port}")
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        use_as_hub(server, monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
         monkeypatch.setenv("HF_TOKEN", "hf_secret")
         monkeypatch.setenv("HF_ENDPOINT", constants.ENDPOINT)  # for other processes

@@ -14,7 +14,7 @@ from huggingface_hub import constants
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix
-from tests.storage.proxy import Answer
+from tests.storage.proxy import Answer, Proxy
 from tests.storage.support import filesystem, in_new_process, noise, read_ranges
 from tests.support import causal_loader, segments
 
@@ -88,6 +88,15 @@ def test_a_file_that_the_hub_serves_itself_is_read_with_the_token(hub):
     assert hub.tokens == {"Bearer hf_secret"} and not hub.store_requests
 
 
+def test_a_redirect_within_the_hub_is_followed_once_and_with_the_token(hub):
+    file = FileSystem().file(f"{hub.url}/a.txt")
+    hub.requests.clear()
+    hub.push({"other/b.txt": b"moved"}, "renamed")
+    hub.faults = [Answer(307, headers={"Location": "/datasets/lab/set/resolve/renamed/other/b.txt"})]
+    assert file.read(0, 2) + file.read(2, 3) == b"moved" and len(hub.requests) == 2
+    assert (hub.tokens, hub.store_tokens) == ({"Bearer hf_secret"}, {None})
+
+
 def test_a_gated_file_is_named_and_read_once_the_terms_are_accepted(hub):
     file = FileSystem().file(f"{hub.url}/a.txt")
     hub.faults = [Answer(403, headers={"X-Error-Code": "GatedRepo"})]
@@ -134,7 +143,7 @@ def test_hosts_that_start_during_pushes_agree(hub):
     def with_a_commit_for_each(request):
         if "/revision/" not in request.path:
             return answer(request)
-        return Answer(200, json.dumps({"sha": commits[all_have_asked.wait()]}).encode())
+        return Answer(200, json.dumps({"id": "lab/set", "sha": commits[all_have_asked.wait()]}).encode())
 
     hub.server.fault = with_a_commit_for_each
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
@@ -149,6 +158,22 @@ def test_failures_that_pass_are_retried(hub):
     start = time.monotonic()
     assert filesystem({"timeout": 0.3}).file(f"{hub.url}/a.txt").read(0, 5) == b"a.txt"
     assert not hub.faults + hub.store_faults and time.monotonic() - start >= 1
+
+
+@pytest.mark.parametrize("answered", range(4), ids=["commit", "first page", "next page", "signed URL"])
+def test_each_request_keeps_to_the_timeout_and_the_retries(hub, answered):
+    hub.faults = [None] * answered + ["stall", "fail"]
+    with pytest.raises(OSError, match="answered 503, after 1 retries"):
+        filesystem({"timeout": 0.3, "retries": 1}).file(f"{hub.url}/a.txt").read(0, 1)
+    assert len(hub.requests) == answered + 2
+
+
+def test_a_mirrors_link_to_another_server_is_not_followed(hub):
+    with Proxy(None) as other:
+        other.fault = lambda request: "deny"
+        link = f'<http://127.0.0.1:{other.port}/tree?recursive=false&cursor=0>; rel="next"'
+        hub.faults = [None, Answer(200, b"[]", {"Link": link})]
+        assert contents(f"{hub.url}/a.txt") == ["a.txt"] and not other.requests
 
 
 @pytest.mark.parametrize(
@@ -176,7 +201,10 @@ def test_wrong_bytes_are_never_taken_and_errors_hold_no_secret(hub, fault, messa
         ("hf://lab/set", None, "starts with hf://datasets/"),
         ("hf://datasets/lab/set@v9", None, "no such branch, tag or commit"),
         ("hf://datasets/lab/set", Answer(403, headers={"X-Error-Code": "GatedRepo"}), "accept its terms"),
-        ("hf://datasets/lab/set", Answer(200, b'{"sha": "../x"}'), "does not answer as the Hub does"),
+        ("hf://datasets/lab/set", Answer(200, b'{"id": "lab/set", "sha": "../x"}'), "does not answer as the"),
+        ("hf://datasets/lab/set", Answer(200, b"<html>"), "does not answer as the Hub does"),
+        (f"hf://datasets/lab/set@{'0' * 40}", Answer(200, b"[1]"), "does not answer as the Hub does"),
+        ("hf://datasets/lab/a--b", None, "Check the name"),
         ("hf://datasets/set", None, "not of the form hf://datasets/owner/name"),
         ("hf://datasets/lab/*/a.txt", None, "not of the form"),
         ("hf://datasets/lab/set@/a.txt", None, "not of the form"),

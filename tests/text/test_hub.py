@@ -6,11 +6,12 @@ import shutil
 
 import huggingface_hub
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
+from tests.storage.hub import use_as_hub
 from tests.storage.proxy import Answer, Proxy
 from tests.support import causal_loader
 from tests.text.support import PLAIN, write_llama_like
@@ -38,13 +39,8 @@ class Hub:
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with Proxy(None) as server:
-        url = f"http://127.0.0.1:{server.port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        for module in (constants, file_download):  # huggingface-hub 0.x keeps a copy in the second.
-            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        use_as_hub(server, monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield Hub(write_llama_like(tmp_path / "model", chat_template=PLAIN), tmp_path / "hub", server)
 

@@ -1,24 +1,29 @@
 """Files of the Hugging Face Hub's repositories, at hf:// paths.
 
-A revision's commit and that commit's lists of files are kept in the cache. So all hosts and all later
+A revision's commit and that commit's lists of files are stored in the cache. So all hosts and all later
 starts read the same files, and ask the Hub only for their bytes.
+
+`huggingface_hub` gives the commit, a file's URL, the token and the HTTP session. Three of its calls do not
+fit: `_list_tree`, `_redirect_target` and `_read_range` say why.
 """
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import posixpath
 import re
 import threading
+import time
 import urllib.parse
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from jax_pretrain_data._src.errors import ConfigError, logger, quoted
 from jax_pretrain_data._src.storage.file import File, Listing, Traffic, Volume
 from jax_pretrain_data._src.storage.keeper import Keeper
-from jax_pretrain_data._src.storage.remote import hub_client
+from jax_pretrain_data._src.storage.overlap import call_helpers
 from jax_pretrain_data._src.storage.remote.downloads import Downloads
 from jax_pretrain_data._src.storage.remote.network_file import NetworkFile
 from jax_pretrain_data._src.storage.retry import retrying
@@ -30,8 +35,12 @@ _REPOSITORY = re.compile(
     re.ASCII,
 )
 _COMMIT = re.compile("[0-9a-f]{40}")
+_LONGEST_WAIT_SECONDS = 310  # The Hub counts requests in windows of five minutes.
+_MOST_REDIRECTS = 10
+_LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
 
-_Folder = dict[str, tuple[int, str] | None]  # by name, a file's size and hash, or None for a folder
+_Entry = tuple[int, str] | None  # a file's size and hash, or None for a folder
+_Result = TypeVar("_Result")
 
 
 def repository_of(path: str) -> str | None:
@@ -49,21 +58,20 @@ def repository_of(path: str) -> str | None:
 
 
 class Repository(Volume):
-    """One commit of one repository."""
+    """One commit of one repository. A key is a path inside it, such as `data/a.txt`."""
 
     def __init__(
         self, url: str, options: Storage, traffic: Traffic, local_cache: str, keeper: Keeper
     ) -> None:
         found = _REPOSITORY.match(url)
         assert found
-        self._url = url
-        self._name = found["name"]
-        self._kind = found["kind"] or "models"
+        self._url, self._name = url, found["name"]
+        self._type = "dataset" if found["kind"] == "datasets" else "model"
         self._revision = urllib.parse.unquote(found["revision"] or "main")
-        self.options, self._traffic, self._keeper = options, traffic, keeper
-        self.downloads = Downloads(os.path.join(local_cache, "downloads"), options.download_gigabytes)
-        self._known: dict[str | None, Any] = {}  # the commit, and the folders below each outermost one
-        self._signed_urls: dict[str, str] = {}  # by the file's URL on the Hub
+        self._options, self._traffic, self._keeper = options, traffic, keeper
+        self._downloads = Downloads(os.path.join(local_cache, "downloads"), options.download_gigabytes)
+        self._answers: dict[str | None, Any] = {}  # each top-level folder's tree, and under None the commit
+        self._signed_urls: dict[str, str] = {}  # by key
         self._locks: dict[str | None, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -71,14 +79,14 @@ class Repository(Volume):
 
     def file(self, path: str) -> File | None:
         folder, _, name = (key := self._key(path)).rpartition("/")
-        found = None if path.endswith("/") else self._folder(folder).get(name)
-        return found and self._file(key, *found)
+        entry = None if path.endswith("/") else self._entries(folder).get(name)
+        return entry and _HubFile(self, key, *entry)
 
     def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
         listing, key = Listing([], []), self._key(folder)
-        for name, found in self._folder(key).items():
-            if wanted(name) and found:
-                listing.files.append(self._file(posixpath.join(key, name), *found))
+        for name, entry in self._entries(key).items():
+            if wanted(name) and entry:
+                listing.files.append(_HubFile(self, posixpath.join(key, name), *entry))
             elif wanted(name):
                 listing.folders.append(posixpath.join(self._url, key, name))
         return listing
@@ -86,111 +94,236 @@ class Repository(Volume):
     def write(self, path: str, *, overwrite: bool) -> contextlib.AbstractContextManager[BinaryIO]:
         raise OSError(errno.EROFS, "The Hub is only read. Write to a disk or a bucket", path)
 
-    def signed_url(self, url: str, *, expired: str | None = None) -> str:
+    def read(self, key: str, span: range, file_size: int) -> bytes:
+        """The bytes of a file at `span`. A signed URL that has expired is renewed."""
+        read_from = functools.partial(_read_range, span, file_size, self._options.timeout)
+
+        def attempt() -> bytes:
+            url = self._signed_url(key)
+            try:
+                return read_from(url)
+            except OSError as error:
+                if error.errno == errno.EIO:  # Any other refusal may mean that the URL has expired.
+                    raise
+            return read_from(self._signed_url(key, expired=url))
+
+        return retrying(attempt, f"{self._url}/{key}", self._options)
+
+    def _signed_url(self, key: str, *, expired: str | None = None) -> str:
         """Where a file's bytes are. Threads share one answer, since the Hub limits how often it is asked."""
-        with self._locks.setdefault(url, threading.Lock()):
-            if self._signed_urls.get(url) in (None, expired):
-                self._signed_urls[url] = hub_client.resolve(url, self.options)
-            return self._signed_urls[url]
+        from huggingface_hub import hf_hub_url
+
+        def request() -> str:
+            url = hf_hub_url(self._name, key, repo_type=self._type, revision=self._commit())
+            return _redirect_target(url, self._options.timeout)
+
+        with self._locks.setdefault(key, threading.Lock()):
+            if self._signed_urls.get(key) in (None, expired):
+                self._signed_urls[key] = _send(request)
+            return self._signed_urls[key]
 
     def _key(self, path: str) -> str:
         return posixpath.normpath("/" + path.removeprefix(self._url).lstrip("/"))[1:]
 
-    def _file(self, key: str, size: int, content_hash: str) -> File:
-        prefix = "datasets/" if self._kind == "datasets" else ""
-        route = f"{prefix}{self._name}/resolve/{self._commit()}/{urllib.parse.quote(key)}"
-        return _HubFile(f"{self._url}/{key}", size, content_hash, self._traffic, self, route)
-
-    def _once(self, key: str | None, find: Callable[[], Any]) -> Any:
-        with self._locks.setdefault(key, threading.Lock()):
-            if key not in self._known:
-                self._known[key] = find()
-            return self._known[key]
-
-    def _kept(self, kind: str, key: list[str], ask: Callable[[], Any]) -> Any:
-        key = [self._kind, self._name, *key]
-        kept = self._keeper.keep(kind, key, lambda: json.dumps(ask()).encode(), of=self._url)
-        return json.loads(kept or "")
-
     def _commit(self) -> str:
-        def ask() -> str:
-            route = f"revision/{urllib.parse.quote(self._revision, safe='')}"
-            (commit,) = self._ask(route, "expand=sha", lambda page: [_COMMIT.findall(page["sha"])[0]])
-            return commit
+        def request() -> str:
+            from huggingface_hub import HfApi
+
+            info = HfApi().repo_info(
+                self._name,
+                revision=self._revision,
+                repo_type=self._type,
+                expand=["sha"],  # type: ignore[arg-type]  # It does take a list.
+                timeout=self._options.timeout,
+            )
+            return _COMMIT.findall(info.sha or "")[0]
 
         def resolve() -> str:
-            # Hosts that each kept a branch in their own home would come to hold different commits of it.
-            commit = ask() if self._keeper.is_personal else self._kept("hub-commit", [self._revision], ask)
+            ask = functools.partial(self._ask, request)
+            # Hosts that each stored a branch in their own home would come to hold different commits of it.
+            commit = ask() if self._keeper.is_personal else self._stored("hub-commit", [self._revision], ask)
             logger.info("%s is read at commit %s.", self._url, commit)
             return commit
 
         return self._revision if _COMMIT.fullmatch(self._revision) else self._once(None, resolve)
 
-    def _folder(self, key: str) -> _Folder:
-        """Each outermost folder is listed whole, which takes a request for every thousand files in it."""
-        outermost = key.partition("/")[0]
-        if outermost and self._folder("").get(outermost, "absent") is not None:
+    def _entries(self, folder: str) -> dict[str, _Entry]:
+        """A folder's entries by name. Each top-level folder is listed whole, at 1,000 files a request."""
+
+        def tree() -> dict[str, dict[str, _Entry]]:
+            folders: dict[str, dict[str, _Entry]] = {}
+            for key, entry in self._stored("hub-files", [self._commit(), top], lambda: self._list_tree(top)):
+                parent, _, name = key.rpartition("/")
+                folders.setdefault(parent, {})[name] = entry and tuple(entry)
+            return folders
+
+        top = folder.partition("/")[0]
+        if top and self._entries("").get(top, "absent") is not None:
             return {}
-        return self._once(outermost, lambda: self._list(outermost)).get(key, {})
+        return self._once(top, tree).get(folder, {})
 
-    def _list(self, outermost: str) -> dict[str, _Folder]:
-        def entries(page: Any) -> list[Any]:
-            return [
-                [one["path"], [int(one["size"]), one["oid"]] if one["type"] == "file" else None]
-                for one in page
+    def _list_tree(self, top: str) -> list[tuple[str, _Entry]]:
+        """Every key below a top-level folder, or for "" those at the top level.
+
+        `HfApi.list_repo_tree` takes no timeout, and follows a mirror's links to the Hub itself.
+        """
+        from huggingface_hub import constants, get_session, utils
+
+        route = f"{self._type}s/{self._name}/tree/{self._commit()}/{urllib.parse.quote(top, safe='')}"
+        url = f"{constants.ENDPOINT}/api/{route.removesuffix('/')}"
+
+        def request() -> tuple[list[tuple[str, _Entry]], str]:
+            headers, timeout = utils.build_hf_headers(), self._options.timeout
+            response = get_session().get(f"{url}?{query}", headers=headers, timeout=timeout)
+            response.raise_for_status()
+            page = [
+                (entry["path"], (int(entry["size"]), entry["oid"]) if entry["type"] == "file" else None)
+                for entry in response.json()
             ]
+            return page, response.links.get("next", {}).get("url", "").partition("?")[2]
 
-        def ask() -> list[Any]:
-            route = f"tree/{commit}/{urllib.parse.quote(outermost, safe='')}".removesuffix("/")
-            return self._ask(route, f"recursive={'true' if outermost else 'false'}", entries)
+        entries, query = [], f"recursive={'true' if top else 'false'}"
+        while query:
+            page, query = self._ask(request)
+            entries += page
+        return entries
 
-        commit = self._commit()
-        folders: dict[str, _Folder] = {}
-        for key, found in self._kept("hub-files", [commit, outermost], ask):
-            folder, _, name = key.rpartition("/")
-            folders.setdefault(folder, {})[name] = found and tuple(found)
-        return folders
-
-    def _ask(self, route: str, query: str, items: Callable[[Any], list[Any]]) -> list[Any]:
-        pages = hub_client.pages(f"{self._kind}/{self._name}/{route}", query, self._url, self.options)
+    def _ask(self, request: Callable[[], _Result]) -> _Result:
+        """The answer to a request about the repository, with retries. A wrong path is a `ConfigError`."""
         try:
-            return [item for page in pages for item in items(page)]
-        except (LookupError, TypeError, ValueError):
-            problem = f"{hub_client.endpoint()} does not answer as the Hub does. Check HF_ENDPOINT"
+            return retrying(lambda: _send(request), self._url, self._options)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.EACCES, errno.ENETDOWN):
+            if error.errno not in (errno.ENOENT, errno.EACCES, errno.ENETDOWN, errno.EBADMSG):
                 raise
             problem = str(error.strerror)
-            if self._kind == "models" and error.errno != errno.ENETDOWN:
+            if self._type == "model" and error.errno in (errno.ENOENT, errno.EACCES):
                 problem += ". The path of a data set starts with hf://datasets/"
         raise ConfigError(f"path: {self._url}: {problem}.")
 
+    def _once(self, question: str | None, find: Callable[[], Any]) -> Any:
+        """`find()`, called once in this process however many threads ask."""
+        with self._locks.setdefault(question, threading.Lock()):
+            if question not in self._answers:
+                self._answers[question] = find()
+            return self._answers[question]
+
+    def _stored(self, kind: str, question: list[str], ask: Callable[[], Any]) -> Any:
+        """The answer that the cache holds, which is `ask()` the first time."""
+        cache_key = [f"{self._type}s", self._name, *question]
+        stored = self._keeper.keep(kind, cache_key, lambda: json.dumps(ask()).encode(), of=self._url)
+        return json.loads(stored or "")
+
 
 class _HubFile(NetworkFile):
-    """Its version is the hash of its content, so what is derived from it serves other commits too."""
+    """A file whose version is its content's hash, so what is derived from it serves other commits too."""
 
-    def __init__(
-        self, path: str, size: int, version: str, traffic: Traffic, repository: Repository, route: str
-    ) -> None:
-        super().__init__(path, size, version, traffic, repository.downloads)
-        self._repository, self._route = repository, route
+    def __init__(self, repository: Repository, key: str, size: int, version: str) -> None:
+        path = f"{repository._url}/{key}"
+        super().__init__(path, size, version, repository._traffic, repository._downloads)
+        self._repository, self._key = repository, key
 
     def _get(self, offset: int, out: memoryview) -> None:
-        repository, part = self._repository, range(offset, offset + len(out))
-        url = f"{hub_client.endpoint()}/{self._route}"
-
-        def attempt() -> bytes:
-            signed = repository.signed_url(url)
-            try:
-                return hub_client.get(signed, repository.options, part, self.size).body
-            except OSError as error:
-                if error.errno == errno.EIO:  # Any other refusal may mean that the URL has expired.
-                    raise
-            renewed = repository.signed_url(url, expired=signed)
-            return hub_client.get(renewed, repository.options, part, self.size).body
-
         try:
-            out[:] = retrying(attempt, self.path, repository.options)
+            out[:] = self._repository.read(self._key, range(offset, offset + len(out)), self.size)
         except FileNotFoundError:
             raise self._gone() from None
         self.traffic.add(len(out))
+
+
+def _redirect_target(url: str, timeout: float) -> str:
+    """The URL outside the Hub that `url` leads to, or else the Hub's own last one.
+
+    `get_hf_file_metadata` adds retries of its own in version 0.36, and in 1.33 takes the token along to
+    another port of the same host.
+    """
+    from huggingface_hub import get_session, utils
+
+    session: Any = get_session()
+    options = {"follow_redirects" if _is_httpx(session) else "allow_redirects": False}
+    for _ in range(_MOST_REDIRECTS):
+        # No range is named, since the Hub would sign the URL for that range alone.
+        response = session.head(url, headers=utils.build_hf_headers(), timeout=timeout, **options)
+        if not response.is_redirect:
+            response.raise_for_status()
+            break
+        url = urllib.parse.urljoin(url, location := response.headers["Location"])
+        if any(urllib.parse.urlsplit(location)[:2]):  # A renamed repository's has no scheme or host.
+            break
+    return url
+
+
+def _read_range(span: range, file_size: int, timeout: float, url: str) -> bytes:
+    """One attempt to fetch exactly the bytes at `span`.
+
+    `HfFileSystem` asks the Hub where the file is at every read, and does not check which bytes came.
+    """
+    from huggingface_hub import constants, get_session, utils
+
+    headers = utils.build_hf_headers() if url.startswith(constants.ENDPOINT + "/") else {}
+    headers |= {"Range": f"bytes={span[0]}-{span[-1]}", "Accept-Encoding": "identity"}
+
+    def request() -> bytes | None:
+        session: Any = get_session()
+        is_httpx = _is_httpx(session)
+        # The body is streamed, since a server that ignores the range sends the whole file.
+        get = functools.partial(session.stream, "GET") if is_httpx else session.get
+        options = {"follow_redirects": True} if is_httpx else {"stream": True}
+        with get(url, headers=headers, timeout=timeout, **options) as response:
+            response.raise_for_status()
+            if response.status_code == 206:
+                is_right = response.headers.get("Content-Range") == f"bytes {span[0]}-{span[-1]}/{file_size}"
+            else:
+                is_right = response.status_code == 200 and len(span) == file_size
+            return (response.read() if is_httpx else response.content) if is_right else None
+
+    if (body := _send(request)) is None:
+        problem = "The Hub answered, but not with the bytes that were asked for. Check HF_ENDPOINT"
+        raise OSError(errno.EPROTO, problem)
+    if len(body) != len(span):
+        raise OSError(errno.EIO, f"The Hub sent {len(body):,} bytes, which is not what was asked for")
+    return body
+
+
+def _is_httpx(session: Any) -> bool:
+    """Whether the library's session is one of httpx. Version 0.x uses requests."""
+    return callable(session.stream)
+
+
+def _send(request: Callable[[], _Result]) -> _Result:
+    """One attempt at `request()`. Any failure is an `OSError`, whose number says whether to try again."""
+    from huggingface_hub import constants, errors
+
+    if constants.HF_HUB_OFFLINE:
+        raise OSError(errno.ENETDOWN, "It must be fetched from the Hub, but HF_HUB_OFFLINE is set")
+    call_helpers()
+    try:
+        return request()
+    except Exception as error:  # Its type depends on the library's version.
+        response, name = getattr(error, "response", None), type(error).__name__
+        if response is not None:
+            failure = _refusal(response.status_code, response.headers)
+        elif isinstance(error, errors.HFValidationError):
+            failure = OSError(errno.ENOENT, "No repository can have that name. Check the name")
+        elif isinstance(error, LookupError | TypeError | ValueError):
+            problem = f"{constants.ENDPOINT} does not answer as the Hub does ({name}). Check HF_ENDPOINT"
+            failure = OSError(errno.EBADMSG, problem)
+        else:
+            failure = OSError(errno.EIO, f"The request to the Hub failed ({name})")
+    raise failure  # Raised here, it has no link to the library's error, which may quote a signed URL.
+
+
+def _refusal(status: int, headers: Any) -> OSError:
+    """The error for an HTTP status. After a rate limit, it first waits for as long as the Hub asks."""
+    answered, code = f"The Hub answered {status}", headers.get("X-Error-Code")
+    if code == "GatedRepo":
+        return OSError(errno.EACCES, f"{answered}. It is gated: accept its terms on the Hub, then {_LOG_IN}")
+    if code == "RevisionNotFound":
+        return OSError(errno.ENOENT, f"{answered}. It has no such branch, tag or commit")
+    if status in (401, 403, 404):
+        number = errno.ENOENT if status == 404 else errno.EACCES
+        return OSError(number, f"{answered}. Check the name. If it is private or gated, {_LOG_IN}")
+    if status == 429:  # The library waits only in some of its calls, and never before version 1.2.
+        asked = re.search(r"\bt=(\d{1,9})", headers.get("RateLimit", ""))
+        if asked := asked or re.fullmatch(r"(\d{1,9})", headers.get("Retry-After", "")):
+            time.sleep(min(int(asked[1]), _LONGEST_WAIT_SECONDS))
+    return OSError(errno.EIO if status >= 500 or status in (408, 429) else errno.EPROTO, answered)
