@@ -69,7 +69,6 @@ def test_publishing_a_section_keeps_the_others_and_shows_a_loss_as_one(root):
     assert rows == [("Rows", "0.25x"), ("Shards", "4.0x")]
 
 
-@pytest.mark.skipif(not (ROOT / page.RESULTS).exists(), reason="no results have been published")
 def test_the_docs_show_the_published_results():
     results = json.loads((ROOT / page.RESULTS).read_text())
     for name, text in page.documents(results, (ROOT / "README.md").read_text()).items():

@@ -13,6 +13,7 @@ from typing import Any
 
 _THREADS = 256  # more than a loader has reads in flight
 _SECONDS_TO_MOUNT = 30
+_CRASHED, _REFUSED = 1, 2  # the server's exit status after an exception, and if libfuse could not mount
 _STATUS = ("st_mode", "st_size", "st_nlink", "st_uid", "st_gid")
 
 
@@ -33,7 +34,8 @@ def slow_mount(folder: Path, delay: float) -> Iterator[Path]:
             while not point.is_mount():
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    raise CannotMount(f"FUSE did not mount: {log.read().strip()[-500:]}")
+                    error = RuntimeError if server.returncode == _CRASHED else CannotMount
+                    raise error(f"FUSE did not mount: {log.read().strip()[-500:]}")
                 time.sleep(0.02)
             yield point
         finally:
@@ -71,7 +73,10 @@ def _serve(folder: str, point: str, delay: float) -> None:
             config_3.direct_io = 1
 
     threads = {"max_threads": _THREADS, "max_idle_threads": _THREADS}
-    mfusepy.FUSE(Delayed(), point, foreground=True, ro=True, attr_timeout=60, entry_timeout=60, **threads)
+    try:
+        mfusepy.FUSE(Delayed(), point, foreground=True, ro=True, attr_timeout=60, entry_timeout=60, **threads)
+    except RuntimeError:  # libfuse has printed why.
+        sys.exit(_REFUSED)
 
 
 if __name__ == "__main__":

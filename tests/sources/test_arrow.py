@@ -179,14 +179,16 @@ NANOSECONDS = 1_700_000_000_123_456_789
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_time_that_python_cannot_hold_stops_no_record(tmp_path, kind):
-    fetched = pa.array([NANOSECONDS], pa.timestamp("ns"))
+@pytest.mark.parametrize("time", [(NANOSECONDS, "ns"), (2**60, "us")])  # Any pandas would hold the first.
+def test_a_time_that_python_cannot_hold_stops_no_record(tmp_path, kind, time):
+    fetched = pa.array([time[0]], pa.timestamp(time[1]))
     columns = {
         "image": pa.StructArray.from_arrays([[encoded(picture(), "PNG")], fetched], ["bytes", "fetched"]),
         "fetched": fetched,
         "history": pa.ListArray.from_arrays([0, 1], fetched),
         "by_name": pa.MapArray.from_arrays([0, 1], ["first"], fetched),
         "took": pa.array([1], pa.duration("ns")),
+        "lasts": pa.array([2**60], pa.duration("s")),
         "never": pa.array([2**60], pa.timestamp("us", "UTC")),
         "day": pa.array([2**30], pa.date32()),
         "hour": pa.array([1], pa.time64("ns")),
@@ -195,7 +197,7 @@ def test_a_time_that_python_cannot_hold_stops_no_record(tmp_path, kind):
     transforms = [jpd.transforms.DecodeImage(size=(48, 64), crop="stretch")]
     batch = jpd.Loader(sources={"data": source}, transforms=transforms, batch_size=1).batch(0)
     assert (batch["images"][0] == np.array(picture())).all()
-    assert source[0]["fetched"] == source[0]["history"][0] == np.datetime64(NANOSECONDS, "ns")
+    assert source[0]["fetched"] == source[0]["history"][0] == np.datetime64(*time)
 
 
 @pytest.mark.parametrize("kind", KINDS)

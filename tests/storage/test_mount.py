@@ -19,7 +19,7 @@ def mount(tmp_path):
         try:
             point = stack.enter_context(slow_mount(tmp_path, delay=0.002))
         except CannotMount as reason:
-            pytest.skip(str(reason))
+            pytest.skip(f"this machine does not let a test mount FUSE: {reason}")
         yield point
 
 
