@@ -119,6 +119,18 @@ def reordered_fields(copy):
     return [call("first second"), call("second first")]
 
 
+def bounds_checks(copy):
+    def read_past_the_end(module):
+        import numba
+        import numpy as np
+
+        os.environ["NUMBA_BOUNDSCHECK"] = "1"
+        numba.config.reload_config()
+        return module.outer(np.array([101])[:0])
+
+    return [copy.run(), copy.run(after_import=read_past_the_end)]
+
+
 def race(copy):
     dtypes = ["int16", "int32", "int32", "float32"]
     gate, opener = os.pipe()
@@ -183,7 +195,7 @@ def main():
     numba.njit(lambda value: value)(1)  # Numba imports much on first use.
     gc.freeze()
     results = {}
-    for scenario in (upgrades, reordered_fields, race, quota, other_numba, read_only):
+    for scenario in (upgrades, reordered_fields, bounds_checks, race, quota, other_numba, read_only):
         with tempfile.TemporaryDirectory() as folder:
             os.chmod(folder, 0o755)
             results[scenario.__name__] = scenario(Installation(Path(folder)))
@@ -215,6 +227,11 @@ def test_a_change_to_any_source_of_a_kernel_compiles_it_again(results):
 
 def test_so_does_a_change_to_the_fields_of_an_argument(results):
     assert results["reordered_fields"] == [1, 1]
+
+
+def test_code_that_was_saved_without_bounds_checks_is_not_loaded_with_them(results):
+    unchecked, checked = results["bounds_checks"]
+    assert unchecked == [1, 7, "compiled"] and "IndexError: index is out of bounds" in checked
 
 
 def test_processes_save_different_signatures_at_once(results):
