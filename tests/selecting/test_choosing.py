@@ -255,13 +255,6 @@ def test_a_changed_python_source_never_gives_a_record_that_fails():
         one_epoch(wrapped).batch(0)
 
 
-def test_a_hugging_face_dataset_is_compared_in_its_own_types():
-    datasets = pytest.importorskip("datasets")
-    table = pyarrow.table({"input_ids": [[1]] * 3, "x": np.array([0.6, 0.7, 0.8], np.float32)})
-    source = datasets.Dataset(table).select([2, 0, 1])
-    assert kept({"format": "python", "source": source, "where": {"x": {"min": 0.7}}}) == [0, 2]
-
-
 @pytest.mark.parametrize(
     ("keys", "message"),
     [

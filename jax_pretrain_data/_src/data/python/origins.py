@@ -28,13 +28,22 @@ class PythonOrigins(ColumnOrigins):
     """Nothing says when a Python object has changed, so its cached columns are known by their values.
 
     Args:
+        read_stored: Reads records in the form in which they are hashed.
         is_in_memory: Whether it is quick to look at all of them. Otherwise a sample stands for them.
         dataset: The source, if it is a Hugging Face dataset, whose columns are Arrow's.
     """
 
-    def __init__(self, records: Records, *, is_in_memory: bool, dataset: Any) -> None:
+    def __init__(
+        self,
+        records: Records,
+        read_stored: Callable[[np.ndarray], Sequence[Any]],
+        *,
+        is_in_memory: bool,
+        dataset: Any,
+    ) -> None:
         super().__init__([records.locate(0).file], Parts([len(records)]))
         self._records, self._is_in_memory, self._dataset = records, is_in_memory, dataset
+        self._read_stored = read_stored
         self._hashes_key: str | None = None
         self._content_keys: dict[tuple[str, ...], str] = {}
 
@@ -51,7 +60,7 @@ class PythonOrigins(ColumnOrigins):
 
     def records(self, shard: int) -> Iterable[Any]:
         for start in range(0, len(self._records), _READ_AT_ONCE):
-            yield from self._records.read(np.arange(start, min(start + _READ_AT_ONCE, len(self._records))))
+            yield from self._read_stored(np.arange(start, min(start + _READ_AT_ONCE, len(self._records))))
 
     def _scan(self, names: Sequence[str]) -> Scan:
         if self._dataset is None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jax_pretrain_data._src.data.content_hash import hash_with_numbers
 from jax_pretrain_data._src.data.python.origins import PythonOrigins
 from jax_pretrain_data._src.data.records import Location, Records
 from jax_pretrain_data._src.errors import BadContent
@@ -44,11 +45,30 @@ class PythonRecords(Records):
     @functools.cached_property
     def origins(self) -> PythonOrigins:
         dataset = self._source if self._is_hugging_face else None
-        return PythonOrigins(self, is_in_memory=type(self._source) in (list, tuple), dataset=dataset)
+        is_in_memory = type(self._source) in (list, tuple)
+        return PythonOrigins(self, self._read_stored, is_in_memory=is_in_memory, dataset=dataset)
 
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
         items = [self._source[record] for record in records.tolist()]
         return [as_record(self._as_written(item) if self._is_hugging_face else item) for item in items]
+
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(hash_with_numbers, self._read_stored(records)), np.uint64)
+
+    def _read_stored(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        """Records to hash: those of a Hugging Face dataset as its files store them.
+
+        What it gives depends on its format, which rounds floats, and on the version of the image decoder.
+        """
+        if not self._is_hugging_face:
+            return self.read(records)
+        from datasets.features.features import require_decoding
+        from datasets.table import embed_table_storage
+
+        table = self._as_arrow[records.tolist()]
+        if any(require_decoding(self._source.features[name]) for name in table.column_names):
+            table = embed_table_storage(table)  # An image's path would change when the data moves.
+        return [self._as_written(item, parse_json=True) for item in table.to_pylist()]
 
     @functools.cached_property
     def _is_hugging_face(self) -> bool:
@@ -56,26 +76,30 @@ class PythonRecords(Records):
         is_plain = type(self._source) is getattr(sys.modules.get("datasets"), "Dataset", None)
         return is_plain and self._source.format["type"] != "custom"
 
-    def _as_written(self, item: Any) -> Any:
+    def _as_written(self, item: Any, *, parse_json: bool = False) -> Any:
         if not isinstance(item, dict):
             return item
         field = self._source.data.schema.field
-        return {name: as_written(value, field(name).type, parse_json=False) for name, value in item.items()}
+        return {
+            name: as_written(cell, field(name).type, parse_json=parse_json) for name, cell in item.items()
+        }
 
     def read_ids(self, records: np.ndarray) -> Encoded | None:
         """Skips the Python lists that a tokenised Hugging Face dataset would make of its Arrow columns."""
-        if self._as_arrow is None or not len(records):
+        if not self._has_only_ids or not len(records):
             return None
         is_run = bool((np.diff(records) == 1).all())
         rows = slice(int(records[0]), int(records[-1]) + 1) if is_run else records.tolist()
         return ids_of_table(self._as_arrow[rows])
 
     @functools.cached_property
+    def _has_only_ids(self) -> bool:
+        names = self._as_arrow.format["columns"] if self._is_hugging_face else []
+        return "input_ids" in names and holds_only_ids(names, None, self._reading)
+
+    @functools.cached_property
     def _as_arrow(self) -> Any:
-        if not self._is_hugging_face:
-            return None
+        """A Hugging Face dataset that gives the same columns in Arrow tables."""
         source = self._source
         names = source.column_names if source.format["output_all_columns"] else source.format["columns"]
-        if "input_ids" not in names or not holds_only_ids(names, None, self._reading):
-            return None
         return source.with_format("arrow", columns=names)
