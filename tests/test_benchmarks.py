@@ -31,6 +31,7 @@ def section(task_name, ours, peers, figures=()):
     task = {"name": task_name, "unit": "rows/s", "headline": True, "ours": rate("ours", ours), "peers": peers}
     return {
         "method": f"How {task_name} is measured.",
+        "release": "0.2.0",
         "machine": "2 cores",
         "versions": {"olmo": {"ai2-olmo-core": "3.0.0"}},
         "tasks": [task | {"references": [rate("A limit", 10 * ours)]}],

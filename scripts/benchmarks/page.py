@@ -52,7 +52,7 @@ or more from one minute to the next. So trust ratios over rates; one near its ta
 _SPEED = """\
 ## Speed
 
-Measured on {machines}.
+Measured with {machines}.
 Each ratio is to the strongest peer that we tried, at its best setting; under 1x, the peer is faster. One-off
 costs count on both sides or on neither. [Benchmarks](docs/benchmarks.md) has the other peers and the methods.
 
@@ -107,8 +107,9 @@ def _speed(results: Results) -> str:
     blocks = ["\n".join(["| Task | Rate | Strongest peer | Ours over it |", "|---|--:|---|--:|", *rates])]
     if figures:
         blocks.append("\n".join(["| Measure | Result |", "|---|--:|", *figures]))
-    machines = dict.fromkeys(section["machine"] for section in results.values())
-    return _SPEED.format(machines=", or on ".join(machines), tables="\n\n".join(blocks))
+    shown = [one for one in results.values() if any(row["headline"] for row in one["tasks"] + one["figures"])]
+    machines = dict.fromkeys(f"version {one['release']} on {one['machine']}" for one in shown)
+    return _SPEED.format(machines=", or ".join(machines), tables="\n\n".join(blocks))
 
 
 def _headline(task: tables.Result) -> str:

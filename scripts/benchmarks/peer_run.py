@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import statistics
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from benchmarks import tables, venvs
 from benchmarks.harness import Worker
 from benchmarks.tasks import Rate, Size, Task
 from benchmarks.timing import CORES
+from releases import ROOT
 
 # By default glibc may hand each batch's arrays back to the kernel, and faulting them in again can take
 # several times as long as filling them. We pool our buffers, and this does as much for the peers.
@@ -29,6 +31,7 @@ def measure(section: ModuleType, data: Path, size: Size) -> dict[str, Any]:
     os.sync()  # Data that was just generated would be written back in the middle of a round.
     result = {
         "method": inspect.getdoc(section),
+        "release": tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"],
         "machine": _machine(),
         "versions": _versions(tasks),
         "tasks": [],

@@ -42,7 +42,7 @@ def ratio(task: Result, other: Result) -> float:
 
 def set_up(section: Result) -> str:
     """The machine, and the versions in each venv."""
-    lines = [f"Measured on {section['machine']}, with these venvs:", ""]
+    lines = [f"Version {section['release']}, measured on {section['machine']}, with these venvs:", ""]
     for venv, versions in section["versions"].items():
         lines.append(f"- {venv}: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
     return "\n".join(lines)
