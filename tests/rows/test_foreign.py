@@ -29,7 +29,8 @@ def test_a_foreign_source_gives_the_batches_of_the_same_records_in_a_file(tmp_pa
 
 def test_texts_and_mixed_records_are_tokenised_as_they_are_read():
     source = ["a", {"prompt": "b", "completion": "c"}, [7, 8]]
-    batch = causal_loader(source, 8, tokenizer={"path": "bytes"}, shuffle=False, epochs=1).batch(0)
+    keys = {"tokenizer": {"path": "bytes"}, "allow": ["missing_columns"]}
+    batch = causal_loader(source, 8, shuffle=False, epochs=1, **keys).batch(0)
     assert batch["input_ids"][0].tolist() == [97, 256, 98, 99, 256, 7, 8, 0]
     assert batch["targets"][0].tolist() == [256, 0, 99, 256, 0, 8, 0, 0]
 
