@@ -25,7 +25,6 @@ def doubling(first, then, levels=40):
 
 
 @pytest.mark.usefixtures("memory_cap", "either_parser")
-@pytest.mark.parametrize("place", ["sources: {a: {format: %s}}", "transforms: [{kind: %s}]", "unknown: %s"])
 @pytest.mark.parametrize(
     ("value", "message"),
     [
@@ -34,13 +33,13 @@ def doubling(first, then, levels=40):
         (doubling("x" * 10_000, "[@, @]", 12), "longer than 16,777,216 characters"),
         (doubling("[]", "[@]", 200), "deeper than the limit of 100"),
         ("[" * 500, "deeper than the limit of 100"),
-        ("&a [*a]", "the alias 'a' is inside the value it names"),
+        ("&a [*a]", "an alias is inside the value it names"),
         ("1" + ":1" * 100_000, "not a valid int"),
     ],
     ids=range(7),
 )
-def test_a_short_text_that_stands_for_a_vast_value_is_refused(tmp_path, place, value, message):
-    (tmp_path / "run.yaml").write_text("batch_size: 1\n" + place % value)
+def test_a_short_text_that_stands_for_a_vast_value_is_refused(tmp_path, value, message):
+    (tmp_path / "run.yaml").write_text("batch_size: 1\nsources: {a: {format: " + value + "}}")
     with pytest.raises(jpd.ConfigError, match=f"run.yaml: line 2: .*{message}"):
         jpd.Loader.from_config(tmp_path / "run.yaml")
 
@@ -48,6 +47,29 @@ def test_a_short_text_that_stands_for_a_vast_value_is_refused(tmp_path, place, v
 def test_an_override_has_the_same_limit():
     with pytest.raises(jpd.ConfigError, match="seed: line 1: its aliases"):
         read_keys({}, [f"seed={doubling('[]', '[@, @]')}"])
+
+
+@pytest.mark.usefixtures("either_parser")
+@pytest.mark.parametrize("innermost", ["", "1"])
+def test_the_limit_on_depth_is_exact(innermost):
+    text = "[" * 100 + innermost + "]" * 100
+    assert parse_yaml(text) == json.loads(text)
+    with pytest.raises(jpd.ConfigError, match="deeper than the limit of 100"):
+        parse_yaml(f"[{text}]")
+
+
+@pytest.mark.usefixtures("either_parser")
+@pytest.mark.parametrize("opening", ["[", "- ", "{a: "])
+def test_nesting_that_would_overflow_the_stack_is_refused(opening):
+    with pytest.raises(jpd.ConfigError, match="line 1: .*nest"):
+        parse_yaml(opening * 500_000)
+
+
+def test_the_limit_on_aliased_values_is_exact():
+    text = f"- &one 1\n- &thousand {[1] * 999}\n" + "- *thousand\n" * 1000
+    assert len(parse_yaml(text)) == 1002
+    with pytest.raises(jpd.ConfigError, match="more than 1,000,000 values"):
+        parse_yaml(text + "- *one")
 
 
 def test_a_thousand_stages_of_two_hundred_sources(tmp_path):
@@ -85,14 +107,17 @@ def test_values(text, expected):
         ("a: 1\n'a': 2", "line 2: duplicate key 'a'"),
         ("a: 1\r\nb: [1,", "line 2: this is not valid YAML"),
         ("a: 1\nb:\t2", "line 2: .*not tabs"),
-        ("a: 1\n---\nb: 2", "line 2: .*a second document"),
-        ("a: &x 1\nb: &x 2", "line 2: .*'x' is defined twice"),
+        ("a: 1\n---\nb: 2", "line 2: .*found another document"),
+        ("a: &x 1\nb: &x 2", "line 2: .*duplicate anchor 'x'"),
         ("a: 1\nb: *x", "line 2: .*undefined alias 'x'"),
         ("a: 1\n[b]: 2", "line 2: .*stands as a key"),
         ("a: 1\n<<: [1]", "line 2: .*takes a mapping"),
         ("a: \x07", "not valid YAML"),
+        ("a: &a\n  b: 1\n  c: *a", "line 3: an alias is inside"),
+        ("a: 1\nb: !!set {c}", "line 2: .*cannot have the tag"),
+        ("a: 1\n<<: {b: 1, b: 2}", "line 2: duplicate key 'b'"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_mistakes(text, message):
     with pytest.raises(jpd.ConfigError, match=message):

@@ -1,12 +1,12 @@
-"""Safe YAML without its traps.
+"""PyYAML's safe loader, without YAML's traps.
 
 A repeated key and an octal `010` are errors, keys are strings, `1e6` is a number, and aliases cannot make
-a small text stand for a vast one. Values are built straight from the parser's events, since PyYAML's tree
-of nodes is what makes a large config slow.
+a small text stand for a vast one.
 """
 
+import functools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
@@ -17,67 +17,145 @@ _MAX_ALIASED_VALUES = 1_000_000
 _MAX_DEPTH = 100
 _LONGEST_NUMBER = 1000  # Converting one takes quadratic time.
 _TAG = "tag:yaml.org,2002:"
-# As in `{path:[a]}`, and in JSON's spelling of an emoji.
-_ONLY_LIBYAML_REFUSES = ("found unexpected ':'", "found invalid Unicode character escape code")
+_TOO_DEEP = f"it nests deeper than the limit of {_MAX_DEPTH} levels"
+# After these errors of libyaml, PyYAML's own parser tries. It reads `{path:[a]}` and JSON's spelling of an
+# emoji, and it names an anchor that is missing or repeated.
+_RETRIED = (
+    "found unexpected ':'",
+    "found invalid Unicode character escape code",
+    "found undefined alias",
+    "second occurrence",
+)
 
 
 def parse_yaml(text: str) -> Any:
-    """
+    """The value of one YAML document. Any fault in it is a `ConfigError`.
+
     >>> parse_yaml("{no: 1e3, 2024: [&a yes, *a]}")
     {'no': 1000, '2024': [True, True]}
     """
     try:
-        return _parse(text)
+        return _load(text)
     except ConfigError:
         raise
     except yaml.MarkedYAMLError as error:
         # Without the library's excerpt of the line, which could hold a secret.
         last = len(f"{text}.".splitlines())  # libyaml counts one more if the text ends within a line.
         line = f"line {min(error.problem_mark.line + 1, last)}: " if error.problem_mark else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
         hint = " Indent with spaces, not tabs." if "\t" in text else ""
         hint += " Replace its no-break spaces with plain ones." if "\xa0" in text else ""
-        raise ConfigError(f"{line}this is not valid YAML ({error.problem}).{hint}") from None
+        raise ConfigError(f"{line}this is not valid YAML ({problem}).{hint}") from None
     except (yaml.YAMLError, ValueError, OverflowError) as error:  # PyYAML does not wrap a bad escape.
         raise ConfigError(f"this is not valid YAML ({type(error).__name__}).") from None
 
 
-def _parse(text: str) -> Any:
-    """With libyaml, which is ten times as fast, except where PyYAML's own parser reads a text otherwise."""
+def _load(text: str) -> Any:
+    """Uses libyaml, which is ten times as fast, except where PyYAML's own parser reads a text otherwise."""
     if yaml.__with_libyaml__ and "\t" not in text and "\ufeff" not in text:
         try:
-            return _Document(yaml.CBaseLoader(text)).read()
+            return yaml.load(text, _LibyamlLoader)
         except yaml.MarkedYAMLError as error:
-            if error.problem not in _ONLY_LIBYAML_REFUSES:
+            if error.problem not in _RETRIED:
                 raise
-    return _Document(yaml.BaseLoader(text)).read()
+    return yaml.load(text, _PythonLoader)
 
 
-class _Scalars(yaml.SafeLoader):
-    """Turns one scalar's text into its value."""
+class _Strict(yaml.constructor.SafeConstructor, yaml.resolver.Resolver):
+    """Mixed into a safe loader. It writes each alias out, and counts what that makes."""
 
-    def __init__(self) -> None:
-        super().__init__("")
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.resolve = functools.cache(self.resolve)  # A large config repeats a few values.
+        self._scalars: dict[tuple[str, str], Any] = {}
+        self._seen: set[yaml.Node] = set()
+        self._depth = self._aliased_values = self._characters = 0
 
-    def value_of(self, event: yaml.ScalarEvent) -> Any:
-        tag = event.tag
-        if tag in (None, "!"):
-            tag = self.resolve(yaml.ScalarNode, event.value, event.implicit)
-        kind = tag.rpartition(":")[2].removeprefix("!")
-        if kind == "int" and re.fullmatch("[-+]?0_*[0-9][0-9_]*", event.value):
+    # The parser calls these two around each node. Without a limit, libyaml would overflow the stack.
+
+    def descend_resolver(self, parent: yaml.Node, index: Any) -> None:
+        if self._depth > _MAX_DEPTH:
+            raise _invalid(parent, _TOO_DEEP)
+        self._depth += 1
+
+    def ascend_resolver(self) -> None:
+        self._depth -= 1
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        return self._value(node, parents=())
+
+    def _value(self, node: yaml.Node, parents: tuple[yaml.Node, ...]) -> Any:
+        self._count(node)
+        if isinstance(node, yaml.ScalarNode):
+            if (spelling := (node.tag, node.value)) not in self._scalars:
+                self._scalars[spelling] = self._scalar(node)
+            return self._scalars[spelling]
+        if node in parents:
+            raise _refusal(self._latest, "an alias is inside the value it names. Remove it.")
+        if len(parents) >= _MAX_DEPTH:
+            raise _invalid(self._latest, _TOO_DEEP)
+        parents += (node,)
+        if isinstance(node, yaml.SequenceNode) and node.tag == _TAG + "seq":
+            return [self._value(item, parents) for item in node.value]
+        if isinstance(node, yaml.MappingNode) and node.tag == _TAG + "map":
+            return self._mapping(node, parents)
+        raise _invalid(node, f"a list or mapping cannot have the tag {quoted(node.tag)}")
+
+    def _count(self, node: yaml.Node) -> None:
+        if isinstance(node.value, str):
+            self._characters += len(node.value)
+        if node not in self._seen:
+            self._seen.add(node)
+            self._latest = node  # An alias has no node of its own, so its errors give this one's line.
+            return
+        self._aliased_values += 1
+        if self._aliased_values > _MAX_ALIASED_VALUES or self._characters > MAX_CHARACTERS:
             raise _refusal(
-                event,
+                self._latest,
+                f"its aliases stand for more than {_MAX_ALIASED_VALUES:,} values, or make it longer than "
+                f"{MAX_CHARACTERS:,} characters, which is the limit of a config. Use fewer.",
+            )
+
+    def _mapping(self, node: yaml.MappingNode, parents: tuple[yaml.Node, ...]) -> dict[str, Any]:
+        """Applies `<<` itself, since PyYAML's `flatten_mapping` would expand aliases uncounted."""
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        keys: dict[str, yaml.Node] = {}
+        for key, value_node in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _invalid(key, "a list or mapping stands as a key")
+            if key.value in keys:
+                first = keys[key.value].start_mark.line + 1
+                raise _refusal(key, f"duplicate key {quoted(key.value)}, first on line {first}. Keep one.")
+            keys[key.value] = key
+            self._count(key)
+            value = self._value(value_node, parents)
+            if key.tag != _TAG + "merge":
+                own[key.value] = value
+                continue
+            for mapping in reversed(value) if isinstance(value, list) else [value]:  # The first one wins.
+                if not isinstance(mapping, dict):
+                    raise _invalid(key, "`<<` takes a mapping, or a list of them")
+                merged |= mapping
+        return merged | own
+
+    def _scalar(self, node: yaml.ScalarNode) -> Any:
+        kind = node.tag.rpartition(":")[2].removeprefix("!")
+        if kind == "int" and re.fullmatch("[-+]?0_*[0-9][0-9_]*", node.value):
+            raise _refusal(
+                node,
                 "YAML reads a number with a leading zero as octal. "
                 "Remove the zero, or put the value in quotes if it is text.",
             )
         try:
-            if kind in ("int", "float") and len(event.value) > _LONGEST_NUMBER:
+            if kind in ("int", "float") and len(node.value) > _LONGEST_NUMBER:
                 raise OverflowError
-            return self.construct_document(yaml.ScalarNode(tag, event.value))
-        except yaml.MarkedYAMLError as error:
-            raise _invalid(event, error.problem) from None
+            return super().construct_document(node)
+        except yaml.MarkedYAMLError:
+            raise
         except Exception:  # PyYAML converts values unchecked, so each type fails in its own way.
             raise _refusal(
-                event, f"this value is not a valid {kind}. Correct it, or put it in quotes if it is text."
+                node, f"this value is not a valid {kind}. Correct it, or put it in quotes if it is text."
             ) from None
 
     def construct_exponent(self, node: yaml.ScalarNode) -> float:
@@ -85,145 +163,25 @@ class _Scalars(yaml.SafeLoader):
         return int(value) if value.is_integer() else value
 
 
-_Scalars.add_implicit_resolver(
+_Strict.add_implicit_resolver(
     "!exponent", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-+0123456789"
 )
-_Scalars.add_constructor("!exponent", _Scalars.construct_exponent)
+_Strict.add_constructor("!exponent", _Strict.construct_exponent)
 
 
-class _Anchored(NamedTuple):
-    """A value that aliases can name, and how large it is when written out."""
-
-    value: Any
-    text: str | None  # of a scalar, for an alias that stands as a key
-    values: int
-    characters: int
-    depth: int
+class _PythonLoader(_Strict, yaml.SafeLoader):
+    pass
 
 
-class _Document:
-    def __init__(self, parser: Any) -> None:
-        self._next_event, self._scalars = parser.get_event, _Scalars()
-        self._anchors: dict[str, _Anchored | None] = {}  # None until the value is complete
-        self._converted: dict[tuple[Any, ...], Any] = {}
-        # Of all that has been read, with its aliases written out.
-        self._values = self._aliased_values = self._characters = self._deepest = 0
+if yaml.__with_libyaml__:
 
-    def read(self) -> Any:
-        self._next_event()  # the stream's start
-        if isinstance(self._next_event(), yaml.StreamEndEvent):
-            return None
-        value = self._value(self._next_event(), depth=0)
-        self._next_event()  # the document's end
-        if not isinstance(event := self._next_event(), yaml.StreamEndEvent):
-            raise _invalid(event, "a second document starts here")
-        return value
-
-    def _value(self, event: Any, depth: int, *, is_key: bool = False) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            anchored = self._aliased(event, depth)
-            return anchored.text if is_key else anchored.value
-        if event.anchor is None:
-            return self._build(event, depth, is_key)
-        if event.anchor in self._anchors:
-            raise _invalid(event, f"the anchor {quoted(event.anchor)} is defined twice")
-        self._anchors[event.anchor] = None
-        values, characters, deepest = self._values, self._characters, self._deepest
-        self._deepest = depth
-        value = self._build(event, depth, is_key)
-        self._anchors[event.anchor] = _Anchored(
-            value,
-            text=event.value if isinstance(event, yaml.ScalarEvent) else None,
-            values=self._values - values,
-            characters=self._characters - characters,
-            depth=self._deepest - depth,
-        )
-        self._deepest = max(self._deepest, deepest)
-        return value
-
-    def _aliased(self, event: Any, depth: int) -> _Anchored:
-        if event.anchor not in self._anchors:
-            raise _invalid(event, f"found undefined alias {quoted(event.anchor)}")
-        if (anchored := self._anchors[event.anchor]) is None:
-            raise _refusal(
-                event, f"the alias {quoted(event.anchor)} is inside the value it names. Remove it."
-            )
-        self._values += anchored.values
-        self._aliased_values += anchored.values
-        self._characters += anchored.characters
-        if self._aliased_values > _MAX_ALIASED_VALUES or self._characters > MAX_CHARACTERS:
-            raise _refusal(
-                event,
-                f"its aliases stand for more than {_MAX_ALIASED_VALUES:,} values, or make it longer than "
-                f"{MAX_CHARACTERS:,} characters, which is the limit of a config. Use fewer.",
-            )
-        self._reach(event, depth + anchored.depth)
-        return anchored
-
-    def _reach(self, event: Any, depth: int) -> None:
-        if depth > _MAX_DEPTH:
-            raise _invalid(event, f"it nests deeper than the limit of {_MAX_DEPTH} levels")
-        self._deepest = max(self._deepest, depth)
-
-    def _build(self, event: Any, depth: int, is_key: bool) -> Any:
-        self._values += 1
-        if isinstance(event, yaml.ScalarEvent):
-            self._characters += len(event.value)
-            return event.value if is_key else self._scalar(event)
-        self._reach(event, depth + 1)
-        is_list = isinstance(event, yaml.SequenceStartEvent)
-        if event.tag not in (None, "!", _TAG + ("seq" if is_list else "map")):
-            raise _invalid(event, f"a list or mapping cannot have the tag {quoted(event.tag)}")
-        return self._list(depth + 1) if is_list else self._mapping(depth + 1)
-
-    def _scalar(self, event: Any) -> Any:
-        spelling = (event.value, event.tag, event.implicit)
-        if spelling not in self._converted:
-            self._converted[spelling] = self._scalars.value_of(event)
-        return self._converted[spelling]
-
-    def _list(self, depth: int) -> list[Any]:
-        items = []
-        while not isinstance(event := self._next_event(), yaml.SequenceEndEvent):
-            items.append(self._value(event, depth))
-        return items
-
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        lines: dict[str, int] = {}
-        while not isinstance(event := self._next_event(), yaml.MappingEndEvent):
-            key = self._value(event, depth, is_key=True)
-            if not isinstance(key, str):
-                raise _invalid(event, "a list or mapping stands as a key")
-            if key in lines:
-                raise _refusal(event, f"duplicate key {quoted(key)}, first on line {lines[key]}. Keep one.")
-            lines[key] = event.start_mark.line + 1
-            if key == "<<" and isinstance(event, yaml.ScalarEvent) and _is_merge_key(event):
-                merged = self._merged(self._next_event(), depth)
-            else:
-                own[key] = self._value(self._next_event(), depth)
-        return merged | own
-
-    def _merged(self, event: Any, depth: int) -> dict[str, Any]:
-        """What `<<` brings in. Of several mappings, the first that has a key decides it."""
-        value = self._value(event, depth)
-        merged: dict[str, Any] = {}
-        for mapping in reversed(value) if isinstance(value, list) else [value]:
-            if not isinstance(mapping, dict):
-                raise _invalid(event, "`<<` takes a mapping, or a list of them")
-            merged |= mapping
-        return merged
+    class _LibyamlLoader(_Strict, yaml.CSafeLoader):
+        pass
 
 
-def _is_merge_key(event: yaml.ScalarEvent) -> bool:
-    is_plain = event.implicit[0]
-    return is_plain or event.tag == _TAG + "merge"
+def _refusal(node: yaml.Node, message: str) -> ConfigError:
+    return ConfigError(f"line {node.start_mark.line + 1}: {message}")
 
 
-def _refusal(event: Any, message: str) -> ConfigError:
-    return ConfigError(f"line {event.start_mark.line + 1}: {message}")
-
-
-def _invalid(event: Any, problem: str | None) -> ConfigError:
-    return _refusal(event, f"this is not valid YAML ({problem}).")
+def _invalid(node: yaml.Node, problem: str) -> ConfigError:
+    return _refusal(node, f"this is not valid YAML ({problem}).")
