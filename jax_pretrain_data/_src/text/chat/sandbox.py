@@ -1,76 +1,67 @@
-"""Jinja's sandbox, with every loop, call and growing value counted against a `Budget`."""
+"""Jinja's sandbox, with limits that refuse an endless or huge chat template.
+
+Jinja keeps a template away from Python's internals, but lets it loop and allocate without end. The limits
+count steps and characters, not time, so that all hosts agree. Passing one raises `SecurityError`.
+"""
 
 import contextvars
 import functools
+import math
+import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jinja2
-import jinja2.ext
-import jinja2.lexer
 import jinja2.runtime
-import jinja2.sandbox
 import jinja2.utils
 import jinja2.visitor
 from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
-from jax_pretrain_data._src.text.chat import template_limits as limits
-from jax_pretrain_data._src.text.chat.template_limits import Budget, past_limit
+_MAX_STEPS = 250_000  # for any conversation. `_Budget` raises this limit and the next for a large one.
+_MAX_SIZE = 4_000_000  # characters of one value
+_MAX_BITS = 4096
+_MAX_CALL_DEPTH = 128
+_CHARACTERS_PER_STEP = 1024
+_CHARACTERS_PER_ITEM = 16
 
-_BUDGET: contextvars.ContextVar[Budget] = contextvars.ContextVar("budget")
-_SCOPES = ("_block_vars", "_loop_vars")  # what Jinja adds to the keywords of a call
-_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
+_TEXTS = (str, bytes)
+_CONTAINERS: tuple[type[Any], ...] = (dict, list, tuple, range, type({}.items()), type({}.values()))
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-# Filters that take a list as it is. Any other may write all of it out.
+# Methods and filters that can exhaust memory in one call, so that the result must be checked beforehand.
+_GROWING = frozenset(
+    {"batch", "center", "expandtabs", "format", "format_map", "indent", "join", "ljust", "replace", "rjust"}
+    | {"round", "slice", "to_bytes", "tojson", "translate", "urlize", "wordwrap", "zfill"}
+)
+# Filters that never turn a list into text.
 _LIST_FILTERS = frozenset(
     {"attr", "count", "d", "default", "dictsort", "first", "items", "last", "length", "list", "map"}
     | {"reject", "rejectattr", "reverse", "select", "selectattr"}
 )
 
 
-class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Templates must come from `compile_tree`, and be rendered by `render`."""
+
     intercepted_binops = frozenset({"*", "**", "%"})
 
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(finalize=_written, optimized=False, **options)
-        self.add_extension(_Brackets)
         self.globals["namespace"] = _Namespace
-        self.filters = {name: _counted(name, one) for name, one in {**self.filters, **filters}.items()}
+        self.filters = {name: _limited(name, function) for name, function in (self.filters | filters).items()}
         # With a space in their names, no template can call these itself.
-        self.filters.update({"each counted": _each, "is made": _made, "is written": _written})
+        self.filters |= {"count step": _step, "count made": _made, "count written": _written}
         self._is_safe: dict[tuple[type, str], bool] = {}
 
-    def checked_tree(self, source: str) -> nodes.Template:
-        """Parses `source`. Python's own limits on nesting depend on its version and on the caller."""
-        if len(source) > limits.MAX_SOURCE:
-            raise past_limit(f"it is longer than the limit of {limits.MAX_SOURCE:,} characters")
-        too_deep = past_limit(f"it is nested deeper than the limit of {limits.MAX_NESTING} levels")
-        try:
-            tree = self.parse(source)
-        except RecursionError:
-            raise too_deep from None
-        waiting: list[tuple[nodes.Node, int, int]] = [(tree, 0, 0)]
-        while waiting:
-            node, depth, loops = waiting.pop()
-            if isinstance(node, nodes.For):
-                loops += 1
-            if loops > limits.MAX_LOOPS:
-                raise past_limit(f"it nests loops deeper than the limit of {limits.MAX_LOOPS} levels")
-            if depth > limits.MAX_NESTING:
-                raise too_deep
-            waiting += [(child, depth + 1, loops) for child in node.iter_child_nodes()]
-        return tree
-
-    def counting_template(self, tree: nodes.Template) -> jinja2.Template:
-        template = self.from_string(_Counting().visit(tree).set_environment(self))
+    def compile_tree(self, tree: nodes.Template) -> jinja2.Template:
+        template = self.from_string(_AddCounting().visit(tree).set_environment(self))
         template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
         return template
 
-    def run(self, template: jinja2.Template, variables: Mapping[str, Any]) -> str:
-        token = _BUDGET.set(Budget(variables))
+    def render(self, template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+        token = _BUDGET.set(_Budget(variables))
         try:
-            # Unlike `render`, this does not spend time on a traceback for each refusal.
+            # Unlike `template.render`, this does not spend time on a traceback for each refusal.
             return self.concat(template.root_render_func(template.new_context(dict(variables))))
         finally:
             _BUDGET.reset(token)
@@ -79,43 +70,46 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
     def concat(pieces: Iterable[str]) -> str:
         """Joins the output of the template, a macro or a block."""
         pieces = list(pieces)
-        _BUDGET.get().check_size(sum(map(len, pieces)))
-        return _made("".join(pieces))
+        _BUDGET.get().allocate(sum(map(len, pieces)))
+        return "".join(pieces)
 
     def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _BUDGET.get()
-        if type(function) is types.BuiltinMethodType and function.__name__ not in limits.GROWING:
-            # Most calls are such as `text.strip()`, which need nothing of Jinja's.
-            budget.spend(1)
-            for key in _SCOPES:
-                kwargs.pop(key, None)
-            return _made(function(*args, **kwargs))
-        method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
-        name, subject = getattr(method, "__name__", None), getattr(method, "__self__", None)
-        if isinstance(subject, str) and name == "join" and args:
+        budget.spend(1)
+        for scope in ("_block_vars", "_loop_vars"):  # Jinja passes them for functions that take its context.
+            kwargs.pop(scope, None)
+        method = getattr(function, "__wrapped__", function)  # Jinja's sandbox wraps `str.format`.
+        name = getattr(method, "__name__", None)
+        if name == "join" and args:
             args = (list(args[0]), *args[1:])
-            budget.will_grow(name, args[0], [subject])
-        elif subject is not None and name in limits.GROWING:
-            own = [value for key, value in kwargs.items() if key not in _SCOPES]
-            budget.will_grow(name, subject, [*args, *own])
-        elif isinstance(function, jinja2.runtime.LoopContext) and args:  # a recursive loop
-            args = (budget.each(args[0]), *args[1:])
-        budget.enter_call()
-        try:
-            return _made(super().call(context, function, *args, **kwargs))
-        finally:
-            budget.leave_call()
+            _check_growth(name, args[0], [method.__self__])  # in the filter's order
+        elif name in _GROWING:
+            _check_growth(name, method.__self__, [*args, *kwargs.values()])
+        if type(function) is types.BuiltinMethodType:  # such as `text.strip()`, which needs no context
+            return _made(function(*args, **kwargs))
+        budget.spend(7)  # A macro's call takes as long as eight turns of a loop.
+        budget.call_depth += 1
+        _check(budget.call_depth, _MAX_CALL_DEPTH, "levels of calls")
+        result = super().call(context, function, *args, **kwargs)
+        budget.call_depth -= 1
+        return _made(result)
 
     def call_binop(self, context: jinja2.runtime.Context, operator: str, left: Any, right: Any) -> Any:
-        _BUDGET.get().will_operate(operator, left, right)
+        if operator == "%" and isinstance(left, str):
+            _check_growth("format", left, right if isinstance(right, tuple) else [right])
+        elif operator == "**" and isinstance(left, int) and isinstance(right, int):
+            _check((left.bit_length() - 1) * right, _MAX_BITS, "bits in a number")
+        elif operator == "*" and isinstance(left, int) != isinstance(right, int):
+            times, repeated = (left, right) if isinstance(left, int) else (right, left)
+            _BUDGET.get().check_size(times * _shallow_size(repeated))
         return _made(super().call_binop(context, operator, left, right))
 
-    # The next two decide as the base class does, but sooner. They were most of a rendering's time.
+    # The next two decide as the base class does, but sooner. It spends most of a rendering there.
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is jinja2.runtime.LoopContext and attribute in _LOOP_ATTRIBUTES:
+        if type(obj) is jinja2.runtime.LoopContext and attribute in ("first", "last", "index", "index0"):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
@@ -126,84 +120,163 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return self._is_safe[key]
 
 
+class _Budget:
+    """What one rendering has used. Its input is measured only once it passes a fixed limit."""
+
+    def __init__(self, variables: Mapping[str, Any]) -> None:
+        self._variables = variables
+        self._steps = self.call_depth = 0
+
+    @functools.cached_property
+    def _input_size(self) -> int:
+        return _deep_size(dict(self._variables), math.inf)
+
+    @property
+    def _max_size(self) -> int:
+        return _MAX_SIZE + 16 * self._input_size
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            pairs = len(self._variables["messages"]) ** 2  # Real templates scan all messages for each one.
+            _check(self._steps, _MAX_STEPS + 4 * self._input_size + 8 * pairs, "steps for a conversation")
+
+    def check_size(self, size: int) -> None:
+        if size > _MAX_SIZE:
+            _check(size, self._max_size, "characters in a text or list")
+
+    def measure(self, value: Any) -> int:
+        """Counts a value that is about to become text, and returns its size."""
+        size = _deep_size(value, _MAX_SIZE)
+        if size > _MAX_SIZE:
+            size = _deep_size(value, self._max_size)
+        self.allocate(size)
+        return size
+
+    def allocate(self, size: int) -> None:
+        self.check_size(size)
+        self.spend(size // _CHARACTERS_PER_STEP)
+
+
+_BUDGET: contextvars.ContextVar[_Budget] = contextvars.ContextVar("budget")
+
+
 class _Namespace(jinja2.utils.Namespace):
     def __repr__(self) -> str:
         return "<Namespace>"  # Its values would be written out uncounted.
 
 
-class _Brackets(jinja2.ext.Extension):
-    """Limits their depth before the parser follows them."""
-
-    def filter_stream(self, stream: jinja2.lexer.TokenStream) -> Iterator[jinja2.lexer.Token]:
-        depth = 0
-        for token in stream:
-            if token.type in ("lparen", "lbracket", "lbrace"):
-                depth += 1
-            elif token.type in ("rparen", "rbracket", "rbrace"):
-                depth -= 1
-            if depth > limits.MAX_BRACKETS:
-                raise past_limit(f"it nests brackets deeper than the limit of {limits.MAX_BRACKETS} levels")
-            yield token
-
-
-class _Counting(jinja2.visitor.NodeTransformer):
-    """Puts what the sandbox has no hook for through filters: loops, `+`, `~` and slices."""
+class _AddCounting(jinja2.visitor.NodeTransformer):
+    """Counts what Jinja's sandbox has no quick hook for: loops, `+`, `~` and slices."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _filtered(node.iter, "each counted")
+        if node.test:
+            node.test = _filtered(node.test, "count step")
+        else:
+            step = nodes.ExprStmt(_filtered(nodes.Const(None), "count step"))
+            node.body.insert(0, step.set_lineno(node.lineno))
         return node
 
     def visit_Add(self, node: nodes.Add) -> nodes.Node:
-        link: nodes.Expr = node
-        while isinstance(link, nodes.Add):  # One check serves a whole chain such as a + b + c.
-            last = link
-            link.right, link = self.visit(link.right), link.left
-        last.left = self.visit(link)
-        return _filtered(node, "is made")
+        self.generic_visit(node)
+        if isinstance(node.left, nodes.Filter) and node.left.name == "count made" and node.left.node:
+            node.left = node.left.node  # One check serves a whole chain such as a + b + c.
+        return _filtered(node, "count made")
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        node.nodes = [_filtered(self.visit(part), "is written") for part in node.nodes]
-        return _filtered(node, "is made")
+        node.nodes = [_filtered(self.visit(part), "count written") for part in node.nodes]
+        return _filtered(node, "count made")
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         self.generic_visit(node)
-        return _filtered(node, "is made") if isinstance(node.arg, nodes.Slice) else node
+        return _filtered(node, "count made") if isinstance(node.arg, nodes.Slice) else node
 
 
 def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-def _each(items: Iterable[Any]) -> Iterator[Any]:
-    return _BUDGET.get().each(items)
+def _check(count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise SecurityError(f"it needs more than the limit of {limit:,} {unit}")
+
+
+def _step(value: Any) -> Any:
+    _BUDGET.get().spend(1)
+    return value
 
 
 def _made(value: Any) -> Any:
-    if type(value) is not str or len(value) >= limits.CHARACTERS_A_STEP:
-        _BUDGET.get().made(value)
+    """Counts the result of an operation."""
+    if isinstance(value, int):
+        _check(value.bit_length(), _MAX_BITS, "bits in a number")
+    elif type(value) is not str or len(value) >= _CHARACTERS_PER_STEP:
+        _BUDGET.get().allocate(_shallow_size(value))
     return value
 
 
 def _written(value: Any) -> Any:
+    """Counts a value that is written out. A string was counted when it was made."""
     if not isinstance(value, str):
-        _BUDGET.get().will_write(value)
+        _BUDGET.get().measure(value)
     return value
 
 
-def _counted(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    # Jinja passes some filters its context before their subject.
-    place = 1 if hasattr(function, "jinja_pass_arg") else 0
+def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The filter `function`, with its input and its result counted."""
+    place = 1 if hasattr(function, "jinja_pass_arg") else 0  # Some get Jinja's context first.
 
     @functools.wraps(function)
-    def counted(*args: Any, **kwargs: Any) -> Any:
+    def limited(*args: Any, **kwargs: Any) -> Any:
         if name not in _LIST_FILTERS:
-            if isinstance(args[place], Iterator):
-                args = (*args[:place], list(_each(args[place])), *args[place + 1 :])
-            if name in limits.GROWING:
-                _BUDGET.get().will_grow(name, args[place], [*args[place + 1 :], *kwargs.values()])
+            if isinstance(args[place], Iterator):  # It cannot be measured as it is.
+                args = (*args[:place], list(map(_step, args[place])), *args[place + 1 :])
+            if name in _GROWING:
+                _check_growth(name, args[place], [*args[place + 1 :], *kwargs.values()])
             else:
                 _written(args[place])
         return _made(function(*args, **kwargs))
 
-    return counted
+    return limited
+
+
+def _shallow_size(value: Any) -> int:
+    if isinstance(value, _TEXTS):
+        return len(value)
+    return _CHARACTERS_PER_ITEM * len(value) if isinstance(value, _CONTAINERS) else 0
+
+
+def _deep_size(value: Any, limit: float) -> int:
+    """The size of all that `value` holds. It stops past `limit`: a list can hold another many times."""
+    size, values = 0, [value]
+    for item in values:
+        if isinstance(item, _TEXTS):
+            size += len(item)
+        elif isinstance(item, _CONTAINERS):
+            size += _CHARACTERS_PER_ITEM * len(item)
+            if size > limit:
+                break
+            values += [*item, *item.values()] if isinstance(item, dict) else item
+    return size
+
+
+def _check_growth(name: str, subject: Any, arguments: Sequence[Any]) -> None:
+    """Checks the most that a call of `_GROWING` can make: its largest argument, in each possible place."""
+    budget = _BUDGET.get()
+    size = budget.measure(subject)
+    numbers = [abs(argument) for argument in arguments if isinstance(argument, int)]
+    places = size + 1
+    if name == "replace" and arguments:
+        places = str(subject).count(str(arguments[0]))
+    elif name in ("join", "tojson") and isinstance(subject, _CONTAINERS):
+        places = len(subject) if name == "join" else size // _CHARACTERS_PER_ITEM
+    elif name == "round":
+        _check(max(numbers, default=0), _MAX_BITS, "bits in a number")
+    elif name in ("format", "format_map"):
+        places = str(subject).count("%") + str(subject).count("{")
+        layouts = " ".join(re.findall(r"%(?:\(\w*\))?[-+ #\d.*]*|:[^{}]*[{}]", str(subject)))
+        size += sum(map(int, re.findall(r"\d{1,18}", layouts)))
+        if "*" not in layouts and "{" not in layouts:  # No argument is a width.
+            numbers = []
+    budget.check_size(size + places * max([0, *numbers, *map(budget.measure, arguments)]))

@@ -12,9 +12,9 @@ import jinja2.sandbox
 
 from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted, run_error
 from jax_pretrain_data._src.text.chat.sandbox import Sandbox
-from jax_pretrain_data._src.text.chat.template_limits import past_limit, too_deep
 from jax_pretrain_data._src.text.controls import SECRET
 
+_MAX_SOURCE = 1_000_000  # characters
 # What `{% generation %}` and `{% endgeneration %}` render as.
 GENERATION = f"<{SECRET}|>"
 # Today's date would give hosts different tokens. Llama's templates fall back on this one.
@@ -25,7 +25,11 @@ _REFUSALS = (jinja2.TemplateError, ArithmeticError, AttributeError, LookupError,
 
 
 class Template:
+    """A compiled chat template."""
+
     def __init__(self, source: str) -> None:
+        if len(source) > _MAX_SOURCE:
+            raise _faulty(f"it is longer than the limit of {_MAX_SOURCE:,} characters")
         self._sandbox = Sandbox(
             {"tojson": _to_json},
             trim_blocks=True,
@@ -35,27 +39,22 @@ class Template:
         self._sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         del self._sandbox.filters["random"], self._sandbox.globals["lipsum"]
         try:
-            tree = self._sandbox.checked_tree(source)
+            tree = self._sandbox.parse(source)
             self.variables = frozenset(node.name for node in tree.find_all(jinja2.nodes.Name))
-            self._compiled = self._sandbox.counting_template(tree)
+            self._compiled = self._sandbox.compile_tree(tree)
         except jinja2.TemplateSyntaxError as error:
-            raise run_error(
-                f"tokenizer.chat_template: line {error.lineno} is not valid Jinja ({error.message}). "
-                "Correct it."
-            ) from None
-        except (SyntaxError, RecursionError) as error:  # such as a `break` outside any loop
-            raise past_limit(f"it cannot be compiled ({error.args[0]})") from None
+            raise _faulty(f"line {error.lineno} is not valid Jinja ({error.message})") from None
+        except (RecursionError, MemoryError):  # Python's parser raises the second when its stack is full.
+            raise _faulty("it cannot be compiled (it is nested too deeply)") from None
+        except SyntaxError as error:  # such as a `break` outside any loop, or too many nested loops
+            raise _faulty(f"it cannot be compiled ({error.msg})") from None
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """Raises `BadContent` if the template refuses, and `ConfigError` if it passes a limit."""
         try:
-            return self._sandbox.run(self._compiled, variables)
-        except ConfigError:
-            raise
-        except (jinja2.sandbox.SecurityError, OverflowError) as error:
-            raise run_error(f"tokenizer.chat_template: the sandbox refused it ({error})") from None
-        except RecursionError:
-            raise too_deep() from None
+            return self._sandbox.render(self._compiled, variables)
+        except (jinja2.sandbox.SecurityError, OverflowError, RecursionError) as error:
+            raise _faulty(f"the sandbox refused it ({error})") from None
         except _REFUSALS as error:
             raise BadContent(
                 f"the chat template refuses it ({quoted(str(error))}). "
@@ -71,6 +70,10 @@ class _Generation(jinja2.ext.Extension):
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         edge = jinja2.nodes.Output([jinja2.nodes.TemplateData(GENERATION)])
         return [edge, *body, edge]
+
+
+def _faulty(problem: str) -> ConfigError:
+    return run_error(f"tokenizer.chat_template: {problem}. Correct the template.")
 
 
 def _raise_exception(message: str) -> NoReturn:
