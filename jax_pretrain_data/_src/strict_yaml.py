@@ -58,15 +58,16 @@ def _load(text: str) -> Any:
         except yaml.MarkedYAMLError as error:
             if error.problem not in _RETRIED:
                 raise
-    return yaml.load(text, _PythonLoader)
+    return yaml.load(text, _Loader)
 
 
-class _Strict(yaml.constructor.SafeConstructor, yaml.resolver.Resolver):
-    """Mixed into a safe loader. It writes each alias out, and counts what that makes."""
+class _Loader(yaml.SafeLoader):
+    """A safe loader that writes each alias out, and counts what that makes."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self.resolve = functools.cache(self.resolve)  # A large config repeats a few values.
+        # A large config repeats a few values.
+        self.resolve = functools.cache(self.resolve)  # type: ignore[method-assign]
         self._scalars: dict[tuple[str, str], Any] = {}
         self._seen: set[yaml.Node] = set()
         self._depth = self._aliased_values = self._characters = 0
@@ -163,20 +164,20 @@ class _Strict(yaml.constructor.SafeConstructor, yaml.resolver.Resolver):
         return int(value) if value.is_integer() else value
 
 
-_Strict.add_implicit_resolver(
+_Loader.add_implicit_resolver(
     "!exponent", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), "-+0123456789"
 )
-_Strict.add_constructor("!exponent", _Strict.construct_exponent)
-
-
-class _PythonLoader(_Strict, yaml.SafeLoader):
-    pass
+_Loader.add_constructor("!exponent", _Loader.construct_exponent)
 
 
 if yaml.__with_libyaml__:
 
-    class _LibyamlLoader(_Strict, yaml.CSafeLoader):
-        pass
+    class _LibyamlLoader(yaml.CSafeLoader, _Loader):
+        """libyaml parses the text, and `_Loader` does the rest."""
+
+        def __init__(self, text: str) -> None:
+            yaml.CSafeLoader.__init__(self, text)
+            _Loader.__init__(self, "")
 
 
 def _refusal(node: yaml.Node, message: str) -> ConfigError:

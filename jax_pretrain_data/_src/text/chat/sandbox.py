@@ -48,7 +48,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(finalize=_written, optimized=False, **options)
         self.globals["namespace"] = _Namespace
-        self.filters = {name: _limited(name, function) for name, function in (self.filters | filters).items()}
+        self.filters.update(filters)
+        self.filters = {name: _limited(name, function) for name, function in self.filters.items()}
         # With a space in their names, no template can call these itself.
         self.filters |= {"count step": _step, "count made": _made, "count written": _written}
         self._is_safe: dict[tuple[type, str], bool] = {}
