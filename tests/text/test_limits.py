@@ -220,6 +220,7 @@ def test_a_long_text_never_reaches_the_tokenizer_whole(smollm, monkeypatch):
         smollm, "_encode", lambda texts: longest.append(sum(map(len, texts))) or encode_texts(texts)
     )
     text = "The tide turns. " * 400_000
+    encode({"text": "The tide."}, smollm)  # What the first call loads must not count.
     tracemalloc.start()
     ids = encode({"text": text}, smollm).ids
     peak = tracemalloc.get_traced_memory()[1]
