@@ -347,6 +347,14 @@ def test_nor_is_the_image_of_a_python_sources_ids(is_dataset):
         joined(loader_of(source, 64, "best_fit", packing={"max_images": 3}, image_tokens=TOKENS))
 
 
+def test_an_array_with_four_axes_is_a_list_of_images():
+    """In NumPy's format, a Hugging Face dataset stacks images of one size."""
+    images = np.stack([np.full((3, 3, 3), level, np.uint8) for level in (5, 6)])
+    keys = {"packing": {"max_images": 3}, "image_tokens": TOKENS, "transforms": [NEXT, DECODE]}
+    batch = loader_of([about("<image><image>Q") | {"images": images}], 64, **keys).batch(0)
+    assert greys(batch)[0].tolist() == [5, 6, 0]
+
+
 def test_an_excluded_conversation_has_no_image_read(load):
     records = [about("<image>first", "absent"), about("<image>Q", 3)]
     batch = load(records, 80, source={"exclude": [{"file": "data.jsonl", "record": 0}]}).batch(0)

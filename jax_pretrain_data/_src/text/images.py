@@ -76,8 +76,10 @@ def images_of(record: Record | BadContent | None, columns: Columns, reading: Rea
 
 
 def _is_list(value: Any) -> bool:
-    """An array of numbers is one image, or the bytes of one."""
-    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU")
+    """An array of numbers is one image, or the bytes of one, unless it has four axes and so stacks images."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
+        return True
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 4
 
 
 def _listed_images(record: Record) -> list[Any]:
