@@ -16,7 +16,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.config import make_settings
 from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.selecting.views import DocumentsView, View
+from jax_pretrain_data._src.data.selecting.subset import DocumentSubset, Subset
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.dataset import run_of
 from jax_pretrain_data._src.formats.json import JsonShard
@@ -117,9 +117,9 @@ def test_a_selection_gives_the_batches_of_a_corpus_of_just_those_records(tmp_pat
     )
 
 
-def test_a_view_passes_on_all_that_documents_can_be_asked():
+def test_a_subset_passes_on_all_that_documents_can_be_asked():
     own = {name for name in vars(ShardDocuments) if hasattr(Documents, name) and not name.startswith("_")}
-    assert own - {"joined"} <= {*vars(View), *vars(DocumentsView)}
+    assert own <= {*vars(Subset), *vars(DocumentSubset)}
 
 
 def test_selected_and_excluding_sources_are_read_together(tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ from typing import Any
 
 from jax_pretrain_data._src.cli.recipe_tables import Table
 from jax_pretrain_data._src.data.page_tables import HELD, page_size
-from jax_pretrain_data._src.data.selecting.views import innermost
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES
 from jax_pretrain_data._src.loader.run import Run
@@ -33,7 +32,7 @@ def estimate(run: Run, row_shares: dict[str, float], hosts: int) -> dict[str, in
     """For one host, at the first stage. Sources that are not tokens read by range are left out."""
     costs = dict.fromkeys(_LABELS, 0.0) | {"start_seconds": _START_SECONDS}
     for rows in run.sources:
-        if isinstance(rows, PackedRows) and isinstance(stored := innermost(rows.documents), ShardDocuments):
+        if isinstance(rows, PackedRows) and isinstance(stored := rows.documents.stored, ShardDocuments):
             rows_a_step = run.shape(0).rows / hosts * row_shares.get(rows.context.name, 0)
             for key, cost in _of_source(rows, stored, rows_a_step).items():
                 costs[key] += cost

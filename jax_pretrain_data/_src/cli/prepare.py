@@ -112,13 +112,13 @@ def _prepare_shard(settings: Settings, shard: str) -> dict[str, Any]:
 def _tokenised(rows: Rows) -> PackedRows:
     if not isinstance(rows, PackedRows):
         raise ConfigError(f"--output: source {rows.context.name!r} has no tokenised records. Leave it out.")
-    if rows.documents.has_pairs or rows.documents.has_images:
+    spec = rows.documents.spec
+    if spec.has_pairs or spec.attachments:
         raise ConfigError(
             f"--output: source {rows.context.name!r} has pairs or images, but Megatron's format holds single "
             "texts. Leave it out."
         )
-    documents = rows.documents
-    lost = [*(["labels"] if documents.has_labels else []), *documents.token_fields, *documents.record_fields]
+    lost = [*(["labels"] if spec.has_labels else []), *spec.token_fields, *spec.record_fields]
     if lost:
         rows.context.checks.report(
             "dropped_labels",

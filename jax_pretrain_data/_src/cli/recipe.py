@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.data.selecting.excluding import excluded_from
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
@@ -72,7 +71,7 @@ def _summary(rows: Rows) -> Figures:
 
 def _excluded(rows: Rows) -> Figures:
     """The selected records that `exclude` blanks. They keep their room in the rows, but are not trained."""
-    if not (made_of := records_of(rows)) or not len(stored := excluded_from(made_of[0])):
+    if not (made_of := records_of(rows)) or not len(stored := made_of[0].excluded):
         return {}
     collection, used = made_of
     records = collection.numbers_of(stored)

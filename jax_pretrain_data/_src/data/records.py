@@ -65,11 +65,16 @@ class Collection(abc.ABC):
 
     @property
     def stored(self) -> Self:
-        """All the records, before any selection."""
+        """All the source's records, of which these may be a subset."""
         return self
 
+    @property
+    def excluded(self) -> np.ndarray:
+        """The ascending stored numbers of the records that a subset excludes, selected or not."""
+        return np.zeros(0, np.int64)
+
     def numbers_of(self, stored: np.ndarray) -> np.ndarray:
-        """The numbers here of records that `origins` gave. A selection lacks some."""
+        """The numbers here of these stored records. A subset lacks some."""
         return stored
 
     @property

@@ -10,7 +10,6 @@ from jax_pretrain_data._src.counting import divide_up, groups
 from jax_pretrain_data._src.data.exclude_hashes import NO_HASH, record_hashes
 from jax_pretrain_data._src.data.exclude_lists import no_file, no_record, two_files
 from jax_pretrain_data._src.data.origins import tidy
-from jax_pretrain_data._src.data.selecting.views import unselected
 from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period
@@ -59,7 +58,7 @@ def record_hash(rows: Rows, stored: int) -> int:
     """What an `exclude` entry needs to tell a record from another that takes its number."""
     made_of = records_of(rows)
     assert made_of
-    collection = unselected(made_of[0])
+    collection = made_of[0].stored
     if (origins := collection.origins).as_traced is not origins:
         return NO_HASH
     return int(record_hashes(collection, origins.parts.find(stored)[0], np.array([stored]))[0])

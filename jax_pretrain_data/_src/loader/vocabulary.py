@@ -11,7 +11,6 @@ import numpy as np
 
 from jax_pretrain_data._src.data.documents import Tokens
 from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.data.selecting.views import innermost
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.errors import DataError, run_error
 from jax_pretrain_data._src.loader.run import Run
@@ -157,7 +156,7 @@ def _beyond(subject: str, token: int, size: int) -> DataError:
 def _check_token_cache(rows: PackedRows, size: int) -> None:
     """A shard's facts say whether it holds a fault, so one is read only to name the record."""
     documents, checks = rows.documents, rows.context.checks
-    if not isinstance(stored := innermost(documents), ShardDocuments):
+    if not isinstance(stored := documents.stored, ShardDocuments):
         return
     checks_labels = rows.context.objective == "causal" and not checks.allows("shifted_labels")
     has_labels = any(shard.facts.form.has_labels for shard in stored.shards)
@@ -169,7 +168,7 @@ def _check_token_cache(rows: PackedRows, size: int) -> None:
             for records, tokens in _scan(stored, number):
                 locate = functools.partial(_locate_among, stored, records)
                 check_labels(tokens.ids, tokens.labels, tokens.bounds[1:], locate, checks)
-        if shard.facts.largest_id >= size and not documents.has_excluded_records:
+        if shard.facts.largest_id >= size and not documents.spec.has_excluded_records:
             for record, token in _records_beyond(stored, number, size):
                 chosen = documents.numbers_of(np.array([record])).tolist()
                 if chosen and chosen[0] in rows.plan.selection.records:

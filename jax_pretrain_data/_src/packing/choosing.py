@@ -11,7 +11,7 @@ from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Records
 from jax_pretrain_data._src.data.selecting import conditions
 from jax_pretrain_data._src.data.selecting.choice import Choice, Lengths
-from jax_pretrain_data._src.data.selecting.choose import choose
+from jax_pretrain_data._src.data.selecting.subset import choose
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Fraction, Share

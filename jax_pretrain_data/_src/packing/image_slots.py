@@ -41,7 +41,7 @@ def write_images(
     pieces, segment_ids, numbers = found[used].T
     records = segments.pieces.records[pieces]
     distinct = np.unique(records)
-    stored = dict(zip(distinct.tolist(), documents.images(distinct), strict=True))
+    stored = dict(zip(distinct.tolist(), documents.attached("images", distinct), strict=True))
     rows, places = used.nonzero()
     images = np.stack([slots[rows], places, records, numbers, segment_ids], axis=1)
     for slot, place, record, number, segment_id in images.tolist():

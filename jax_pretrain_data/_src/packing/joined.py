@@ -32,11 +32,11 @@ def in_groups(sources: Sequence[Rows]) -> list[Group]:
 def _kind(rows: PackedRows) -> tuple[object, ...] | None:
     """None for a source that stays alone: one with windows or masking keys, or not read by range."""
     plan, writer = rows.plan, rows.writer
-    is_joinable = plan.is_joinable and rows.documents.kind
+    is_joinable = plan.is_joinable and rows.documents.join_key
     if not is_joinable or plan.selection.window or SEGMENT_KEYS in writer.spec:
         return None
     cuts = type(plan), plan.length, plan.max_segments, plan.continues, plan.end_tokens, plan.max_images
-    return rows.documents.kind, cuts, type(writer), writer.pad_id
+    return rows.documents.join_key, cuts, type(writer), writer.pad_id
 
 
 class _JoinedRows(Reader):

@@ -49,7 +49,7 @@ class Overlong:
     ) -> None:
         self._documents, self._records, self._length, self._source = documents, records, length, source
         self.policy = policy or "error"
-        self.end_tokens = documents.end_tokens if self.policy in ("split", "truncate") else None
+        self.end_tokens = documents.spec.end_tokens if self.policy in ("split", "truncate") else None
         self.continues = self.policy == "split" and not self.end_tokens
         # Pieces overlap by the two tokens that the end tokens replace.
         self.stride = length - 2 if self.end_tokens else length
@@ -153,7 +153,7 @@ class Overlong:
 
     def untrained(self, records: np.ndarray) -> np.ndarray:
         """Those of these overlong records that keep no trained token, if they are truncated."""
-        if self.policy != "truncate" or not self._documents.has_labels:
+        if self.policy != "truncate" or not self._documents.spec.has_labels:
             return records[:0]
         is_untrained, at_once = np.zeros(len(records), bool), max(1, _TOKENS_AT_ONCE // self._length)
         for first in range(0, len(records), at_once):

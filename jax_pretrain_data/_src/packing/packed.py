@@ -31,9 +31,9 @@ _LEAST_SHARE_OF_A_WINDOW = 1 / 8
 
 def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, context: Context) -> Plan:
     assert keys.length, "the caller completes the keys"
-    if documents.has_pairs:
+    if documents.spec.has_pairs:
         check_keys_for_pairs(keys, context.name)
-    if documents.has_images and keys.method == "concat":
+    if documents.spec.attachments and keys.method == "concat":
         raise ConfigError(
             f"packing.method: source {context.name!r} has images, whose tokens concat would cut. Give it "
             "best_fit or none."
@@ -41,12 +41,12 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
     if keys.method == "concat":
         return Concat(documents, selection, keys.length, context)
     given = documents, selection.records, keys.length, keys.overlong, context.name
-    if documents.has_images and (image_tokens := context.reading.image_tokens):
+    if documents.spec.attachments and (image_tokens := context.reading.image_tokens):
         if not keys.max_images:
             raise ConfigError(f"packing.max_images: source {context.name!r} has images. Set it.")
         overlong: Overlong = ImageLimit(*given, max_images=keys.max_images, count=image_tokens.count)
     else:
-        overlong = Pairs(*given) if documents.has_pairs else Overlong(*given)
+        overlong = Pairs(*given) if documents.spec.has_pairs else Overlong(*given)
     if keys.method == "best_fit":
         return BestFit(documents, selection, keys.length, context, overlong, keys.max_segments)
     return Unpacked(documents, selection, keys.length, context, overlong)
@@ -91,7 +91,7 @@ class PackedRows(Rows):
         self.documents.lengths.tokens_in(self.plan.selection.records)
 
     def with_next_token(self) -> Rows | None:
-        if "targets" in self.spec or self.documents.end_tokens:
+        if "targets" in self.spec or self.documents.spec.end_tokens:
             return None
         return PackedRows(self.plan, CausalWriter(self.plan, self.writer.pad_id), self.keys, self.built)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.records import Location, Records
-from jax_pretrain_data._src.data.selecting.excluding import Excluded
+from jax_pretrain_data._src.data.selecting.subset import Excluded
 from jax_pretrain_data._src.data.selection import Locality, Selection
 from jax_pretrain_data._src.errors import BadContent, DataError, quoted
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span

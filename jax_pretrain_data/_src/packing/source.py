@@ -15,8 +15,8 @@ from jax_pretrain_data._src.data.exclude_lists import Given
 from jax_pretrain_data._src.data.python.documents import PythonDocuments
 from jax_pretrain_data._src.data.python.records import PythonRecords
 from jax_pretrain_data._src.data.selecting.choice import Choice
-from jax_pretrain_data._src.data.selecting.choose import choose
 from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut, content_rule
+from jax_pretrain_data._src.data.selecting.subset import choose
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of_run
 from jax_pretrain_data._src.named_classes import stored_name

@@ -28,7 +28,9 @@ class Unpacked(Plan):
         self._overlong, self.max_segments = overlong, overlong.segments_a_piece
         self.continues, self.end_tokens = overlong.continues, overlong.end_tokens
         # With costly lengths, and a row for every record, an overlong record shows when it is read.
-        self._is_measured = overlong.needs_table or documents.has_images or not documents.lengths_are_costly
+        self._is_measured = (
+            overlong.needs_table or documents.spec.attachments or not documents.spec.lengths_are_costly
+        )
         self._truncated: set[int] = set()
         self._table: PieceTable | None = None
         self._row_count = len(selection.records)

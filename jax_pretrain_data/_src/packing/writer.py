@@ -1,7 +1,6 @@
 """Lays tokens out in rows, as a plan says."""
 
 import dataclasses
-import itertools
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,7 @@ class Writer:
         self.built = np.zeros((plan.members, 2), np.int64)  # the rows and tokens of each source so far
         documents, context = plan.documents, plan.context
         self._labels_are_targets = (
-            documents.has_own_targets and context.in_loader and context.objective != "causal"
+            documents.spec.has_own_targets and context.in_loader and context.objective != "causal"
         )
         fields = {"input_ids": PER_TOKEN._replace(fill=pad_id)}
         fields |= standard("segment_ids", "positions", FOLLOWING) | _further_fields(plan)
@@ -53,7 +52,7 @@ class Writer:
             fields |= {
                 name: STANDARD[name]._replace(optional=optional) for name in ("targets", "loss_weights")
             }
-        if documents.has_excluded_records or (documents.has_labels and not has_masks):
+        if documents.spec.has_excluded_records or (documents.spec.has_labels and not has_masks):
             fields |= standard(LABELS)
         if plan.max_images:
             fields |= image_slots.FIELDS
@@ -67,7 +66,7 @@ class Writer:
         pack.count_built(lengths, segments.bounds, picks.members, self.built)
         largest = self._write_tokens(tokens, lengths, segments.bounds, picks.slots, out)
         self._write_further_fields(picks, segments, tokens, lengths, out)
-        if self.plan.documents.has_images:
+        if self.plan.documents.spec.attachments:
             image_slots.write_images(self.plan, segments, tokens, lengths, picks.slots, out)
         elif self.plan.max_images:
             image_slots.clear_images(picks.slots, out)
@@ -139,7 +138,7 @@ class CausalWriter(Writer):
         self._left_to_blank = self.spec.without(*causal_rows.FIELDS)
 
     def write(self, picks: Picks, out: Batch) -> int | None:
-        if not self.plan.documents.is_in_place:
+        if not self.plan.documents.spec.is_in_place:
             return super().write(picks, out)
         segments = self.plan.segments(picks)
         addresses, bounds, like, _memory, excluded = self.plan.documents.in_place(segments.pieces)
@@ -184,20 +183,18 @@ class CausalWriter(Writer):
 
 
 def _further_fields(plan: Cutter) -> dict[str, Field]:
-    documents, fields = plan.documents, {}
-    for name in itertools.filterfalse(is_private, documents.token_fields + documents.record_fields):
-        axis: Axis = "token" if name in documents.token_fields else "segment"
+    stored, fields = plan.documents.spec, {}
+    for name, dtype in {**stored.token_fields, **stored.record_fields}.items():
+        if is_private(name):
+            continue
+        axis: Axis = "token" if name in stored.token_fields else "segment"
         if axis == "segment" and plan.max_segments is None:
             raise ConfigError(
                 f"packing.max_segments: source {plan.context.name!r} has one {name} a segment, so its shape "
                 "needs this key. Set it, with method best_fit."
             )
-        if name in STANDARD:
-            fields[name] = STANDARD[name]
-        else:
-            dtype = documents.field_types[name]
-            fields[name] = Field(dtype, (axis,), dtype.type(0), cleared=True)
-    if documents.has_pairs and plan.max_segments:
+        fields[name] = STANDARD.get(name) or Field(dtype, (axis,), dtype.type(0), cleared=True)
+    if stored.has_pairs and plan.max_segments:
         fields |= standard(pair_mask=(plan.max_segments // 2,))
     return fields
 

@@ -103,7 +103,7 @@ def _exportable(settings: Settings, shards: Mapping[str, list[Shard]], runner: R
         return names
     # Images are read from the original files, and only tokenising shows which sources have any.
     rows = _rows_by_name(prepare(settings, runner))
-    return [name for name in names if not rows[name].documents.has_images]
+    return [name for name in names if not rows[name].documents.spec.attachments]
 
 
 def _write_sources(

@@ -5,12 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
-
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.selecting.excluding import ExcludingDocuments
-from jax_pretrain_data._src.data.selecting.views import DocumentsView, innermost
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.errors import DataError
@@ -39,9 +34,9 @@ def made_from(source: Format, shards: Sequence[Shard], context: Context) -> str:
 
 def describe(source: Format, rows: PackedRows) -> Description:
     """Builds what the shards still lack. The description has no indexes yet."""
-    documents, context, choice = innermost(rows.documents), rows.context, source._choice()
+    documents, context, choice = rows.documents.stored, rows.context, source._choice()
     assert isinstance(documents, ShardDocuments)
-    bounds, withheld = documents.parts.bounds, _excluded(rows.documents)
+    bounds, withheld = documents.parts.bounds, rows.documents.excluded
 
     def describe_shard(number: int) -> dict[str, Any]:
         stored, shard = documents.stored_shards[number], documents.shards[number]
@@ -80,20 +75,13 @@ def describe(source: Format, rows: PackedRows) -> Description:
         compared=choice.names,
         renamed=source.columns,
         tokenizer=context.encoder.identity if context.encoder and not is_in_place else None,
-        end_tokens=list(documents.end_tokens) if documents.end_tokens else None,
+        end_tokens=list(documents.spec.end_tokens) if documents.spec.end_tokens else None,
         options={key: value for key, value in options.items() if key not in KEYS_THAT_STAY},
         content_hash=documents.content_hash,
         working_directory=os.getcwd(),
         made_from=made_from(source, documents.stored_shards, context),
     )
     return Description(*json.loads(json.dumps(description)))  # as it will be read
-
-
-def _excluded(documents: Documents) -> np.ndarray:
-    """Their ascending numbers among the stored records."""
-    if isinstance(documents, ExcludingDocuments):
-        return documents.excluded
-    return _excluded(documents.inner) if isinstance(documents, DocumentsView) else np.zeros(0, np.int64)
 
 
 def _stored_path(entry: Entry, kind: str, context: Context) -> str:

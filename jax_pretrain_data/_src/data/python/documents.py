@@ -10,7 +10,7 @@ import numpy as np
 
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents, Tokens
+from jax_pretrain_data._src.data.documents import Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.page_tables import index_lengths
 from jax_pretrain_data._src.data.python.origins import PythonOrigins
@@ -36,25 +36,28 @@ _CHUNK = 1024
 class PythonDocuments(Documents):
     """Tokenises records as they are read. Only their lengths are cached, and each read checks them."""
 
-    has_labels = True
-    lengths_are_costly = True
-
     def __init__(self, records: PythonRecords, context: Context) -> None:
         self._records, self._context = records, context
         self._index: LengthIndex | None = None
         self._measuring = threading.Lock()
         # What the first good record holds stands for the source.
         number, first = self._first_good_record()
-        self.end_tokens = context.encoder.end_tokens if context.encoder and first.are_documents else None
         self._first_has_labels = first.labels is not None
         self._first_bare_ids = None if first.first_bare is None else number
-        self.token_fields = tuple(first.per_token)
-        self.record_fields = tuple(first.per_record)
-        if self._may_have_images(number):
-            self.token_fields, self.record_fields = (IMAGE_MARKS,), (IMAGE_COUNT,)
-        # By chance, all the masks of one record may have left their tokens as they were.
+        has_images = self._may_have_images(number)
+        token_fields = [IMAGE_MARKS] if has_images else first.per_token
+        record_fields = [IMAGE_COUNT] if has_images else first.per_record
         has_masks = first.labels is not None and context.objective != "causal"
-        self.has_own_targets = has_masks and self._sample.has_own_targets
+        self.spec = DocumentSpec(
+            has_labels=True,
+            # By chance, all the masks of one record may have left their tokens as they were.
+            has_own_targets=has_masks and self._sample.has_own_targets,
+            token_fields=dict.fromkeys(token_fields, np.dtype(np.int32)),
+            record_fields=dict.fromkeys(record_fields, np.dtype(np.int32)),
+            attachments=("images",) if has_images else (),
+            end_tokens=context.encoder.end_tokens if context.encoder and first.are_documents else None,
+            lengths_are_costly=True,
+        )
 
     def _first_good_record(self) -> tuple[int, Encoded]:
         for number in range(len(self)):
@@ -86,7 +89,7 @@ class PythonDocuments(Documents):
                     return bool(find_images(record, candidates(None), self._context.reading))
         return False
 
-    def images(self, records: np.ndarray) -> list[list[Any]]:
+    def attached(self, name: str, records: np.ndarray) -> list[Any]:
         return [images_of(record, None, self._context.reading) for record in self._records.read(records)]
 
     def __len__(self) -> int:
@@ -196,8 +199,8 @@ class PythonDocuments(Documents):
         if self._index is not None:
             self._check_lengths(distinct[~bad], encoded.lengths[~bad], self._index)
         bounds, lengths = running_total(encoded.lengths), encoded.lengths[inverse]
-        per_token = {name: encoded.token_field(name) for name in self.token_fields}
-        per_record = {name: encoded.record_field(name)[inverse] for name in self.record_fields}
+        per_token = {name: encoded.token_field(name) for name in self.spec.token_fields}
+        per_record = {name: encoded.record_field(name)[inverse] for name in self.spec.record_fields}
         if unexpected := {*encoded.per_token, *encoded.per_record} - {*per_token, *per_record}:
             raise DataError(
                 f"Some records of source {self._context.name!r} have {min(unexpected)!r}, but its first has "

@@ -14,6 +14,7 @@ from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Collection
 from jax_pretrain_data._src.data.selecting import conditions, holdout
 from jax_pretrain_data._src.data.shard_origins import ColumnOrigins
+from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.errors import ConfigError, DataError, quoted, suggest
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.kernels.selections import sampled
@@ -61,7 +62,7 @@ class Choice:
         self.names = sorted({name for name, _ in self.where})
 
     def applies_to(self, stored: Collection, context: Context) -> bool:
-        has_dropped = isinstance(stored, Documents) and stored.has_dropped_records
+        has_dropped = isinstance(stored, ShardDocuments) and stored.has_dropped_records
         return bool(context.holdout or self.sample or self.where or self.lengths or has_dropped)
 
     def cache_key(self, stored: Collection, context: Context) -> list[Any]:
@@ -93,7 +94,7 @@ class Choice:
         passes: dict[str, np.ndarray] = {}
         present: list[str] = []
         lacking: dict[str, str] = {}
-        if isinstance(stored, Documents) and stored.has_dropped_records and lengths is not None:
+        if isinstance(stored, ShardDocuments) and stored.has_dropped_records and lengths is not None:
             passes["preprocess"] = ~stored.are_dropped(records, lengths)
         if context.holdout:
             hashes = context.files.map(lambda share: self._hashes(stored, *share, context), shares)

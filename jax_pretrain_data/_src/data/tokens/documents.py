@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.counting import Parts
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents, InPlace, Tokens
+from jax_pretrain_data._src.data.documents import Documents, DocumentSpec, InPlace, Tokens
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.origins import Origins
 from jax_pretrain_data._src.data.records import Location
@@ -19,7 +19,7 @@ from jax_pretrain_data._src.data.tokens.shards import TokenShard
 from jax_pretrain_data._src.data.tokens.store import TokenStore
 from jax_pretrain_data._src.data.tokens.stored_images import StoredImages
 from jax_pretrain_data._src.errors import DataError, quoted
-from jax_pretrain_data._src.spec import is_private
+from jax_pretrain_data._src.spec import IMAGE_COUNT, is_private
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Chunks
 
@@ -38,19 +38,23 @@ class ShardDocuments(Documents):
         self._described = described or open_token_shards(shards, context)
         self.parts = Parts([shard.facts.record_count for shard in shards])
         store = self._store = TokenStore(shards, self.lengths.first_tokens, context.files)
-        self.has_labels = store.has_labels
-        self.token_fields = store.token_fields
-        self.is_in_place = store.is_in_place
-        self.has_own_targets = any(form.has_own_targets for form in store.forms)
-        self.has_dropped_records = any(form.has_dropped_records for form in store.forms)
-        self.record_fields = tuple(sorted({name for form in store.forms for name in form.record_fields}))
-        self.field_types = store.field_types
-        if mixed := {*self.token_fields} & {*self.record_fields}:
+        record_fields = sorted({name for form in store.forms for name in form.record_fields})
+        if mixed := {*store.token_fields} & {*record_fields}:
             raise _list_and_number(min(mixed), shards)
-        if context.encoder and all(form.holds_documents for form in store.forms):
-            self.end_tokens = context.encoder.end_tokens
+        holds_documents = all(form.holds_documents for form in store.forms)
+        self.spec = DocumentSpec(
+            has_labels=store.has_labels,
+            has_own_targets=any(form.has_own_targets for form in store.forms),
+            token_fields={name: store.field_types[name] for name in store.token_fields},
+            record_fields={name: store.field_types[name] for name in record_fields},
+            attachments=("images",) if IMAGE_COUNT in record_fields else (),
+            end_tokens=context.encoder.end_tokens if context.encoder and holds_documents else None,
+            is_in_place=store.is_in_place,
+        )
+        # A record that `preprocess` dropped has no tokens, and a subset leaves it out.
+        self.has_dropped_records = any(form.has_dropped_records for form in store.forms)
         self._has_bad_records = any(shard.facts.bad_count for shard in shards)
-        self._images = open_images() if open_images and self.has_images else None
+        self._images = open_images() if open_images and self.spec.attachments else None
         if self._images:  # Embedded images are far more costly to read at random than tokens are.
             self.default_window = self._images.records.default_window
 
@@ -62,12 +66,13 @@ class ShardDocuments(Documents):
         if self._images:
             self._images.records.will_read(records)
 
-    def images(self, records: np.ndarray) -> list[list[Any]]:
-        return self._images.read(records, self.parts) if self._images else super().images(records)
+    def attached(self, name: str, records: np.ndarray) -> list[Any]:
+        assert self._images
+        return self._images.read(records, self.parts)
 
     @property
-    def kind(self) -> Hashable:
-        if self.record_fields:
+    def join_key(self) -> Hashable:
+        if (spec := self.spec).record_fields:
             return None
         stored = frozenset(
             (form.dtype, form.columns, form.has_labels, form.has_gaps, form.has_mask)
@@ -76,9 +81,9 @@ class ShardDocuments(Documents):
         return (
             stored,
             self._store.is_cached,
-            self.has_own_targets,
-            self.end_tokens,
-            tuple(self.field_types.items()),
+            spec.has_own_targets,
+            spec.end_tokens,
+            *spec.token_fields.items(),
         )
 
     @classmethod
@@ -119,6 +124,7 @@ class ShardDocuments(Documents):
         return ShardOrigins(self.stored_shards, self.parts)
 
     def are_dropped(self, records: range, lengths: np.ndarray) -> np.ndarray:
+        """Whether `preprocess` dropped each of these records, which have those lengths."""
         is_dropped, empty = np.zeros(len(records), bool), np.flatnonzero(lengths == 0)
         for file, where, within in self.parts.split(records.start + empty):
             if (shard := self.shards[file]).facts.form.has_dropped_records:
@@ -147,12 +153,14 @@ class ShardDocuments(Documents):
         if not is_checked and (ids.min() < 0 or ids.max() >= 2**31):
             raise self._not_a_token(ids, records, bounds)
         per_piece = {
-            name: self.record_values(name, records) for name in self.record_fields if not is_private(name)
+            name: self.record_values(name, records)
+            for name in self.spec.record_fields
+            if not is_private(name)
         }
         return Tokens(ids, bounds, labels, self._bad(records, bounds), columns, per_piece)
 
     def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
-        values = np.empty(len(records), self.field_types[name])
+        values = np.empty(len(records), self.spec.record_fields[name])
         for file, where, within in self.parts.split(records):
             values[where] = self.shards[file].record_field(name, within)
         return values

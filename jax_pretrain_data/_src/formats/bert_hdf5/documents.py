@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_pretrain_data._src.counting import Parts, running_total
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents, Tokens
+from jax_pretrain_data._src.data.documents import Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.origins import Origins
 from jax_pretrain_data._src.data.page_tables import index_lengths
@@ -39,9 +39,11 @@ class Held(NamedTuple):
 
 
 class BertDocuments(Documents):
-    lengths_are_costly = True
-    token_fields = bert_blocks.TOKEN_FIELDS[1:]
-    record_fields = ("next_sentence_labels",)
+    spec = DocumentSpec(
+        token_fields={name: np.dtype(STANDARD[name].dtype) for name in bert_blocks.TOKEN_FIELDS[1:]},
+        record_fields={"next_sentence_labels": np.dtype(np.int32)},
+        lengths_are_costly=True,
+    )
 
     def __init__(self, files: Sequence[File], context: Context) -> None:
         self._context, self._index = context, ShardIndex(files, context)
@@ -125,7 +127,7 @@ class BertDocuments(Documents):
             self._context.bad_records.report(self.locate(record), problem)
         bounds = running_total(np.clip(lengths - starts, 0, pieces.counts))
         ids = buffers.empty((int(bounds[-1]),), np.int32)
-        columns = {name: buffers.empty(ids.shape, STANDARD[name].dtype) for name in self.token_fields}
+        columns = {name: buffers.empty(ids.shape, dtype) for name, dtype in self.spec.token_fields.items()}
         fields = (ids, *(columns[name] for name in bert_blocks.TOKEN_FIELDS[1:]))
         bert_blocks.join_pieces(heads, starts, bounds, fields)
         return Tokens(ids, bounds, None, bad, columns, labels)

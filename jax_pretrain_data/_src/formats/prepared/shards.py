@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import os
@@ -146,7 +147,7 @@ class ExportedDocuments(ShardDocuments):
         super().__init__(shards, shards, context)
         self.description = description
         ends = description.end_tokens  # The run may have no tokenizer to ask.
-        self.end_tokens = (ends[0], ends[1]) if ends else None
+        self.spec = dataclasses.replace(self.spec, end_tokens=(ends[0], ends[1]) if ends else None)
 
     @classmethod
     def joined(cls, several: Sequence[Any]) -> Any:

@@ -9,7 +9,6 @@ from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.records import Records
-from jax_pretrain_data._src.data.selecting.views import innermost
 from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.file_source import FileSource
@@ -59,7 +58,7 @@ class Prepared(Format):
         """No file of it needs work."""
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
-        own = cast(ExportedDocuments, innermost(cast(PackedRows, rows).documents))
+        own = cast(ExportedDocuments, cast(PackedRows, rows).documents.stored)
         return own.description.options | self._fingerprint()
 
     def _description_file(self, context: Context) -> File:
