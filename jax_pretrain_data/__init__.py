@@ -8,7 +8,7 @@ from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import MicroBatch
 from jax_pretrain_data._src.order.stages import Stage
 from jax_pretrain_data._src.packing.rows import Span
-from jax_pretrain_data._src.packing.source import Packing
+from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.text.reading import ImageTokens
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer

@@ -16,7 +16,7 @@ from jax_pretrain_data._src.loader.settings import MicroBatch, Settings, with_ze
 from jax_pretrain_data._src.named_classes import classes, make_named
 from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.order.stages import Stage
-from jax_pretrain_data._src.packing.source import Packing
+from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.cache import CacheMode
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.contents.signatures import format_by_name

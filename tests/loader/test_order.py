@@ -18,7 +18,7 @@ from tests.support import assert_same_batch, host_rows, joined, numbered_documen
 class Blocks:
     """As much of `Rows` as an order asks for."""
 
-    has_own_order = False
+    own_order = None
 
     def __init__(self, sizes, window, lanes=1, **context):
         self.locality = Locality(running_total(sizes), window, lanes)

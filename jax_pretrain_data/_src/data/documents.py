@@ -11,7 +11,7 @@ import numpy as np
 from jax_pretrain_data._src.data.content_hash import hash_of_ids, hash_with_numbers
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.records import Collection
-from jax_pretrain_data._src.spec import CHOSEN_LENGTH
+from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IMAGE_COUNT, IMAGES
 
 _HASHED_TOKENS = 1 << 16  # A record may have 2^30, and these tell it from the others.
 
@@ -25,7 +25,6 @@ class DocumentSpec:
         has_own_targets: Whether some labels differ from their tokens, as they do under a stored mask.
         token_fields: The types of further fields with a value for each token. Private ones reach no row.
         record_fields: The same for fields with a value for each record.
-        attachments: The names of what the records carry outside their tokens, as `attached` takes them.
         end_tokens: Every record's first and last token, if each piece of a cut record needs them too.
         has_excluded_records: Whether a read may report pieces as `excluded`.
         lengths_are_costly: Whether `lengths` needs a pass over the data. If so, `read` needs no `firsts`.
@@ -36,7 +35,6 @@ class DocumentSpec:
     has_own_targets: bool = False
     token_fields: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
     record_fields: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
-    attachments: tuple[str, ...] = ()
     end_tokens: tuple[int, int] | None = None
     has_excluded_records: bool = False
     lengths_are_costly: bool = False
@@ -46,6 +44,11 @@ class DocumentSpec:
     def has_pairs(self) -> bool:
         """Whether each record is a preference pair: a chosen side and then a rejected one."""
         return CHOSEN_LENGTH in self.record_fields
+
+    @property
+    def attachments(self) -> tuple[str, ...]:
+        """The names of what belongs to a record's content but is not in its tokens, for `attached`."""
+        return (IMAGES,) if IMAGE_COUNT in self.record_fields else ()
 
 
 class Tokens(NamedTuple):

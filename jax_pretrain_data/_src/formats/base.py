@@ -20,7 +20,6 @@ from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.data.tokens.manifest import describe_each
 from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens, TokenRangeShard
 from jax_pretrain_data._src.data.tokens.shards import TokenShard
-from jax_pretrain_data._src.data.tokens.stored_images import StoredImages
 from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.errors import ConfigError, keys_of_run, quoted
 from jax_pretrain_data._src.formats.file_source import FileSource
@@ -30,7 +29,8 @@ from jax_pretrain_data._src.options import LOCATION, OPAQUE
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import Packing
+from jax_pretrain_data._src.sources.images import StoredImages
+from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -181,7 +181,7 @@ class Format(FileSource):
             return StoredImages(shards, self.columns, self.preprocess or (), root, reading_context)
 
         tokens = stored if stored and not context.is_exporting else self._token_caches(shards, context)
-        documents = ShardDocuments(tokens, shards, context, open_images=open_images)
+        documents = ShardDocuments(tokens, shards, context, open_originals=open_images)
         if context.is_exporting:  # An export stores every record's hash, with or without `holdout`.
             entry_of = functools.partial(self._choice().content_hashes, documents, context=context)
             calls = [(Call(number, shard.file.size), entry_of(number)) for number, shard in enumerate(shards)]

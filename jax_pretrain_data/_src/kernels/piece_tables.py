@@ -52,13 +52,13 @@ def place_pieces(
 def place_listed_pieces(
     listed: np.ndarray, length: int, kinds: int, places: np.ndarray, table: np.ndarray
 ) -> None:
-    """The same for pieces that are listed by record, first token, start, count and number of images.
+    """The same for pieces that are listed by record, first token, start, count and number of slots.
 
-    Each length has `kinds` places, of which the first is for the pieces with the most images.
+    Each length has `kinds` places, of which the first is for the pieces with the most slots.
     """
     for i in range(len(listed)):
-        start, count, images = listed[i, 2], listed[i, 3], listed[i, 4]
-        group = max(0, length - count) * kinds + kinds - 1 - images if len(places) > 1 else 0
+        start, count, slots = listed[i, 2], listed[i, 3], listed[i, 4]
+        group = max(0, length - count) * kinds + kinds - 1 - slots if len(places) > 1 else 0
         if len(table):
             at = places[group]
             table[at, 0] = listed[i, 0]

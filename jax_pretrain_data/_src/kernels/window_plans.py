@@ -9,7 +9,7 @@ of pieces. The array holds, as int64:
     first ranks  of the pieces that are n short of a row, for each n. With a single stretch, only the first.
     starts       with several stretches, int32 for each n and stretch: where those pieces start in it
 
-Where pieces have images, each length stands for several kinds of piece in turn (`kernels/piece_tables.py`).
+Where pieces take slots, each length stands for several kinds of piece in turn (`kernels/piece_tables.py`).
 """
 
 import numpy as np

@@ -66,11 +66,13 @@ def record_hash(rows: Rows, stored: int) -> int:
 
 def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
     """The file's whole path, the record's number in the source, and its numbers in the plan, if any."""
-    if not (made_of := records_of(rows)):
+    if order := rows.own_order:
         raise ConfigError(
-            f"source: {rows.context.name!r} has Megatron's own order, which `find` cannot invert. Look "
-            "through `trace`, or read its corpora with format megatron."
+            f"source: {rows.context.name!r} has {order.name}, which `find` cannot invert. Look through "
+            f"`trace`, or {order.alternative}."
         )
+    if not (made_of := records_of(rows)):
+        raise ConfigError(f"source: {rows.context.name!r} gives no rows here, so `find` has none to search.")
     (collection, used), name = made_of, tidy(file)
     origins = collection.origins.as_traced
     if not (shards := origins.named({name}).get(name)):

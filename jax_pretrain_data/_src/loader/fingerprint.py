@@ -34,7 +34,7 @@ class Fingerprint:
                 "tokenizer": encoder and encoder.identity,
                 "packing": settings.packing and settings.packing._fingerprint(),
             }
-            | ({"image_tokens": settings.image_tokens._fingerprint()} if settings.image_tokens else {})
+            | settings.reading.keys_set
             | ({"validation": True} if self._is_validation else {})
         )
 

@@ -146,7 +146,15 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
         fields[name] = resized[id(giver)].fields[name]
     objective = next((spec.objective for spec in specs if spec.objective), None)
     inferred = frozenset().union(*(spec.inferred for spec in specs))
-    return Spec(fields, length, max_segments, objective, inferred=inferred, max_images=specs[0].max_images)
+    # The sizes of any further axes are the run's, so every source has the same.
+    return dataclasses.replace(
+        specs[0],
+        fields=fields,
+        length=length,
+        max_segments=max_segments,
+        objective=objective,
+        inferred=inferred,
+    )
 
 
 def _form(spec: Spec, name: str) -> str:

@@ -23,7 +23,6 @@ from jax_pretrain_data._src.storage.cache import open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.locations import place_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
-from jax_pretrain_data._src.text.reading import Reading
 from jax_pretrain_data._src.transforms.base import BatchTransform
 from jax_pretrain_data._src.transforms.one_row import MapTransform, RandomMapTransform
 
@@ -44,7 +43,7 @@ def run_context(settings: Settings) -> Context:
         vocab_size=settings.vocab_size,
         holdout=settings.holdout,
         is_validation=settings.is_validation,
-        reading=Reading(image_tokens=settings.image_tokens),
+        reading=settings.reading,
         cache=cache,
         bad_records=BadRecords(mask=settings.bad_records == "mask"),
         in_loader=True,
@@ -183,13 +182,14 @@ class Run:
 
     def _epochs(self) -> int | None:
         """A source whose order another system has fixed is read once, unless `epochs` says otherwise."""
-        fixed = [rows.context.name for rows in self.sources if rows.has_own_order]
+        fixed = [(rows.context.name, rows.own_order) for rows in self.sources if rows.own_order]
         if self.settings.epochs or not fixed:
             return self.settings.epochs
         if len(self.sources) > 1:
+            name, order = fixed[0]
             raise ConfigError(
-                f"sources: {fixed[0]!r} has Megatron's own order and length, so it cannot be mixed. "
-                "Make it the only source, or read its corpora with format megatron."
+                f"sources: {name!r} has {order.name} and length, so it cannot be mixed. "
+                f"Make it the only source, or {order.alternative}."
             )
         return 1
 

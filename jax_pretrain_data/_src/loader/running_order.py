@@ -9,20 +9,11 @@ from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.named_classes import stored_name
-from jax_pretrain_data._src.transforms import (
-    Convention,
-    MaskTokens,
-    NextToken,
-    NormalizeImage,
-    SequenceLayout,
-    TokenizeText,
-)
 from jax_pretrain_data._src.transforms.base import BatchTransform
 from jax_pretrain_data._src.transforms.grain_map import GrainMap
 
 # Release 1's name for `GrainMap`. Like the names of the other classes, it decides random choices.
 _GRAIN_MAP_SALT = "ForeignTransform"
-_NOT_OF_IMAGES = (Convention, MaskTokens, NextToken, SequenceLayout, TokenizeText)
 
 
 class Listed(NamedTuple):
@@ -45,9 +36,7 @@ def in_running_order(settings: Settings) -> list[Listed]:
                 f"transforms.{number}.kind: an earlier transform makes the targets already. "
                 "Keep one of the two."
             )
-        # `normalize_image` runs on the devices, so it waits for those that leave images alone.
-        waits = bool(listed) and isinstance(listed[-1].transform, NormalizeImage)
-        place = len(listed) - 1 if waits and isinstance(transform, _NOT_OF_IMAGES) else len(listed)
+        place = len(listed) - 1 if listed and listed[-1].transform._waits_for(transform) else len(listed)
         listed.insert(place, Listed(number, type(given).__name__, transform, make_key(kind, seen[kind])))
         seen[kind] += 1
     return listed

@@ -32,11 +32,10 @@ from jax_pretrain_data._src.order.weights import (
     one_line,
     with_zeros,
 )
-from jax_pretrain_data._src.packing.source import Packing, Source, is_indexable
+from jax_pretrain_data._src.packing.source import Source, is_indexable
+from jax_pretrain_data._src.sources.keys import Packing, RowKeys
 from jax_pretrain_data._src.storage.cache import CacheMode
 from jax_pretrain_data._src.storage.settings import Storage
-from jax_pretrain_data._src.text.reading import ImageTokens
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 Threads = Annotated[int, pydantic.Field(ge=0, le=1024)]
@@ -70,7 +69,7 @@ class MicroBatch(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(Options):
+class Settings(RowKeys):
     """`docs/config.md` describes each key."""
 
     sources: dict[str, Any] = dataclasses.field(metadata=OPAQUE)
@@ -84,9 +83,6 @@ class Settings(Options):
     weights: Weights | None = None
     accumulation_steps: Size | None = None
     stages: tuple[Stage, ...] = ()
-    tokenizer: Tokenizer | None = None
-    image_tokens: ImageTokens | None = None
-    packing: Packing | None = None
     transforms: tuple[Any, ...] = dataclasses.field(default=(), metadata=OPAQUE)
     micro_batch: MicroBatch | None = None
     holdout: Share | None = None
@@ -198,13 +194,7 @@ class Settings(Options):
                     f"transforms.{number}: got {quoted(transform)}, but a transform is a mapping with a "
                     "`kind`, an ext.BatchTransform, or a Grain Map or RandomMap."
                 )
-        if self.packing:
-            self.packing._over(None)
-        if bool(self.image_tokens) != bool(self.packing and self.packing.max_images):
-            raise ConfigError(
-                f"{'packing.max_images' if self.image_tokens else 'image_tokens'}: images in conversations "
-                "need both image_tokens and the run's packing.max_images. Set it."
-            )
+        super()._validate()
         self._validate_weights(self.weights)
         for number, stage in enumerate(self.stages):
             with prefixed(f"stages.{number}."):

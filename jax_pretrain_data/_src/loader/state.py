@@ -129,8 +129,8 @@ class Checkpoints:
         return faults
 
     def _check_can_retire(self, name: str, saved: Mapping[str, Any], fault: str, *, is_in_use: bool) -> None:
-        """Weights can restate neither Megatron's own order nor sources that come one after another."""
-        if self._schedule.end and not self._settings.epochs:  # Only Megatron's order ends by itself.
+        """Weights can restate neither a source's own order nor sources that come one after another."""
+        if self._schedule.end and not self._settings.epochs:  # Only a source's own order ends by itself.
             raise ConfigError(fault)
         if isinstance(self._schedule.periods[0].mixture.rule, Chained):
             now = self._source(name)

@@ -14,7 +14,7 @@ class Order:
     def __init__(self, *members: Rows) -> None:
         self._sizes = np.array([len(rows) for rows in members])
         self._keys = np.array([rows.context.key("order") for rows in members])
-        self._shuffles = members[0].context.shuffle and not members[0].has_own_order
+        self._shuffles = members[0].context.shuffle and not members[0].own_order
 
     def pick(self, slots: np.ndarray, draws: np.ndarray, members: np.ndarray) -> Picks:
         epochs, rows = shuffled_rows(draws, members, self._sizes, self._keys, self._shuffles)

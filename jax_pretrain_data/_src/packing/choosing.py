@@ -39,7 +39,6 @@ class ChoosingSource(Source):
         default=None, repr=False, metadata=LOCATION | OPAQUE
     )
 
-    _can_hold_out: ClassVar[bool] = True
     _records_can_move: ClassVar[bool] = True  # whether an edit can give a record another number
 
     def _validate(self) -> None:

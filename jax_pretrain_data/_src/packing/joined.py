@@ -35,14 +35,15 @@ def _kind(rows: PackedRows) -> tuple[object, ...] | None:
     is_joinable = plan.is_joinable and rows.documents.join_key
     if not is_joinable or plan.selection.window or SEGMENT_KEYS in writer.spec:
         return None
-    cuts = type(plan), plan.length, plan.max_segments, plan.continues, plan.end_tokens, plan.max_images
-    return rows.documents.join_key, cuts, type(writer), writer.pad_id
+    cuts = type(plan), plan.length, plan.max_segments, plan.continues, plan.end_tokens
+    return rows.documents.join_key, cuts, type(writer), writer.pad_id, writer.attachments
 
 
 class _JoinedRows(Reader):
     def __init__(self, members: Sequence[PackedRows]) -> None:
         first = members[0].writer
-        self._writer = type(first)(JoinedPlans([rows.plan for rows in members]), first.pad_id)
+        plans = JoinedPlans([rows.plan for rows in members])
+        self._writer = type(first)(plans, first.pad_id, first.attachments)
         for rows, built in zip(members, self._writer.built, strict=True):
             rows.built.append(built)
 

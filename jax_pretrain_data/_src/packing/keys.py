@@ -1,19 +1,20 @@
-"""The `packing` key."""
+"""The settings that the packers follow."""
 
 import dataclasses
-from typing import Annotated, Literal, Self
+from typing import ClassVar, Literal, Self
 
-import pydantic
-
+from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.options import Options, Size, TokenId
+from jax_pretrain_data._src.packing.attachments import Attachment
 
 _NOT_FOR_CONCAT = ("max_segments", "overlong")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PackingKeys(Options):
-    """`Packing` describes them."""
+    """The base of the public `Packing`, which describes these keys and adds those of attachments."""
 
     length: Size | None = None
     max_length: Size | None = None
@@ -21,7 +22,12 @@ class PackingKeys(Options):
     pad_id: TokenId | None = None
     max_segments: Size | None = None
     overlong: Literal["error", "drop", "truncate", "split"] | None = None
-    max_images: Annotated[int, pydantic.Field(gt=0, le=1024)] | None = None
+
+    _SAME_FOR_ALL_SOURCES: ClassVar[tuple[str, ...]] = ("max_length",)
+
+    def _attachments(self, documents: Documents, context: Context) -> tuple[Attachment, ...]:
+        """The attachments that a source's rows have fields for, whether or not its documents carry them."""
+        return ()
 
     def _validate(self) -> None:
         if self.length:
@@ -44,7 +50,7 @@ class PackingKeys(Options):
                 f"packing.length: a source has {self.length} and the run {run.length}, but all rows have "
                 "one length. Remove the source's."
             )
-        for key in ("max_length", "max_images"):
+        for key in self._SAME_FOR_ALL_SOURCES:
             if run and getattr(self, key) not in (None, getattr(run, key)):
                 raise ConfigError(f"packing.{key}: it holds for all sources. Move it to the run's packing.")
         inherited = dataclasses.asdict(run) if run else {}

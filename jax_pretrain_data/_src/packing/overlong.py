@@ -41,7 +41,7 @@ class Overlong:
     """Turns records into pieces: whole if they fit a row, and else as the policy says."""
 
     segments_a_piece = 1
-    kinds = 1  # of pieces of one length. The number of a piece's kind is that of its images.
+    kinds = 1  # of pieces of one length. A piece's kind is the number of slots that it takes.
     further_limits: tuple[int, ...] = ()  # for cache keys
 
     def __init__(

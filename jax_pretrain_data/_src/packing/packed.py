@@ -13,9 +13,9 @@ from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.length_index import HISTOGRAM_TOPS
 from jax_pretrain_data._src.data.selection import Locality, Selection
 from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.packing.attachments import SizedAttachment, SlotLimit
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.concat import Concat
-from jax_pretrain_data._src.packing.image_limit import ImageLimit
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.overlong import Overlong
 from jax_pretrain_data._src.packing.pairs import Pairs, check_keys_for_pairs
@@ -33,18 +33,18 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
     assert keys.length, "the caller completes the keys"
     if documents.spec.has_pairs:
         check_keys_for_pairs(keys, context.name)
-    if documents.spec.attachments and keys.method == "concat":
+    carried = (one for one in keys._attachments(documents, context) if one.is_in(documents))
+    sized = next((attachment for attachment in carried if isinstance(attachment, SizedAttachment)), None)
+    if sized and keys.method == "concat":
         raise ConfigError(
-            f"packing.method: source {context.name!r} has images, whose tokens concat would cut. Give it "
-            "best_fit or none."
+            f"packing.method: source {context.name!r} has {sized.name}, whose tokens concat would cut. Give "
+            "it best_fit or none."
         )
     if keys.method == "concat":
         return Concat(documents, selection, keys.length, context)
     given = documents, selection.records, keys.length, keys.overlong, context.name
-    if documents.spec.attachments and (image_tokens := context.reading.image_tokens):
-        if not keys.max_images:
-            raise ConfigError(f"packing.max_images: source {context.name!r} has images. Set it.")
-        overlong: Overlong = ImageLimit(*given, max_images=keys.max_images, count=image_tokens.count)
+    if sized:
+        overlong: Overlong = SlotLimit(*given, sized)
     else:
         overlong = Pairs(*given) if documents.spec.has_pairs else Overlong(*given)
     if keys.method == "best_fit":
@@ -54,8 +54,7 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
 
 def pack(documents: Documents, selection: Selection, keys: PackingKeys, context: Context) -> "PackedRows":
     plan = make_plan(documents, selection, keys, context)
-    plan.max_images = keys.max_images
-    return PackedRows(plan, Writer(plan, keys.pad_id or 0), keys)
+    return PackedRows(plan, Writer(plan, keys.pad_id or 0, keys._attachments(documents, context)), keys)
 
 
 class PackedRows(Rows):
@@ -93,7 +92,8 @@ class PackedRows(Rows):
     def with_next_token(self) -> Rows | None:
         if "targets" in self.spec or self.documents.spec.end_tokens:
             return None
-        return PackedRows(self.plan, CausalWriter(self.plan, self.writer.pad_id), self.keys, self.built)
+        writer = CausalWriter(self.plan, self.writer.pad_id, self.writer.attachments)
+        return PackedRows(self.plan, writer, self.keys, self.built)
 
     def at_length(self, length: int) -> Rows:
         keys = dataclasses.replace(self.keys, length=length)
@@ -149,10 +149,8 @@ class PackedRows(Rows):
             half = self.plan.length // 2
             out["segment_ids"][:, half:], out["pair_mask"][:, 0] = 2, True
             out["positions"][:, half:] -= half
-        if "image_mask" in self.spec and (keys := self.context.reading.image_tokens):
-            images = min(out["image_mask"].shape[1], self.plan.length // keys.count)
-            out["image_mask"][:, :images] = True
-            out["image_indices"][:, : images * keys.count] = np.arange(images * keys.count)
+        for attachment in self.writer.attachments:
+            attachment.warmup(out)
 
     @property
     def fill(self) -> float | None:

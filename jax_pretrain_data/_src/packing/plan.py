@@ -31,7 +31,6 @@ class Cutter(abc.ABC):
     max_segments: int | None = 1  # None if unbounded
     continues = True  # whether a record that is cut at the end of a row goes on in another
     end_tokens: tuple[int, int] | None = None  # to put at each cut, in place of the record's own token
-    max_images: int | None = None  # the slots that each row has for them, used or not
     members = 1  # how many sources it serves
 
     def __init__(self, documents: Documents, length: int, context: Context) -> None:
@@ -106,7 +105,7 @@ class JoinedPlans(Cutter):
         self.max_segments = first.max_segments
         self.continues = first.continues
         self.end_tokens = first.end_tokens
-        self.members, self.max_images = len(plans), first.max_images
+        self.members = len(plans)
         self._segments = first.join(plans, self.documents, bases_of(several))
 
     def segments(self, picks: Picks) -> Segments:

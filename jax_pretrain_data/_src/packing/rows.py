@@ -44,6 +44,13 @@ class Picks(NamedTuple):
         return cls(np.arange(len(rows)), zeros if epochs is None else epochs, rows, zeros)
 
 
+class OwnOrder(NamedTuple):
+    """Says that another system fixes the order and number of a source's rows. Its words go into refusals."""
+
+    name: str
+    alternative: str  # how to read the same data in the loader's order
+
+
 class Reader(abc.ABC):
     """Builds the rows of one source, or of several at once. Any thread may call it."""
 
@@ -75,7 +82,7 @@ class Reader(abc.ABC):
 class Rows(Reader):
     """One source's rows. Each is a pure function of its epoch and number."""
 
-    has_own_order = False  # whether the order and number of rows are fixed by another system
+    own_order: OwnOrder | None = None
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import pydantic
 
@@ -18,7 +18,7 @@ from jax_pretrain_data._src.data.selecting.choice import Choice
 from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut, content_rule
 from jax_pretrain_data._src.data.selecting.subset import choose
 from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of_run
+from jax_pretrain_data._src.errors import DataError, keys_of_run
 from jax_pretrain_data._src.named_classes import stored_name
 from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Options
 from jax_pretrain_data._src.packing.idle import IdleRows
@@ -31,7 +31,6 @@ from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.locations import locations, place_of
 from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
 from jax_pretrain_data._src.storage.settings import Storage
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
 _Times = Annotated[float, pydantic.Field(gt=0, le=10**6)]
 
@@ -53,8 +52,6 @@ class Source(Options, abc.ABC):
     repeat: _Times | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
     max_epochs: _Times | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
     allow: tuple[Check, ...] = dataclasses.field(default=(), metadata=NOT_IN_STATE | OPAQUE)
-
-    _can_hold_out: ClassVar[bool] = False
 
     def _validate(self) -> None:
         object.__setattr__(self, "allow", parse_allow(self.allow))
@@ -119,11 +116,6 @@ def _open(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
     if not isinstance(source, Source):
         with keys_of_run(), context.checks.active():
             return open_object(source, Choice(), None, context, packing)
-    if context.holdout and not source._can_hold_out:
-        raise ConfigError(
-            "format: its order is Megatron's own, from which `holdout` cannot take records. Use the blend's "
-            "`split`, or read its corpora with format megatron."
-        )
     context = source._own_context(context)
     with context.checks.active():
         return source._open(context, packing)
@@ -158,54 +150,3 @@ def open_object(
         return PlainRows(chosen, selection, context)
     with keys_of_run():
         return pack(chosen, selection, packing, context)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Packing(PackingKeys):
-    """How records of tokens become rows. A source's own `packing` takes what it leaves out from the run's.
-
-    Attributes:
-        length: Tokens a row. Required.
-        max_length: The longest that a stage will make them. With it, `concat` sources carry on across
-            a change of length. It changes the order.
-        method: Required. `concat` joins all records and cuts rows anywhere, `best_fit` packs whole
-            records, and `none` gives each record a row.
-        pad_id: The token in padding; 0 by default.
-        max_segments: The most records in a `best_fit` row.
-        overlong: What to do with a record longer than a row; `error` by default. Not for `concat`.
-        max_images: The most images in a row, for a run with `image_tokens`.
-    """
-
-    def rows(self, source: Any, *, tokenizer: Tokenizer | None = None) -> "PackedSource":
-        """A Grain source of `source`'s packed rows, in stored order.
-
-        Rows keep fields with a leading underscore, which `transforms.NextToken` uses and removes.
-        """
-        repeat = source.repeat if isinstance(source, Source) else None
-        max_epochs = source.max_epochs if isinstance(source, Source) else None
-        return PackedSource(
-            source=source, packing=self._over(None), tokenizer=tokenizer, repeat=repeat, max_epochs=max_epochs
-        )
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PackedSource(Source):
-    """What `Packing.rows` returns."""
-
-    source: Any = dataclasses.field(metadata=OPAQUE)
-    packing: Packing
-    tokenizer: Tokenizer | None
-
-    _can_hold_out: ClassVar[bool] = True
-
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        return open_rows(self.source, context.with_tokenizer(self.tokenizer), self.packing)
-
-    def _options_in_state(self, rows: Rows) -> dict[str, Any]:
-        encoder = rows.context.encoder if self.tokenizer else None
-        return {
-            "format": "PackedSource",  # Saved states hold this word.
-            "source": self.source._fingerprint() if isinstance(self.source, Source) else {},
-            "packing": self.packing._fingerprint(),
-            "tokenizer": encoder and encoder.identity,
-        }

@@ -11,8 +11,8 @@ from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.kernels import causal_rows, pack
 from jax_pretrain_data._src.kernels.addresses import addresses_in
 from jax_pretrain_data._src.kernels.random import fold_each
-from jax_pretrain_data._src.packing import image_slots
-from jax_pretrain_data._src.packing.blanking import blank
+from jax_pretrain_data._src.kernels.selections import fill_spans, spans_in_rows
+from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
 from jax_pretrain_data._src.packing.plan import Cutter, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.spec import (
@@ -32,12 +32,14 @@ from jax_pretrain_data._src.spec import (
     standard,
 )
 
+_NEVER_BLANKED = ("segment_ids", "positions", SEGMENT_KEYS)
+
 
 class Writer:
     """Writes the fields of `spec`, and leaves causal targets to `next_token`."""
 
-    def __init__(self, plan: Cutter, pad_id: int) -> None:
-        self.plan, self.pad_id = plan, pad_id
+    def __init__(self, plan: Cutter, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
+        self.plan, self.pad_id, self.attachments = plan, pad_id, attachments
         self.built = np.zeros((plan.members, 2), np.int64)  # the rows and tokens of each source so far
         documents, context = plan.documents, plan.context
         self._labels_are_targets = (
@@ -54,10 +56,12 @@ class Writer:
             }
         if documents.spec.has_excluded_records or (documents.spec.has_labels and not has_masks):
             fields |= standard(LABELS)
-        if plan.max_images:
-            fields |= image_slots.FIELDS
         objective: Objective | None = "masked" if has_masks else None
-        self.spec = Spec(fields, plan.length, plan.max_segments, objective, max_images=plan.max_images)
+        self.spec = Spec(fields, plan.length, plan.max_segments, objective)
+        for attachment in attachments:
+            self.spec = attachment.add_to(self.spec)
+        self._carried = [attachment for attachment in attachments if attachment.is_in(documents)]
+        self._absent = [name for one in attachments if one not in self._carried for name in one.fields]
 
     def write(self, picks: Picks, out: Batch) -> int | None:
         """Reads the rows' tokens too. It returns what `Reader.read` does."""
@@ -66,10 +70,10 @@ class Writer:
         pack.count_built(lengths, segments.bounds, picks.members, self.built)
         largest = self._write_tokens(tokens, lengths, segments.bounds, picks.slots, out)
         self._write_further_fields(picks, segments, tokens, lengths, out)
-        if self.plan.documents.spec.attachments:
-            image_slots.write_images(self.plan, segments, tokens, lengths, picks.slots, out)
-        elif self.plan.max_images:
-            image_slots.clear_images(picks.slots, out)
+        for attachment in self._carried:
+            source, documents = self.plan.context.name, self.plan.documents
+            attachment.write(RowContents(source, documents, segments, tokens, lengths, picks.slots), out)
+        self._fill_absent_attachments(picks.slots, out)
         if "pair_mask" in self.spec:
             pairs = out["segment_ids"][picks.slots].max(axis=1) // 2
             out["pair_mask"][picks.slots] = np.arange(out["pair_mask"].shape[1]) < pairs[:, None]
@@ -83,10 +87,14 @@ class Writer:
             self._blank(tokens.excluded, lengths, segments.bounds, picks.slots, out)
         return largest
 
+    def _fill_absent_attachments(self, slots: np.ndarray, out: Batch) -> None:
+        for name in self._absent:
+            out[name][slots] = self.spec.fields[name].fill
+
     def _blank(
         self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
     ) -> None:
-        blank(excluded, lengths, bounds, slots, self.spec, out)
+        _blank_pieces(excluded, lengths, bounds, slots, self.spec, out)
 
     def _write_tokens(
         self, tokens: Tokens, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
@@ -131,14 +139,14 @@ class Writer:
 class CausalWriter(Writer):
     """Does `next_token`'s work in the same pass over memory, which is what limits the common case."""
 
-    def __init__(self, plan: Cutter, pad_id: int) -> None:
-        super().__init__(plan, pad_id)
+    def __init__(self, plan: Cutter, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
+        super().__init__(plan, pad_id, attachments)
         spec = self.spec.without(LABELS, FOLLOWING).with_fields(standard("targets", "loss_weights"))
         self.spec = dataclasses.replace(spec, objective="causal")
         self._left_to_blank = self.spec.without(*causal_rows.FIELDS)
 
     def write(self, picks: Picks, out: Batch) -> int | None:
-        if not self.plan.documents.spec.is_in_place:
+        if self._carried or not self.plan.documents.spec.is_in_place:
             return super().write(picks, out)
         segments = self.plan.segments(picks)
         addresses, bounds, like, _memory, excluded = self.plan.documents.in_place(segments.pieces)
@@ -147,8 +155,7 @@ class CausalWriter(Writer):
         if largest >= 2**31:
             return super().write(picks, out)  # which names the record that holds a negative id
         pack.count_built(segments.lengths, segments.bounds, picks.members, self.built)
-        if self.plan.max_images:
-            image_slots.clear_images(picks.slots, out)
+        self._fill_absent_attachments(picks.slots, out)
         return largest
 
     def _write_tokens(
@@ -163,7 +170,7 @@ class CausalWriter(Writer):
         self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
     ) -> None:
         if self._left_to_blank.fields:
-            blank(excluded, lengths, bounds, slots, self._left_to_blank, out)
+            _blank_pieces(excluded, lengths, bounds, slots, self._left_to_blank, out)
 
     def _write_causal(
         self,
@@ -220,3 +227,29 @@ def _write_end_tokens(
         values |= dict.fromkeys(kept, 0)
         for name in values.keys() & out.keys():
             out[name][picks.slots[rows[is_cut]], columns[is_cut]] = values[name]
+
+
+def _blank_pieces(
+    pieces: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, spec: Spec, out: Batch
+) -> None:
+    """Blanks the excluded `pieces` of rows that have been written. Their segments and positions stay."""
+    if not len(pieces):
+        return
+    spans = spans_in_rows(pieces, lengths, bounds, slots)
+    for name, field in spec.fields.items():
+        if field.axes[:1] == ("token",) and name not in _NEVER_BLANKED:
+            fill_spans(spans, IGNORE if name == LABELS else int(field.fill), out[name])
+        elif field.axes[:1] == ("segment",):
+            fill_spans(_as_segments(spans, out["segment_ids"]), int(field.fill), out[name])
+    if "pair_mask" in spec:
+        fill_spans(_as_segments(spans, out["segment_ids"], together=2), False, out["pair_mask"])
+    if FOLLOWING in spec:
+        span_slots, _, _, ends_row = spans.T
+        out[FOLLOWING][span_slots[ends_row > 0]] = IGNORE
+
+
+def _as_segments(spans: np.ndarray, segment_ids: np.ndarray, together: int = 1) -> np.ndarray:
+    """The same spans, counted from 0 in segments, or in groups of so many."""
+    slots, starts, _, _ = spans[spans[:, 1] < spans[:, 2]].T
+    places = (segment_ids[slots, starts] - 1) // together
+    return np.stack([slots, places, places + 1], axis=1)

@@ -92,6 +92,10 @@ class BatchTransform(Options, abc.ABC):
         """The records' columns that it wants as they are stored. A class attribute can replace this."""
         return ()
 
+    def _waits_for(self, later: "BatchTransform") -> bool:
+        """Whether to run after a transform that the config lists later, since neither affects the other."""
+        return False
+
     @abc.abstractmethod
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
         """Called once, with the spec of the rows that reach it.

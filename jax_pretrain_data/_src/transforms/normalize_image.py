@@ -12,11 +12,16 @@ from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.options import Fraction
 from jax_pretrain_data._src.spec import ROW_KEYS, Spec
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext
+from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
+from jax_pretrain_data._src.transforms.convention import Convention
 from jax_pretrain_data._src.transforms.image import slots
 from jax_pretrain_data._src.transforms.image.erasing import Erasing, image_keys
+from jax_pretrain_data._src.transforms.mask_tokens import MaskTokens
+from jax_pretrain_data._src.transforms.next_token import NextToken
 from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
 from jax_pretrain_data._src.transforms.requirements import require_images
+from jax_pretrain_data._src.transforms.sequence_layout import SequenceLayout
+from jax_pretrain_data._src.transforms.tokenize_text import TokenizeText
 
 Deviation = Annotated[float, pydantic.Field(ge=1e-6, le=1)]
 
@@ -50,6 +55,10 @@ class NormalizeImage(RandomMapTransform):
     def _validate(self) -> None:
         if self.erase_area[0] > self.erase_area[1]:
             raise ConfigError(f"erase_area: {list(self.erase_area)} is empty. Give the lower bound first.")
+
+    def _waits_for(self, later: BatchTransform) -> bool:
+        # It runs on the devices, so it must come after these, which run on the host and leave images alone.
+        return isinstance(later, Convention | MaskTokens | NextToken | SequenceLayout | TokenizeText)
 
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
         require_images(spec)

@@ -54,7 +54,6 @@ class PythonDocuments(Documents):
             has_own_targets=has_masks and self._sample.has_own_targets,
             token_fields=dict.fromkeys(token_fields, np.dtype(np.int32)),
             record_fields=dict.fromkeys(record_fields, np.dtype(np.int32)),
-            attachments=("images",) if has_images else (),
             end_tokens=context.encoder.end_tokens if context.encoder and first.are_documents else None,
             lengths_are_costly=True,
         )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -11,17 +11,26 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents, DocumentSpec, InPlace, Tokens
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.origins import Origins
-from jax_pretrain_data._src.data.records import Location
+from jax_pretrain_data._src.data.records import Collection, Location
 from jax_pretrain_data._src.data.shard_origins import ShardOrigins
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.data.tokens.manifest import Described, open_token_shards
 from jax_pretrain_data._src.data.tokens.shards import TokenShard
 from jax_pretrain_data._src.data.tokens.store import TokenStore
-from jax_pretrain_data._src.data.tokens.stored_images import StoredImages
 from jax_pretrain_data._src.errors import DataError, quoted
-from jax_pretrain_data._src.spec import IMAGE_COUNT, is_private
+from jax_pretrain_data._src.spec import is_private
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Chunks
+
+
+class Originals(Protocol):
+    """The records that cached tokens were made from. Their attachments stay there, and are read again."""
+
+    @property
+    def records(self) -> Collection: ...
+
+    def attached(self, name: str, records: np.ndarray, files: Parts) -> list[Any]:
+        """As `Documents.attached`. `files` says which file holds each record."""
 
 
 class ShardDocuments(Documents):
@@ -31,7 +40,7 @@ class ShardDocuments(Documents):
         stored: Sequence[Shard],
         context: Context,
         described: Described | None = None,
-        open_images: Callable[[], StoredImages] | None = None,
+        open_originals: Callable[[], Originals] | None = None,
     ) -> None:
         """`stored` has the format's own shard for each of `shards`."""
         self.shards, self.stored_shards, self._context = shards, stored, context
@@ -47,28 +56,27 @@ class ShardDocuments(Documents):
             has_own_targets=any(form.has_own_targets for form in store.forms),
             token_fields={name: store.field_types[name] for name in store.token_fields},
             record_fields={name: store.field_types[name] for name in record_fields},
-            attachments=("images",) if IMAGE_COUNT in record_fields else (),
             end_tokens=context.encoder.end_tokens if context.encoder and holds_documents else None,
             is_in_place=store.is_in_place,
         )
         # A record that `preprocess` dropped has no tokens, and a subset leaves it out.
         self.has_dropped_records = any(form.has_dropped_records for form in store.forms)
         self._has_bad_records = any(shard.facts.bad_count for shard in shards)
-        self._images = open_images() if open_images and self.spec.attachments else None
-        if self._images:  # Embedded images are far more costly to read at random than tokens are.
-            self.default_window = self._images.records.default_window
+        self._originals = open_originals() if open_originals and self.spec.attachments else None
+        if self._originals:  # Attachments are far more costly to read at random than tokens are.
+            self.default_window = self._originals.records.default_window
 
     @property
     def blocks(self) -> np.ndarray | None:
-        return self._images.records.blocks if self._images else None
+        return self._originals.records.blocks if self._originals else None
 
     def will_read(self, records: np.ndarray) -> None:
-        if self._images:
-            self._images.records.will_read(records)
+        if self._originals:
+            self._originals.records.will_read(records)
 
     def attached(self, name: str, records: np.ndarray) -> list[Any]:
-        assert self._images
-        return self._images.read(records, self.parts)
+        assert self._originals
+        return self._originals.attached(name, records, self.parts)
 
     @property
     def join_key(self) -> Hashable:

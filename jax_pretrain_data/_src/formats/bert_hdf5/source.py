@@ -13,8 +13,8 @@ from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows, make_plan
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import Packing
 from jax_pretrain_data._src.packing.writer import Writer
+from jax_pretrain_data._src.sources.keys import Packing
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

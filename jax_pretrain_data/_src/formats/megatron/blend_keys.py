@@ -15,11 +15,27 @@ from jax_pretrain_data._src.formats.megatron.corpus import Corpus, open_corpus, 
 from jax_pretrain_data._src.formats.megatron.index import Plan
 from jax_pretrain_data._src.options import LOCATION, Count, Positive, Size, TokenId
 from jax_pretrain_data._src.packing.keys import PackingKeys
+from jax_pretrain_data._src.packing.rows import OwnOrder
 from jax_pretrain_data._src.packing.source import Source
+
+MEGATRON_ORDER = OwnOrder("Megatron's own order", alternative="read its corpora with format megatron")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BlendKeys(Source):
+class InMegatronOrder(Source):
+    """A source whose rows come in the order that Megatron gives them."""
+
+    def _own_context(self, context: Context) -> Context:
+        if context.holdout:
+            raise ConfigError(
+                "format: its order is Megatron's own, from which `holdout` cannot take records. Use the "
+                f"blend's `split`, or {MEGATRON_ORDER.alternative}."
+            )
+        return super()._own_context(context)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlendKeys(InMegatronOrder):
     """`MegatronBlend` describes them."""
 
     data_path: str | os.PathLike[str] | tuple[str | os.PathLike[str] | float, ...] = dataclasses.field(

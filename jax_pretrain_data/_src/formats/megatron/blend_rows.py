@@ -12,7 +12,7 @@ from jax_pretrain_data._src.data.length_index import Pieces
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.formats.megatron import gpt_rows, sample_order
-from jax_pretrain_data._src.formats.megatron.blend_keys import BlendKeys
+from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, BlendKeys
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus
 from jax_pretrain_data._src.formats.megatron.index import BlendIndex, Found
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span, span_holding
@@ -23,7 +23,7 @@ from jax_pretrain_data._src.storage.paths.locations import absolute
 class BlendRows(Rows):
     """Row r is item `consumed_samples + r` of the blend."""
 
-    has_own_order = True
+    own_order = MEGATRON_ORDER
 
     def __init__(
         self, blend: BlendKeys, corpora: list[Corpus], context: Context, limit: int | None = None

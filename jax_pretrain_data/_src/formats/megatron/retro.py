@@ -10,6 +10,7 @@ import numpy as np
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of
 from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
+from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, InMegatronOrder
 from jax_pretrain_data._src.formats.megatron.blend_rows import BlendRows
 from jax_pretrain_data._src.formats.megatron.tables import MISSING, Database, Neighbors
 from jax_pretrain_data._src.formats.megatron.workdir import Workdir
@@ -17,7 +18,6 @@ from jax_pretrain_data._src.kernels import pack
 from jax_pretrain_data._src.options import LOCATION, Size
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
-from jax_pretrain_data._src.packing.source import Source
 from jax_pretrain_data._src.spec import Batch, Spec, standard
 from jax_pretrain_data._src.storage.file import digest
 
@@ -25,7 +25,7 @@ _DATABASE = "db/merged/train.hdf5"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _RetroSource(Source):
+class _RetroSource(InMegatronOrder):
     samples: MegatronBlend
     chunk_length: Size = 64
     workdir: str | os.PathLike[str] | None = dataclasses.field(default=None, metadata=LOCATION)
@@ -129,7 +129,7 @@ class RetroSamples(_RetroSource):
 class _View(Rows):
     """Rows that are made from a blend's."""
 
-    has_own_order = True
+    own_order = MEGATRON_ORDER
 
     def __init__(self, samples: BlendRows, chunk_length: int, neighbor_dir: str | None) -> None:
         super().__init__(samples.context)

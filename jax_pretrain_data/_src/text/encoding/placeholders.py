@@ -11,7 +11,6 @@ import numpy as np
 
 from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.errors import BadContent, quoted, run_error
-from jax_pretrain_data._src.kernels.image_marks import image_marks
 from jax_pretrain_data._src.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
 from jax_pretrain_data._src.text.encoding.long_texts import encode_if_long
 from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, conversation_of, rendered
@@ -80,9 +79,26 @@ def with_placeholders(tokens: RecordTokens, keys: ImageTokens, encoder: Encoder)
     return RecordTokens(
         ids,
         labels.repeat(repeats),
-        {IMAGE_MARKS: image_marks(len(ids), spans, places + grown, keys.count)},
+        {IMAGE_MARKS: _marks(len(ids), spans, places + grown, keys.count)},
         {IMAGE_COUNT: np.array([len(places)], np.int32)},
     )
+
+
+def _marks(length: int, spans: np.ndarray, firsts: np.ndarray, count: int) -> np.ndarray:
+    """A mark for each of a record's tokens, which says what it is to the record's images.
+
+    A mark is 0 in text. Its lowest bit says that no cut may fall before the token. The other bits number the
+    placeholders from 1, with `count` numbers for each image. `spans` has each image's tokens with their
+    framing, and `firsts` its first placeholder.
+
+    >>> _marks(6, np.array([[1, 5]]), np.array([2]), 2).tolist()
+    [0, 0, 3, 5, 1, 0]
+    """
+    marks = np.zeros(length, np.int32)
+    marks[(firsts[:, None] + np.arange(count)).reshape(-1)] = 2 * np.arange(1, len(firsts) * count + 1)
+    for start, stop in spans.tolist():
+        marks[start + 1 : stop] |= 1
+    return marks
 
 
 @functools.lru_cache(maxsize=1)

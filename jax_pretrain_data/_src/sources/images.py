@@ -1,0 +1,161 @@
+"""The images of packed conversations, as an attachment.
+
+The token cache holds only each record's number of images, and a mark for each token
+(`text/encoding/placeholders.py`). So a row reads its records again, and carries their images as they are
+stored until `decode_image`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src.counting import Parts
+from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.image_paths import ImagePaths
+from jax_pretrain_data._src.data.preprocess import Preprocessing
+from jax_pretrain_data._src.data.shard_records import ShardRecords
+from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.packing.attachments import RowContents, SizedAttachment
+from jax_pretrain_data._src.spec import (
+    IMAGE_COUNT,
+    IMAGE_MARKS,
+    IMAGE_OWNERS,
+    IMAGES,
+    RAW,
+    Batch,
+    Spec,
+    standard,
+)
+from jax_pretrain_data._src.text.columns import Columns
+from jax_pretrain_data._src.text.images import images_of
+
+# What `_write_indices` finds of each image in a row. Its number counts within its record.
+_PIECE, _SEGMENT_ID, _NUMBER = range(3)
+
+_CHANGED = (
+    "has other images than when it was measured. If the data has changed, run once with `cache: rebuild`."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Images(SizedAttachment):
+    """Gives each row `slots` places for images, and points each placeholder at its image's features.
+
+    Attributes:
+        slots: `packing.max_images`.
+        placeholders: `image_tokens.count`, or 0 without that key.
+    """
+
+    slots: int
+    placeholders: int
+
+    name = IMAGES
+    # A row's "image" is a list, with an entry for each slot.
+    fields = standard("image_mask", "image_indices", IMAGE_OWNERS) | {"image": RAW}
+
+    def add_to(self, spec: Spec) -> Spec:
+        return dataclasses.replace(super().add_to(spec), max_images=self.slots)
+
+    def most_in_row(self, length: int) -> int:
+        return min(self.slots, length // self.placeholders)
+
+    def counts(self, documents: Documents, records: np.ndarray) -> np.ndarray:
+        return documents.record_values(IMAGE_COUNT, records)
+
+    def locate(self, per_token: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        marks = per_token[IMAGE_MARKS]
+        (places,) = np.nonzero(marks > 1)
+        is_first = ((marks[places] >> 1) - 1) % self.placeholders == 0
+        return places[is_first], marks & 1 == 0
+
+    def write(self, rows: RowContents, out: Batch) -> None:
+        documents, tokens, slots = rows.documents, rows.tokens, rows.slots
+        found = np.full((len(slots), self.slots, 3), -1)
+        marks, layout = tokens.per_token[IMAGE_MARKS], (tokens.bounds, rows.lengths, rows.segments.bounds)
+        if not _write_indices(marks, *layout, slots, self.placeholders, out["image_indices"], found):
+            raise DataError(f"Source {rows.source!r} {_CHANGED}")
+        used = found[:, :, _PIECE] >= 0
+        if tokens.excluded is not None:  # Their slots stay empty, so that no other image moves.
+            used &= ~np.isin(found[:, :, _PIECE], tokens.excluded)
+        out["image_mask"][slots] = used
+        for slot in slots.tolist():
+            out["image"][slot], out[IMAGE_OWNERS][slot] = [None] * self.slots, [None] * self.slots
+        pieces, segment_ids, numbers = found[used].T
+        records = rows.segments.pieces.records[pieces]
+        distinct = np.unique(records)
+        stored = dict(zip(distinct.tolist(), documents.attached(self.name, distinct), strict=True))
+        owners, places = used.nonzero()
+        images = np.stack([slots[owners], places, records, numbers, segment_ids], axis=1)
+        for slot, place, record, number, segment_id in images.tolist():
+            if number >= len(stored[record]):
+                raise DataError(f"{documents.locate(record)}: it {_CHANGED}")
+            out["image"][slot][place] = stored[record][number]
+            out[IMAGE_OWNERS][slot][place] = segment_id, functools.partial(documents.locate, record)
+
+    def warmup(self, out: Batch) -> None:
+        if self.placeholders:
+            images = self.most_in_row(out["image_indices"].shape[1])
+            out["image_mask"][:, :images] = True
+            out["image_indices"][:, : images * self.placeholders] = np.arange(images * self.placeholders)
+
+
+@kernel
+def _write_indices(
+    marks: np.ndarray,
+    firsts: np.ndarray,
+    lengths: np.ndarray,
+    bounds: np.ndarray,
+    slots: np.ndarray,
+    count: int,
+    out: np.ndarray,
+    found: np.ndarray,
+) -> bool:
+    """Writes `image_indices`, and lists each row's images in `found`. False if a row has too many."""
+    for row in range(len(slots)):
+        target, at, segment_id, image = out[slots[row]], 0, 0, -1
+        target[:] = -1
+        for segment in range(bounds[row], bounds[row + 1]):
+            segment_id += lengths[segment] > 0
+            for i in range(lengths[segment]):
+                if marks[firsts[segment] + i] > 1:
+                    number, within = divmod((marks[firsts[segment] + i] >> 1) - 1, count)
+                    if within == 0:
+                        image += 1
+                        if image == found.shape[1]:
+                            return False
+                        own = found[row, image]
+                        own[_PIECE], own[_SEGMENT_ID], own[_NUMBER] = segment, segment_id, number
+                    target[at + i] = image * count + within
+            at += lengths[segment]
+    return True
+
+
+class StoredImages:
+    """Reads the images of a format's records from its files: the `Originals` of its documents."""
+
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        columns: Columns,
+        preprocess: Sequence[Any],
+        root: str,
+        context: Context,
+    ) -> None:
+        self._shards = shards
+        self._preprocessing = Preprocessing(columns, preprocess, context.encoder)
+        self._reading, self._paths = context.reading, ImagePaths(root, context.files)
+        self.records = ShardRecords(shards, None, dataclasses.replace(context, shows_all_columns=True))
+
+    def attached(self, name: str, records: np.ndarray, files: Parts) -> list[list[Any]]:
+        """Each record's images, as bytes or paths."""
+        found, shards = [], files.holding(records).tolist()
+        for stored, shard in zip(self.records.read(records), shards, strict=True):
+            images = images_of(self._preprocessing.apply(stored), self._preprocessing.columns, self._reading)
+            found.append([self._paths.rooted_image(image, self._shards[shard].file) for image in images])
+        return found

@@ -1,0 +1,102 @@
+"""The run's keys that say how every source turns its records into rows. They decide the attachments."""
+
+import dataclasses
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+
+from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.options import OPAQUE, Options
+from jax_pretrain_data._src.packing.attachments import Attachment
+from jax_pretrain_data._src.packing.keys import PackingKeys
+from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.packing.source import Source, open_rows
+from jax_pretrain_data._src.sources.images import Images
+from jax_pretrain_data._src.text.reading import ImageTokens, Reading
+from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Packing(PackingKeys):
+    """How records of tokens become rows. A source's own `packing` takes what it leaves out from the run's.
+
+    Attributes:
+        length: Tokens a row. Required.
+        max_length: The longest that a stage will make them. With it, `concat` sources carry on across
+            a change of length. It changes the order.
+        method: Required. `concat` joins all records and cuts rows anywhere, `best_fit` packs whole
+            records, and `none` gives each record a row.
+        pad_id: The token in padding; 0 by default.
+        max_segments: The most records in a `best_fit` row.
+        overlong: What to do with a record longer than a row; `error` by default. Not for `concat`.
+        max_images: The most images in a row, for a run with `image_tokens`.
+    """
+
+    max_images: Annotated[int, pydantic.Field(gt=0, le=1024)] | None = None
+
+    _SAME_FOR_ALL_SOURCES: ClassVar[tuple[str, ...]] = ("max_length", "max_images")
+
+    def _attachments(self, documents: Documents, context: Context) -> tuple[Attachment, ...]:
+        if self.max_images:
+            image_tokens = context.reading.image_tokens
+            return (Images(self.max_images, image_tokens.count if image_tokens else 0),)
+        if Images.name in documents.spec.attachments:
+            raise ConfigError(f"packing.max_images: source {context.name!r} has images. Set it.")
+        return ()
+
+    def rows(self, source: Any, *, tokenizer: Tokenizer | None = None) -> "PackedSource":
+        """A Grain source of `source`'s packed rows, in stored order.
+
+        Rows keep fields with a leading underscore, which `transforms.NextToken` uses and removes.
+        """
+        repeat = source.repeat if isinstance(source, Source) else None
+        max_epochs = source.max_epochs if isinstance(source, Source) else None
+        return PackedSource(
+            source=source, packing=self._over(None), tokenizer=tokenizer, repeat=repeat, max_epochs=max_epochs
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PackedSource(Source):
+    """What `Packing.rows` returns."""
+
+    source: Any = dataclasses.field(metadata=OPAQUE)
+    packing: Packing
+    tokenizer: Tokenizer | None
+
+    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
+        return open_rows(self.source, context.with_tokenizer(self.tokenizer), self.packing)
+
+    def _options_in_state(self, rows: Rows) -> dict[str, Any]:
+        encoder = rows.context.encoder if self.tokenizer else None
+        return {
+            "format": "PackedSource",  # Saved states hold this word.
+            "source": self.source._fingerprint() if isinstance(self.source, Source) else {},
+            "packing": self.packing._fingerprint(),
+            "tokenizer": encoder and encoder.identity,
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowKeys(Options):
+    """The top-level keys that turn records into rows of tokens. `docs/config.md` describes each."""
+
+    tokenizer: Tokenizer | None = None
+    image_tokens: ImageTokens | None = None
+    packing: Packing | None = None
+
+    @property
+    def reading(self) -> Reading:
+        """The run's part of how records are read. A source adds its own keys."""
+        return Reading(image_tokens=self.image_tokens)
+
+    def _validate(self) -> None:
+        if self.packing:
+            self.packing._over(None)
+        if bool(self.image_tokens) != bool(self.packing and self.packing.max_images):
+            raise ConfigError(
+                f"{'packing.max_images' if self.image_tokens else 'image_tokens'}: images in conversations "
+                "need both image_tokens and the run's packing.max_images. Set it."
+            )
