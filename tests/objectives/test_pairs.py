@@ -7,7 +7,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli import show
 from jax_pretrain_data._src.dataset import run_of
-from jax_pretrain_data._src.packing.pairs import shortened
+from jax_pretrain_data._src.packing.overlong import shortened
 from tests.objectives.references import PAIRS, SMOLLM, VECTORS, assistant, user
 from tests.objectives.support import loader_of, marked, stored
 from tests.scale.support import as_if_large

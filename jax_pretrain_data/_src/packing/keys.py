@@ -10,6 +10,7 @@ from jax_pretrain_data._src.options import Options, Size, TokenId
 from jax_pretrain_data._src.packing.attachments import Attachment
 
 _NOT_FOR_CONCAT = ("max_segments", "overlong")
+_SHORTEST_ROW_OF_PAIRS = 4  # Each side needs a token to train, and one to predict it from.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,19 @@ class PackingKeys(Options):
                 f"length: {length} does not divide packing.max_length, {self.max_length}. Choose one that "
                 "does. Only a new run can have another max_length."
             )
+
+    def _check_for_pairs(self, source: str) -> None:
+        reason = f"source {source!r} holds pairs, whose sides are two segments of one row"
+        if self.method == "concat":
+            raise ConfigError(f"packing.method: {reason}, but concat cuts anywhere. Use best_fit or none.")
+        if self.overlong == "split":
+            raise ConfigError(f"packing.overlong: {reason}, so they cannot be split. Use drop or truncate.")
+        if self.method == "best_fit" and (self.max_segments is None or self.max_segments % 2):
+            raise ConfigError(
+                f"packing.max_segments: {reason}. Set it to an even number: twice the pairs a row."
+            )
+        if (self.length or 0) < _SHORTEST_ROW_OF_PAIRS:
+            raise ConfigError(f"packing.length: {reason}. Set it to at least {_SHORTEST_ROW_OF_PAIRS}.")
 
     def _over(self, run: "PackingKeys | None") -> Self:
         """These settings, completed from the run's."""

@@ -1,4 +1,4 @@
-"""The `overlong` key: what becomes of a record that is longer than a row, under `best_fit` and `none`."""
+"""Turns records into the pieces that `best_fit` and `none` place, as the `overlong` key says."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ from jax_pretrain_data._src.data.length_index import Pieces
 from jax_pretrain_data._src.errors import ConfigError, logger
 from jax_pretrain_data._src.kernels.piece_tables import Rule, place_pieces
 from jax_pretrain_data._src.packing.plan import Segments
-from jax_pretrain_data._src.spec import IGNORE
+from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
 
 _TOKENS_AT_ONCE = 1 << 20
 
@@ -177,3 +177,44 @@ class Overlong:
             "tokens_dropped": survey.tokens_lost if self.policy == "drop" else 0,
             "tokens_truncated": survey.tokens_lost if self.policy == "truncate" else 0,
         }
+
+
+class Pairs(Overlong):
+    """A plan places a pair as one piece, which becomes two segments. A truncated pair fills a row."""
+
+    segments_a_piece = 2
+
+    def in_segments(self, placed: Segments) -> Segments:
+        records, documents = placed.pieces.records, self._documents
+        prompts, chosen, rejected = (
+            documents.record_values(name, records).astype(np.int64)
+            for name in (PROMPT_LENGTH, CHOSEN_LENGTH, REJECTED_LENGTH)
+        )
+        skipped, counts = shortened(prompts, np.stack([chosen, rejected], axis=1), self._length)
+        starts = np.stack([skipped, chosen + skipped], axis=1).reshape(-1)
+        pieces = Pieces(
+            records.repeat(2), starts, counts.reshape(-1), placed.pieces.firsts.repeat(2) + starts
+        )
+        return Segments(2 * placed.bounds, pieces, pieces.counts)
+
+    def untrained(self, records: np.ndarray) -> np.ndarray:
+        return records[:0]
+
+
+def shortened(prompts: np.ndarray, sides: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """How many tokens each pair's prompt loses at its start, and how many each side then has.
+
+    Answers lose their ends, the longer first. Only a prompt that leaves them no room is cut, and then they
+    get up to half of the row.
+
+    >>> skipped, counts = shortened(np.array([2, 2, 9]), np.array([[4, 3], [20, 4], [20, 10]]), 12)
+    >>> skipped.tolist(), counts.tolist()
+    ([0, 0, 5], [[4, 3], [8, 4], [7, 5]])
+    """
+    answers = sides - prompts[:, None]
+    for_answers = np.minimum(answers, length // 4).sum(axis=1)
+    kept = np.where(2 * prompts + 2 > length, (length - for_answers) // 2, prompts)
+    room = length - 2 * kept
+    chosen = np.minimum(answers[:, 0], np.maximum((room + 1) // 2, room - answers[:, 1]))
+    rejected = np.minimum(answers[:, 1], room - chosen)
+    return prompts - kept, kept[:, None] + np.stack([chosen, rejected], axis=1)

@@ -17,8 +17,7 @@ from jax_pretrain_data._src.packing.attachments import SizedAttachment, SlotLimi
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.concat import Concat
 from jax_pretrain_data._src.packing.keys import PackingKeys
-from jax_pretrain_data._src.packing.overlong import Overlong
-from jax_pretrain_data._src.packing.pairs import Pairs, check_keys_for_pairs
+from jax_pretrain_data._src.packing.overlong import Overlong, Pairs
 from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.packing.unpacked import Unpacked
@@ -32,7 +31,7 @@ _LEAST_SHARE_OF_A_WINDOW = 1 / 8
 def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, context: Context) -> Plan:
     assert keys.length, "the caller completes the keys"
     if documents.spec.has_pairs:
-        check_keys_for_pairs(keys, context.name)
+        keys._check_for_pairs(context.name)
     carried = (one for one in keys._attachments(documents, context) if one.is_in(documents))
     sized = next((attachment for attachment in carried if isinstance(attachment, SizedAttachment)), None)
     if sized and keys.method == "concat":

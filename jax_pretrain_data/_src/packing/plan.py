@@ -25,8 +25,8 @@ class Segments(NamedTuple):
     lengths: np.ndarray
 
 
-class Cutter(abc.ABC):
-    """As much of a plan as the writer needs. It may stand for the plans of several sources."""
+class SegmentReader(abc.ABC):
+    """Finds the segments of rows and reads their tokens, for one source's plan or for several joined."""
 
     max_segments: int | None = 1  # None if unbounded
     continues = True  # whether a record that is cut at the end of a row goes on in another
@@ -47,7 +47,7 @@ class Cutter(abc.ABC):
 FindSegments = Callable[[Picks], Segments]
 
 
-class Plan(Cutter):
+class Plan(SegmentReader):
     is_joinable = False
 
     def __init__(self, documents: Documents, selection: Selection, length: int, context: Context) -> None:
@@ -96,7 +96,7 @@ class Plan(Cutter):
         return {"records": len(self.selection.records), "tokens": tokens, "tokens_in_rows": tokens}
 
 
-class JoinedPlans(Cutter):
+class JoinedPlans(SegmentReader):
     """Plans that are alike, as one. Records and tokens are numbered across their sources."""
 
     def __init__(self, plans: Sequence[Plan]) -> None:

@@ -12,8 +12,7 @@ import pydantic
 from jax_pretrain_data._src.checks import Check, parse_allow
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.exclude_lists import Given
-from jax_pretrain_data._src.data.python.documents import PythonDocuments
-from jax_pretrain_data._src.data.python.records import PythonRecords
+from jax_pretrain_data._src.data.python import PythonDocuments, PythonRecords
 from jax_pretrain_data._src.data.selecting.choice import Choice
 from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut, content_rule
 from jax_pretrain_data._src.data.selecting.subset import choose

@@ -10,10 +10,10 @@ from jax_pretrain_data._src.data.documents import Tokens
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.kernels import causal_rows, pack
 from jax_pretrain_data._src.kernels.addresses import addresses_in
+from jax_pretrain_data._src.kernels.compile import brief_kernel
 from jax_pretrain_data._src.kernels.random import fold_each
-from jax_pretrain_data._src.kernels.selections import fill_spans, spans_in_rows
 from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
-from jax_pretrain_data._src.packing.plan import Cutter, Segments
+from jax_pretrain_data._src.packing.plan import SegmentReader, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.spec import (
     FOLLOWING,
@@ -38,7 +38,7 @@ _NEVER_BLANKED = ("segment_ids", "positions", SEGMENT_KEYS)
 class Writer:
     """Writes the fields of `spec`, and leaves causal targets to `next_token`."""
 
-    def __init__(self, plan: Cutter, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
+    def __init__(self, plan: SegmentReader, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
         self.plan, self.pad_id, self.attachments = plan, pad_id, attachments
         self.built = np.zeros((plan.members, 2), np.int64)  # the rows and tokens of each source so far
         documents, context = plan.documents, plan.context
@@ -139,7 +139,7 @@ class Writer:
 class CausalWriter(Writer):
     """Does `next_token`'s work in the same pass over memory, which is what limits the common case."""
 
-    def __init__(self, plan: Cutter, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
+    def __init__(self, plan: SegmentReader, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
         super().__init__(plan, pad_id, attachments)
         spec = self.spec.without(LABELS, FOLLOWING).with_fields(standard("targets", "loss_weights"))
         self.spec = dataclasses.replace(spec, objective="causal")
@@ -189,7 +189,7 @@ class CausalWriter(Writer):
         )
 
 
-def _further_fields(plan: Cutter) -> dict[str, Field]:
+def _further_fields(plan: SegmentReader) -> dict[str, Field]:
     stored, fields = plan.documents.spec, {}
     for name, dtype in {**stored.token_fields, **stored.record_fields}.items():
         if is_private(name):
@@ -235,14 +235,14 @@ def _blank_pieces(
     """Blanks the excluded `pieces` of rows that have been written. Their segments and positions stay."""
     if not len(pieces):
         return
-    spans = spans_in_rows(pieces, lengths, bounds, slots)
+    spans = _spans_in_rows(pieces, lengths, bounds, slots)
     for name, field in spec.fields.items():
         if field.axes[:1] == ("token",) and name not in _NEVER_BLANKED:
-            fill_spans(spans, IGNORE if name == LABELS else int(field.fill), out[name])
+            _fill_spans(spans, IGNORE if name == LABELS else int(field.fill), out[name])
         elif field.axes[:1] == ("segment",):
-            fill_spans(_as_segments(spans, out["segment_ids"]), int(field.fill), out[name])
+            _fill_spans(_as_segments(spans, out["segment_ids"]), int(field.fill), out[name])
     if "pair_mask" in spec:
-        fill_spans(_as_segments(spans, out["segment_ids"], together=2), False, out["pair_mask"])
+        _fill_spans(_as_segments(spans, out["segment_ids"], together=2), False, out["pair_mask"])
     if FOLLOWING in spec:
         span_slots, _, _, ends_row = spans.T
         out[FOLLOWING][span_slots[ends_row > 0]] = IGNORE
@@ -253,3 +253,26 @@ def _as_segments(spans: np.ndarray, segment_ids: np.ndarray, together: int = 1) 
     slots, starts, _, _ = spans[spans[:, 1] < spans[:, 2]].T
     places = (segment_ids[slots, starts] - 1) // together
     return np.stack([slots, places, places + 1], axis=1)
+
+
+@brief_kernel
+def _spans_in_rows(
+    pieces: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray
+) -> np.ndarray:
+    """The slot, start and stop of these ascending segments, and whether each is its row's last."""
+    spans, row = np.empty((len(pieces), 4), np.int64), 0
+    for i in range(len(pieces)):
+        while bounds[row + 1] <= pieces[i]:
+            row += 1
+        start = lengths[bounds[row] : pieces[i]].sum()
+        spans[i, 0], spans[i, 1], spans[i, 2] = slots[row], start, start + lengths[pieces[i]]
+        spans[i, 3] = pieces[i] == bounds[row + 1] - 1
+    return spans
+
+
+@brief_kernel
+def _fill_spans(spans: np.ndarray, value: int, out: np.ndarray) -> None:
+    for i in range(len(spans)):
+        row = out[spans[i, 0]][spans[i, 1] : spans[i, 2]]
+        for column in range(len(row)):
+            row[column] = value

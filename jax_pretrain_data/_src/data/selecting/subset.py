@@ -21,7 +21,8 @@ from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut
 from jax_pretrain_data._src.data.selecting.kept import Kept, KeptTable
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import BadContent
-from jax_pretrain_data._src.kernels.selections import places_among
+from jax_pretrain_data._src.kernels.compile import brief_kernel
+from jax_pretrain_data._src.kernels.search import last_at_most
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Chunks
 from jax_pretrain_data._src.text.columns import Record
@@ -238,4 +239,25 @@ class _NumberSet:
         """The indices of the members among `numbers`, or None if the set is empty."""
         if not len(self.members):
             return None
-        return places_among(self.members, self._directory, self._shift, numbers)
+        return _places_among(self.members, self._directory, self._shift, numbers)
+
+
+@brief_kernel
+def _places_among(members: np.ndarray, directory: np.ndarray, shift: int, records: np.ndarray) -> np.ndarray:
+    """The places of those `records` that are among the ascending `members`.
+
+    `directory[n]` counts the members below `n << shift`, which spares a search most of its cache misses.
+    """
+    bounds = np.empty((len(records), 3), np.int64)  # then the first member between them
+    for i in range(len(records)):  # In loops without branches, the loads overlap.
+        bounds[i, 0], bounds[i, 1] = directory[records[i] >> shift], directory[(records[i] >> shift) + 1]
+    for i in range(len(records)):
+        bounds[i, 2] = members[min(bounds[i, 0], len(members) - 1)]
+    places, count = np.empty(len(records), np.int64), 0
+    for i in range(len(records)):
+        places[count], nearest = i, bounds[i, 2]
+        if bounds[i, 1] - bounds[i, 0] > 1:
+            near = members[bounds[i, 0] : bounds[i, 1]]
+            nearest = near[last_at_most(near, records[i])]
+        count += nearest == records[i]
+    return places[:count]

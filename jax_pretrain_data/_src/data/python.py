@@ -1,36 +1,238 @@
-"""The documents of a Python source."""
+"""A Python object with `__len__` and `__getitem__` as a source: its records, their origins, its documents."""
 
 import contextlib
 import functools
+import hashlib
+import json
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
+from jax_pretrain_data._src.counting import Parts, running_total
+from jax_pretrain_data._src.data.cached_columns import CachedColumns
+from jax_pretrain_data._src.data.cells import Scan, cells_of_batches, cells_of_records
+from jax_pretrain_data._src.data.content_hash import ContentRule, hash_with_numbers
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.page_tables import index_lengths
-from jax_pretrain_data._src.data.python.origins import PythonOrigins
-from jax_pretrain_data._src.data.python.records import PythonRecords
-from jax_pretrain_data._src.data.records import Location
+from jax_pretrain_data._src.data.records import Location, Records
+from jax_pretrain_data._src.data.selecting.conditions import Condition
+from jax_pretrain_data._src.data.selecting.holdout import are_given
+from jax_pretrain_data._src.data.shard_origins import ColumnOrigins
 from jax_pretrain_data._src.errors import BadContent, DataError
 from jax_pretrain_data._src.kernels.ranges import copy_ranges
 from jax_pretrain_data._src.progress import progress
 from jax_pretrain_data._src.spec import IMAGE_COUNT, IMAGE_MARKS
 from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.text.columns import Record, candidates, unused_in
+from jax_pretrain_data._src.text.arrow_cells import as_written
+from jax_pretrain_data._src.text.columns import Record, as_record, candidates, holds_only_ids, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.encoding.records import all_tokenised, encode_records
 from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.images import find_images, images_of
-from jax_pretrain_data._src.text.stored_ids import check_labels, lengths_of_records
+from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.stored_ids import check_labels, ids_of_table, lengths_of_records
 
-_SAMPLED_RECORDS = 64
+_SAMPLED_RECORDS, _SAMPLED_IN_MEMORY = 64, 4096
+_READ_AT_ONCE, _ROWS_A_BATCH = 64, 8192
 _CHUNK = 1024
+
+
+class PythonOrigins(ColumnOrigins):
+    """A Python source as one file, which has the source's name.
+
+    Nothing says when a Python object has changed, so its cached columns are known by their values.
+
+    Args:
+        read_stored: Reads records in the form in which they are hashed.
+        is_in_memory: Whether it is quick to look at all of them. Otherwise a sample stands for them.
+        dataset: The source, if it is a Hugging Face dataset, whose columns are Arrow's.
+    """
+
+    def __init__(
+        self,
+        records: Records,
+        read_stored: Callable[[np.ndarray], Sequence[Any]],
+        *,
+        is_in_memory: bool,
+        dataset: Any,
+    ) -> None:
+        super().__init__([records.locate(0).file], Parts([len(records)]))
+        self._records, self._is_in_memory, self._dataset = records, is_in_memory, dataset
+        self._read_stored = read_stored
+        self._hashes_key: str | None = None
+        self._content_keys: dict[tuple[str, ...], str] = {}
+
+    def identity(self, shard: int) -> Any:
+        return None  # Only its index decides a record's sample, under any name.
+
+    def sample_hash(self) -> str:
+        """A hash of records from all over the source, which stands for it in states."""
+        count = _SAMPLED_IN_MEMORY if self._is_in_memory else _SAMPLED_RECORDS
+        return digest(self._records.record_hashes(self._spread(count)).tolist())
+
+    def _spread(self, count: int) -> np.ndarray:
+        return np.unique(np.linspace(0, len(self._records) - 1, count).astype(np.int64))
+
+    def records(self, shard: int) -> Iterable[Any]:
+        for start in range(0, len(self._records), _READ_AT_ONCE):
+            yield from self._read_stored(np.arange(start, min(start + _READ_AT_ONCE, len(self._records))))
+
+    def _scan(self, names: Sequence[str]) -> Scan:
+        if self._dataset is None:
+            return cells_of_records(self.records(0), names)
+        used = [one for one in self._dataset.column_names if any(name.startswith(one) for name in names)]
+        tables = self._dataset.with_format("arrow", columns=used or None).iter(_ROWS_A_BATCH)
+        return cells_of_batches((batch for table in tables for batch in table.to_batches()), names)
+
+    def _witnesses(self) -> Iterable[Any]:
+        """The records by which the cache knows the source."""
+        return self.records(0) if self._is_in_memory else self._records.read(self._spread(_SAMPLED_RECORDS))
+
+    def hashes_key(self, rule: ContentRule) -> str:
+        if self._dataset is not None:
+            return self._dataset._fingerprint
+        if self._hashes_key is None:
+            self._hashes_key = hashlib.blake2b(rule.hashes(self._witnesses()).tobytes()).hexdigest()
+        return self._hashes_key
+
+    def content_hashes(self, shard: int, rule: ContentRule, context: Context) -> Entry:
+        def build(writer: EntryWriter) -> None:
+            writer.append_to_table("hashes", rule.hashes(self.records(0)))
+
+        key = [self._records.identity, self.hashes_key(rule), rule]
+        return context.cache.entry("content-hashes", key, build, of=f"source {context.name!r}")
+
+    def content_key(self, names: Sequence[str]) -> str:
+        if self._dataset is not None:
+            return self._dataset._fingerprint
+        if tuple(names) not in self._content_keys:
+            content, chunks = hashlib.blake2b(), cells_of_records(self._witnesses(), names)
+            for codes, values in (cells for chunk in chunks for cells in chunk):
+                content.update(codes.tobytes())
+                content.update(json.dumps(values).encode() if isinstance(values, list) else values.tobytes())
+            self._content_keys[tuple(names)] = content.hexdigest()
+        return self._content_keys[tuple(names)]
+
+    def columns(self, shard: int, names: Sequence[str], context: Context) -> CachedColumns:
+        key = [self._records.identity, self.content_key(names)]
+        return CachedColumns.of(self._scan, names, key, f"source {context.name!r}", context)
+
+    def check_of(
+        self, where: Sequence[tuple[str, Condition]], rule: ContentRule, context: Context
+    ) -> Callable[[np.ndarray], None] | None:
+        """If only a sample vouches for the cached selection, each record is judged again when it is read."""
+
+        def refuse_unless(passes: np.ndarray, numbers: Sequence[int], key: str) -> None:
+            if not passes.all():
+                raise DataError(
+                    f"{self._records.locate(numbers[int(passes.argmin())])}: it fails {key}, but passed when "
+                    "the source was selected. If the data has changed, run once with `cache: rebuild`."
+                )
+
+        def check(records: np.ndarray) -> None:
+            read, numbers = self._records.read(records), records.tolist()
+            if context.holdout:
+                refuse_unless(are_given(rule.hashes(read), context), numbers, "holdout")
+            for columns in cells_of_records(read, [name for name, _ in where]) if where else ():
+                for (_, condition), cells in zip(where, columns, strict=True):
+                    refuse_unless(condition.holds(cells, self._records, numbers), numbers, condition.key)
+                numbers = numbers[len(columns[0].codes) :]
+
+        is_known = self._is_in_memory or self._dataset is not None
+        return check if (where or context.holdout) and not is_known else None
+
+
+class PythonRecords(Records):
+    def __init__(self, source: Any, name: str, reading: Reading) -> None:
+        self._source, self._name, self._count = source, name, len(source)
+        self._reading = reading
+
+    def __len__(self) -> int:
+        return self._count
+
+    def locate(self, record: int) -> Location:
+        return Location(self._name, record)
+
+    @property
+    def identity(self) -> str:
+        return digest(self._name, self._count)
+
+    @functools.cached_property
+    def content_hash(self) -> str:
+        return self.origins.sample_hash()
+
+    @property
+    def cache_key(self) -> str:
+        return self.identity
+
+    @functools.cached_property
+    def origins(self) -> PythonOrigins:
+        dataset = self._source if self._is_hugging_face else None
+        is_in_memory = type(self._source) in (list, tuple)
+        return PythonOrigins(self, self._read_stored, is_in_memory=is_in_memory, dataset=dataset)
+
+    def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        items = [self._source[record] for record in records.tolist()]
+        return [as_record(self._as_written(item) if self._is_hugging_face else item) for item in items]
+
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(hash_with_numbers, self._read_stored(records)), np.uint64)
+
+    def _read_stored(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        """Records to hash: those of a Hugging Face dataset as its files store them.
+
+        What it gives depends on its format, which rounds floats, and on the version of the image decoder.
+        """
+        if not self._is_hugging_face:
+            return self.read(records)
+        from datasets.features.features import require_decoding
+        from datasets.table import embed_table_storage
+
+        table = self._as_arrow[records.tolist()]
+        if any(require_decoding(self._source.features[name]) for name in table.column_names):
+            table = embed_table_storage(table)  # An image's path would change when the data moves.
+        return [self._as_written(item, parse_json=True) for item in table.to_pylist()]
+
+    @functools.cached_property
+    def _is_hugging_face(self) -> bool:
+        # A subclass or a transform may give other records than those that are stored.
+        is_plain = type(self._source) is getattr(sys.modules.get("datasets"), "Dataset", None)
+        return is_plain and self._source.format["type"] != "custom"
+
+    def _as_written(self, item: Any, *, parse_json: bool = False) -> Any:
+        if not isinstance(item, dict):
+            return item
+        field = self._source.data.schema.field
+        return {
+            name: as_written(cell, field(name).type, parse_json=parse_json) for name, cell in item.items()
+        }
+
+    def read_ids(self, records: np.ndarray) -> Encoded | None:
+        """Skips the Python lists that a tokenised Hugging Face dataset would make of its Arrow columns."""
+        if not self._has_only_ids or not len(records):
+            return None
+        is_run = bool((np.diff(records) == 1).all())
+        rows = slice(int(records[0]), int(records[-1]) + 1) if is_run else records.tolist()
+        return ids_of_table(self._as_arrow[rows])
+
+    @functools.cached_property
+    def _has_only_ids(self) -> bool:
+        names = self._as_arrow.format["columns"] if self._is_hugging_face else []
+        return "input_ids" in names and holds_only_ids(names, None, self._reading)
+
+    @functools.cached_property
+    def _as_arrow(self) -> Any:
+        """A Hugging Face dataset that gives the same columns in Arrow tables."""
+        source = self._source
+        names = source.column_names if source.format["output_all_columns"] else source.format["columns"]
+        return source.with_format("arrow", columns=names)
 
 
 class PythonDocuments(Documents):
