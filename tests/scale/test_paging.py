@@ -7,7 +7,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.data.length_index import HISTOGRAM_TOPS
 from jax_pretrain_data._src.dataset import run_of
-from jax_pretrain_data._src.packing import joined
+from jax_pretrain_data._src.packing import packed
 from jax_pretrain_data._src.storage.gather import native_reads
 from tests.scale.support import as_if_large, assert_same_run, loader, random_files, write_source
 from tests.support import rows_of
@@ -58,8 +58,8 @@ def test_sources_that_are_read_together_give_the_rows_that_each_does_alone(tmp_p
     with as_if_large():  # Some of the joined indexes are then paged, and the others held.
         loader({name: sources[name] for name in ("s4", "s5")}, **keys)
     together = loader(sources, **keys)
-    assert len(joined.in_groups(run_of(together).sources)) <= 5
-    monkeypatch.setattr(joined, "_kind", lambda rows: None)
+    assert len(packed.in_groups(run_of(together).sources)) <= 5
+    monkeypatch.setattr(packed, "_join_key", lambda rows: None)
     alone = loader(sources, **keys)
     assert_same_run(together, alone)
     fills = [[one["fill"] for one in iter(run).metrics()["sources"].values()] for run in (together, alone)]

@@ -20,7 +20,7 @@ from jax_pretrain_data._src.data.selecting.subset import DocumentSubset, Subset
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.dataset import run_of
 from jax_pretrain_data._src.formats.json import JsonShard
-from jax_pretrain_data._src.packing import joined as joining
+from jax_pretrain_data._src.packing import packed
 from jax_pretrain_data._src.prepare.run import prepare
 from jax_pretrain_data._src.prepare.shared import Runner
 from jax_pretrain_data._src.prepare.tasks import run_task
@@ -130,8 +130,8 @@ def test_selected_and_excluding_sources_are_read_together(tmp_path, monkeypatch)
     }
     with as_if_large():
         together = causal_loader(sources, 8, batch_size=32)
-        assert len(joining.in_groups(run_of(together).sources)) == 1
-        monkeypatch.setattr(joining, "_kind", lambda rows: None)
+        assert len(packed.in_groups(run_of(together).sources)) == 1
+        monkeypatch.setattr(packed, "_join_key", lambda rows: None)
         assert_same_run(together, causal_loader(sources, 8, batch_size=32))
 
 

@@ -14,7 +14,7 @@ from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.vocabulary import IdChecks
 from jax_pretrain_data._src.order.stream import Drawn, Stream
-from jax_pretrain_data._src.packing.joined import in_groups
+from jax_pretrain_data._src.packing.packed import in_groups
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 from jax_pretrain_data._src.spec import ALWAYS_PRESENT, FILLER, ROW_KEYS, Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers

@@ -16,8 +16,7 @@ from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.order.stages import BatchShape
 from jax_pretrain_data._src.order.stream import Balance, Stream
 from jax_pretrain_data._src.order.token_blocks import geometry_of
-from jax_pretrain_data._src.packing.idle import IdleRows
-from jax_pretrain_data._src.packing.rows import Rows, Span
+from jax_pretrain_data._src.packing.rows import IdleRows, Rows, Span
 from jax_pretrain_data._src.packing.source import open_rows, with_any_rows
 from jax_pretrain_data._src.storage.cache import open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem

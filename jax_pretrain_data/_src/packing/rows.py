@@ -1,6 +1,7 @@
 """What the loader needs of a source: rows that can be built in any order."""
 
 import abc
+import copy
 import dataclasses
 from typing import Any, NamedTuple, Self
 
@@ -160,3 +161,45 @@ class Rows(Reader):
         out = self.spec._filled(1)
         self.read(Picks.of(np.array([number])), out | {"row_mask": np.ones(1, bool)})
         return {name: column[0] for name, column in out.items()}
+
+
+class IdleRows(Rows):
+    """A source at a length at which no stage draws from it: it has its fields, but no rows and no plan."""
+
+    def __init__(self, rows: Rows, length: int | None, context: Context | None = None) -> None:
+        super().__init__(context or rows.context)
+        self._rows, self._length = rows, length
+
+    def __len__(self) -> int:
+        return 0
+
+    @property
+    def spec(self) -> Spec:
+        return dataclasses.replace(self._rows.spec, length=self._length)
+
+    @property
+    def identity(self) -> str:
+        return self._rows.identity
+
+    @property
+    def fill(self) -> float | None:
+        return self._rows.fill
+
+    def with_next_token(self) -> Rows | None:
+        if (fused := self._rows.with_next_token()) is None:
+            return None
+        same = copy.copy(self)
+        same._rows = fused
+        return same
+
+    def warmup(self, out: Batch) -> None:
+        if self._length == self._rows.spec.length:
+            self._rows.warmup(out)
+        else:
+            super().warmup(out)
+
+    def read(self, picks: Picks, out: Batch) -> None:
+        raise IndexError(f"Source {self.context.name!r} has no rows of {self._length} tokens.")
+
+    def trace(self, picks: Picks) -> list[list[Span]]:
+        return []

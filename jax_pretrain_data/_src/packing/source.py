@@ -20,11 +20,10 @@ from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import DataError, keys_of_run
 from jax_pretrain_data._src.named_classes import stored_name
 from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Options
-from jax_pretrain_data._src.packing.idle import IdleRows
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.plain import PlainRows
-from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.packing.rows import IdleRows, Rows
 from jax_pretrain_data._src.storage.cache import open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.locations import locations, place_of

@@ -100,9 +100,6 @@ class Subset(Collection, Generic[Stored]):
     def locate(self, record: int) -> Location:
         return self._stored.locate(self._table.stored_record(record) if self._table else record)
 
-    def record_hashes(self, records: np.ndarray) -> np.ndarray:
-        return self._stored.record_hashes(self._stored_numbers(records))
-
     @property
     def identity(self) -> str:
         return self._stored.identity
