@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.gather import native_reads
+from jax_pretrain_data._src.storage import native_reads
 from tests.support import assert_same_batch, causal_loader, joined, numbered_documents, segments, write_corpus
 
 document_lengths = st.lists(st.integers(0, 30), min_size=1, max_size=25).filter(any)

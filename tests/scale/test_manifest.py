@@ -26,9 +26,8 @@ def sources(request, tmp_path):
 
 @pytest.fixture
 def files_read(monkeypatch):
-    paths, fetch, fill = set(), LocalFile._fetch, LocalFile._fill
+    paths, fetch = set(), LocalFile._fetch
     monkeypatch.setattr(LocalFile, "_fetch", lambda file, *rest: paths.add(file.path) or fetch(file, *rest))
-    monkeypatch.setattr(LocalFile, "_fill", lambda file, *rest: paths.add(file.path) or fill(file, *rest))
     return paths
 
 

@@ -8,7 +8,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.data.length_index import HISTOGRAM_TOPS
 from jax_pretrain_data._src.dataset import run_of
 from jax_pretrain_data._src.packing import packed
-from jax_pretrain_data._src.storage.gather import native_reads
+from jax_pretrain_data._src.storage import native_reads
 from tests.scale.support import as_if_large, assert_same_run, loader, random_files, write_source
 from tests.support import rows_of
 

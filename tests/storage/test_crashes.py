@@ -21,10 +21,10 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.storage import native_reads
 from jax_pretrain_data._src.storage.cache import folder as cache_folder
 from jax_pretrain_data._src.storage.disk import atomic
 from jax_pretrain_data._src.storage.disk.files import LocalFile
-from jax_pretrain_data._src.storage.gather import native_reads
 from tests.scale.support import as_if_large, loader, random_files, write_source
 from tests.storage.support import in_new_process
 from tests.support import assert_same_batch, causal_loader

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage import overlap
+from jax_pretrain_data._src.storage import native_reads, overlap
 from jax_pretrain_data._src.storage.disk import files as disk
 from jax_pretrain_data._src.storage.disk import mounts
-from jax_pretrain_data._src.storage.gather import native_reads
 from tests.storage.support import filesystem, gpt_loader, in_new_process, noise, read_ranges, write_shards
 from tests.support import assert_same_batch
 

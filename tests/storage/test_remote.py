@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.storage.remote import bucket as remote
 from jax_pretrain_data._src.storage.remote import downloads
-from jax_pretrain_data._src.storage.remote.coalesce import are_apart, coalesce
+from jax_pretrain_data._src.storage.remote.network_file import spans_to_request
 from tests.storage.proxy import FAULTS
 from tests.storage.support import filesystem, in_new_process, noise, read_ranges
 
@@ -22,12 +22,13 @@ DATA = noise(300_000)
 
 @hypothesis.given(st.lists(st.tuples(st.integers(0, 280_000), st.integers(1, 20_000)), min_size=1))
 def test_spans_hold_every_range_and_waste_little(ranges):
-    spans = coalesce(*np.array(ranges).T)
-    joined = b"".join(DATA[start : start + size] for start, size in zip(*spans[:2], strict=True))
-    for (start, size), place in zip(ranges, spans.places, strict=True):
+    spans, starts = spans_to_request(*np.array(ranges).T.copy())
+    joined = b"".join(
+        DATA[start : start + size] for start, size in zip(spans.offsets, spans.sizes, strict=True)
+    )
+    for (start, size), place in zip(ranges, starts, strict=True):
         assert joined[place : place + size] == DATA[start : start + size]
     assert (spans.offsets[1:] > (spans.offsets + spans.sizes)[:-1]).all()
-    assert are_apart(ranges) == (len(spans.offsets) == len(ranges))
     assert len(joined) <= 1.25 * sum(size for _, size in ranges) + 1024 * (len(ranges) - 1)
 
 

@@ -64,12 +64,11 @@ class Tokens(NamedTuple):
 
 
 class InPlace(NamedTuple):
-    """Pieces where they lie in memory. Nothing has checked that their values are token ids."""
+    """Pieces as they were read, in any order. Nothing has checked that their values are token ids."""
 
-    addresses: np.ndarray
+    ids: np.ndarray
+    starts: np.ndarray  # where each piece begins in `ids`
     bounds: np.ndarray  # as if they were concatenated
-    like: np.ndarray  # an array of their type
-    memory: Any  # what keeps the addresses valid
     excluded: np.ndarray | None = None  # as in `Tokens`
 
 
@@ -87,7 +86,7 @@ class Documents(Collection):
         """The tokens of these pieces. A piece is clipped at its record's end."""
 
     def in_place(self, pieces: Pieces) -> InPlace:
-        """The addresses of these pieces, which spares the copy that `read` makes."""
+        """These pieces, without the copy that `read` makes to concatenate them."""
         raise NotImplementedError
 
     def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
@@ -121,9 +120,6 @@ class Documents(Collection):
     def unused_columns(self) -> list[str]:
         """Stored columns that have no part in the tokens, going by the first records."""
         return []
-
-    def expect_blocks(self, records: int, blocks: int) -> None:
-        """A hint that reads keep coming back to so many blocks of so many records, and then move on."""
 
     @property
     def join_key(self) -> Hashable:

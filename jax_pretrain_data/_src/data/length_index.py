@@ -5,30 +5,31 @@ files, and a page is verified whenever it is read. Only a small source's are hel
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels import length_pages
-from jax_pretrain_data._src.kernels.addresses import join_at
+from jax_pretrain_data._src.kernels.addresses import holding
 from jax_pretrain_data._src.kernels.length_pages import (
+    BUFFERED,
     BYTES,
     FILE,
     FIRST_RECORD,
     FIRST_TOKEN,
     HELD,
     OFFSET,
-    RECORDS,
     SOUND,
 )
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.gather import Gather, Gathered
+from jax_pretrain_data._src.storage.gather import Gather, Upcoming
 
 HISTOGRAM_TOPS = np.append(0, 2 ** np.arange(32))
 _PAGES_SCANNED_AT_ONCE, _PAGES_FOUND_AT_ONCE = 1024, 4096
+_NO_BYTES = np.zeros(0, np.uint8)
 
 
 class Pieces(NamedTuple):
@@ -61,25 +62,23 @@ class LengthIndex:
     """Finds records and tokens. `data/page_tables.py` builds and loads one.
 
     Args:
-        table: The table of files that `kernels/length_pages.py` describes.
-        pointed_to: What its addresses point into.
+        table: The table of files that `kernels/length_pages.py` describes, `holding` what it points into.
     """
 
     def __init__(
         self,
         table: np.ndarray,
-        pointed_to: Any,
         stored: Sequence[StoredLengths],
         overview: Overview,
         files: FileSystem,
     ) -> None:
-        self._table, self._pointed_to, self._stored, self._files = table, pointed_to, stored, files
+        self._table, self._stored, self._files = table, stored, files
         self.overview = overview
         self.first_tokens = table[FIRST_TOKEN]  # the bounds of the files
         self.record_count = int(table[FIRST_RECORD, -1])
         self.token_count = int(table[FIRST_TOKEN, -1])
         self.is_held = bool(table[HELD, :-1].all())
-        self.gather = Gather(len(stored), lambda number: stored[number].lengths_file(), files)
+        self._gather = Gather(len(stored), lambda number: stored[number].lengths_file(), files)
 
     @classmethod
     def joined(cls, indexes: Sequence[Self]) -> Self:
@@ -92,7 +91,7 @@ class LengthIndex:
         histograms, longest, checksums = zip(*(index.overview for index in indexes), strict=True)
         overview = Overview(np.sum(histograms, axis=0).tolist(), max(longest), sum(checksums))
         stored = [one for index in indexes for one in index._stored]
-        return cls(table, indexes, stored, overview, indexes[0]._files)
+        return cls(holding(table, indexes), stored, overview, indexes[0]._files)
 
     def find(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each record's first token and length."""
@@ -101,8 +100,7 @@ class LengthIndex:
             firsts, lengths = zip(*map(self.find, shares), strict=True)
             return np.concatenate(firsts), np.concatenate(lengths)
         pages = length_pages.pages_of_records(self._table, records)
-        _memory = self._read(pages)  # It keeps the pages alive.
-        return length_pages.find_records(pages, records)
+        return length_pages.find_records(pages, self._read(pages), records)
 
     def tokens_before(self, records: np.ndarray, *, exactly: bool = True) -> np.ndarray:
         """The number of records may be among them. If not `exactly`, it gives where their pages start."""
@@ -124,8 +122,7 @@ class LengthIndex:
         is one; and their lengths without that.
         """
         pages, run_bounds = length_pages.pages_of_runs(self._table, runs)
-        _memory = self._read(pages)
-        bounds, fields = length_pages.cut_pages(pages, run_bounds)
+        bounds, fields = length_pages.cut_pages(pages, self._read(pages), run_bounds)
         return bounds, Pieces(*fields[:4]), fields[4]
 
     def scan(self, records: range) -> Iterator[np.ndarray]:
@@ -133,11 +130,8 @@ class LengthIndex:
         record = records.start
         while record < records.stop:
             pages = length_pages.pages_from(self._table, record, records.stop, _PAGES_SCANNED_AT_ONCE)
-            _memory = self._read(pages, is_scan=True)
-            lengths = np.empty(pages[RECORDS].sum(), np.int32)
-            first = int(pages[FIRST_RECORD, 0])
-            join_at(pages[HELD], 4 * pages[RECORDS], lengths.view(np.uint8))
-            yield lengths[record - first : records.stop - first].astype(np.int64)
+            lengths, first = length_pages.join_pages(pages, self._read(pages)), int(pages[FIRST_RECORD, 0])
+            yield lengths[record - first : records.stop - first]
             record = first + len(lengths)
 
     def histogram(self, records: range) -> np.ndarray:
@@ -149,14 +143,17 @@ class LengthIndex:
             length_pages.add_to_histogram(lengths.astype(np.int32), counts)
         return counts
 
-    def _read(self, pages: np.ndarray, *, is_scan: bool = False) -> Any:
-        """Fills in where the pages lie, which holds for as long as the result lives."""
+    def will_read(self, upcoming: Upcoming) -> None:
+        self._gather.will_read(upcoming, bytes_per_record=4)
+
+    def _read(self, pages: np.ndarray) -> np.ndarray:
+        """A buffer with the pages that are not held. Their places in it are written to `pages`."""
         if self.is_held:
-            return None
+            return _NO_BYTES
         failed_versions = None
         while True:
             try:
-                return self._read_and_verify(pages, is_scan)
+                return self._read_and_verify(pages)
             except (DataError, FileNotFoundError) as error:
                 failure = error
             # Other hosts may replace a cached file many times, so only a second failure on one version lasts.
@@ -165,20 +162,19 @@ class LengthIndex:
                 raise failure
             failed_versions = versions
 
-    def _read_and_verify(self, pages: np.ndarray, is_scan: bool) -> Gathered:
-        read = self.gather.read_in_bulk if is_scan else self.gather.read
-        gathered = read(pages[FILE], pages[OFFSET], pages[BYTES])
-        if (damaged := length_pages.verify(pages, gathered.addresses)) != SOUND:
+    def _read_and_verify(self, pages: np.ndarray) -> np.ndarray:
+        buffer, pages[BUFFERED] = self._gather.read(pages[FILE], pages[OFFSET], pages[BYTES])
+        if (damaged := length_pages.first_damaged(pages, buffer)) != SOUND:
             raise DataError(
                 f"{self._stored[pages[FILE, damaged]].lengths_file().path}: the lengths from byte "
                 f"{pages[OFFSET, damaged]:,} are not those that were indexed, so it is damaged or was "
                 "edited. Copy it again, or if it is right, run once with `cache: rebuild`."
             )
-        return gathered
+        return buffer
 
     def _repair(self, files: np.ndarray) -> list[str]:
         """Returns the versions that these files have afterwards."""
         for file in files.tolist():
             self._stored[file].repair_lengths()
-        self.gather.forget(files)
+        self._gather.forget(files)
         return [self._stored[file].lengths_file().version for file in files.tolist()]

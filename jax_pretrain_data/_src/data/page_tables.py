@@ -11,7 +11,7 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.length_index import HISTOGRAM_TOPS, LengthIndex, Overview, StoredLengths
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels import length_pages
-from jax_pretrain_data._src.kernels.addresses import addresses_in
+from jax_pretrain_data._src.kernels.addresses import holding
 from jax_pretrain_data._src.storage.cache import Entry, EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -102,9 +102,9 @@ def load_index(
         starts = running_total(written.array("page_tokens"))
         table[length_pages.CHECKSUMS] = values.ctypes.data + 4 * first_pages
     table[length_pages.FIRST_RECORD], table[length_pages.FIRST_TOKEN] = first_records, starts[first_pages]
-    table[length_pages.STARTS] = addresses_in(starts, first_pages)
+    table[length_pages.STARTS] = starts.ctypes.data + 8 * first_pages
     table[length_pages.OFFSET, :-1], table[length_pages.PAGE, :-1] = offsets, page
-    return LengthIndex(table, (values, starts), stored, Overview(*written.notes["overview"]), files)
+    return LengthIndex(holding(table, (values, starts)), stored, Overview(*written.notes["overview"]), files)
 
 
 def index_lengths(

@@ -9,6 +9,7 @@ import numpy as np
 from jax_pretrain_data._src.data.content_hash import hash_with_numbers
 from jax_pretrain_data._src.data.origins import Origins
 from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record
 
 
@@ -82,8 +83,8 @@ class Collection(abc.ABC):
         """Record numbers from 0 to `len(self)` that bound the runs which are cheap to read together."""
         return None
 
-    def will_read(self, records: np.ndarray) -> None:  # noqa: B027
-        """A hint that the blocks with these records come next. It must not block."""
+    def will_read(self, upcoming: Upcoming) -> None:  # noqa: B027
+        """A hint about the reads to come, in this collection's record numbers. It must not block."""
 
 
 class Records(Collection):

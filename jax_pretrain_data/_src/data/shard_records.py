@@ -27,6 +27,7 @@ from jax_pretrain_data._src.data.work import Call
 from jax_pretrain_data._src.errors import BadContent, DataError
 from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Columns, Record, renamed
 
 # Decoded bytes that a shuffle mixes at once where records can only be read in large blocks. It decides the
@@ -138,8 +139,8 @@ class ShardRecords(Records):
         shard, within = self._parts.find(record)
         return self._shards[shard].locate(*self._numbered(shard).stored_at(within))
 
-    def will_read(self, records: np.ndarray) -> None:
-        for shard, _, within in self._parts.split(records):
+    def will_read(self, upcoming: Upcoming) -> None:
+        for shard, _, within in self._parts.split(upcoming.records):
             self._numbered(shard).will_read(within)
 
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:

@@ -1,19 +1,27 @@
-"""Memory by its address, so that one kernel can reach into any number of buffers.
+"""Memory by its address, so that one kernel can reach into any number of arrays.
 
-Whoever passes an address keeps what it points into alive until the kernel returns.
+An address never outlives its owner: a table of addresses is an array that holds what they point into.
 """
 
+from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
+from jax_pretrain_data._src.kernels.compile import kernel
 
-_CACHE_LINE = 64
+
+def holding(table: np.ndarray, owners: Any) -> np.ndarray:
+    """A view of `table` that keeps `owners` alive. So do slices of the view, but not copies."""
+    return np.asarray(SimpleNamespace(__array_interface__=table.__array_interface__, held=(table, owners)))
+
+
+def addresses_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """The address of each array, in an array that keeps them alive."""
+    return holding(np.array([array.ctypes.data for array in arrays], np.int64), arrays)
 
 
 @intrinsic
@@ -26,42 +34,7 @@ def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
     return pointer(address, like), generate
 
 
-@intrinsic
-def _prefetch(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = builder.inttoptr(arguments[0], cgutils.voidptr_t), cgutils.int32_t
-        form = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], form)
-        to_read, into_every_cache, is_data = number(0), number(3), number(1)
-        builder.call(function, [pointer, to_read, into_every_cache, is_data])
-
-    return numba.types.void(address), generate
-
-
-@kernel
-def prefetch(address: int, size: int) -> None:
-    """For kernels only. Asks the processor for bytes that will soon be read. Any address is harmless."""
-    for line in range(address, address + size, _CACHE_LINE):
-        _prefetch(line)
-
-
 @kernel
 def array_at(address: int | np.integer, count: int, like: Any) -> np.ndarray:
     """For kernels only. `like` is a type such as `np.int32`, or an array of that type."""
     return numba.carray(_pointer(np.int64(address), like), count)
-
-
-@brief_kernel
-def addresses_in(array: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return np.int64(array.ctypes.data) + places * array.itemsize
-
-
-@kernel
-def join_at(addresses: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
-    """Joins `sizes[i]` bytes from each address in `out`."""
-    at = 0
-    for i in range(len(addresses)):
-        source, target = array_at(addresses[i], sizes[i], np.uint8), out[at : at + sizes[i]]
-        for byte in range(len(target)):
-            target[byte] = source[byte]
-        at += sizes[i]

@@ -1,15 +1,16 @@
 """Finds records and tokens through pages of lengths (`data/length_index.py`).
 
 A page holds the int32 lengths of consecutive records of one file. A search first lists the pages that it
-needs, from tables in memory. Once those have been read, it verifies and walks them.
+needs, from tables in memory. Once those have been read into a buffer, it verifies and walks them.
 """
 
 import math
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.addresses import array_at, prefetch
+from jax_pretrain_data._src.kernels.addresses import array_at
 from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
+from jax_pretrain_data._src.kernels.ranges import copy
 from jax_pretrain_data._src.kernels.search import last_at_most
 
 # The rows of the table of files, whose last column holds only the totals of the first two. A file has PAGE
@@ -17,14 +18,13 @@ from jax_pretrain_data._src.kernels.search import last_at_most
 # checksums. Its lengths lie at OFFSET in storage, or if they are held in memory, at the address HELD.
 FIRST_RECORD, FIRST_TOKEN, OFFSET, HELD, PAGE, STARTS, CHECKSUMS = range(7)
 FILE_ROWS = 7
-# A table of pages has the first four of those rows, then these. BYTES is 0 for a page that is held, and HELD
-# is filled in when one is read. In a search for tokens, _WANTED of them are wanted from the token _FROM.
-FILE, BYTES, RECORDS, _TOKENS, _CHECKSUM, _FROM, _WANTED = range(4, 11)
-_PAGE_ROWS = 11
+# A table of pages has the first four of those rows, then these. BYTES is 0 for a page that is held; any other
+# is read to BUFFERED in the buffer. In a search for tokens, _WANTED of them are wanted from the token _FROM.
+FILE, BYTES, BUFFERED, RECORDS, _TOKENS, _CHECKSUM, _FROM, _WANTED = range(4, 12)
+_PAGE_ROWS = 12
 
 SOUND = -1
 _SKIPPED_AT_ONCE = 32
-_PAGES_AHEAD = 4
 
 
 @kernel
@@ -134,17 +134,32 @@ def pages_of_runs(files: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 @kernel
-def verify(pages: np.ndarray, addresses: np.ndarray) -> int:
-    """Notes where the pages that were read lie. Returns the first that is damaged, or SOUND."""
-    for i in range(len(addresses)):
-        if pages[BYTES, i]:
-            pages[HELD, i] = addresses[i]
-            if i and addresses[i] == addresses[i - 1]:
-                continue
-            total, checksum = _checksum(array_at(addresses[i], pages[RECORDS, i], np.int32), 0)
+def _lengths(pages: np.ndarray, i: int, buffer: np.ndarray) -> np.ndarray:
+    address = pages[HELD, i] or np.int64(buffer.ctypes.data) + pages[BUFFERED, i]
+    return array_at(address, pages[RECORDS, i], np.int32)
+
+
+@kernel
+def first_damaged(pages: np.ndarray, buffer: np.ndarray) -> int:
+    """The first of the pages in `buffer` that differs from what was indexed, or SOUND."""
+    verified = -1
+    for i in range(pages.shape[1]):
+        if pages[BYTES, i] and pages[FIRST_RECORD, i] != verified:
+            total, checksum = _checksum(_lengths(pages, i, buffer), 0)
             if total != pages[_TOKENS, i] or checksum != pages[_CHECKSUM, i]:
                 return i
+            verified = pages[FIRST_RECORD, i]
     return SOUND
+
+
+@kernel
+def join_pages(pages: np.ndarray, buffer: np.ndarray) -> np.ndarray:
+    """The pages' lengths end to end, as int64."""
+    joined, at = np.empty(pages[RECORDS].sum(), np.int64), 0
+    for i in range(pages.shape[1]):
+        copy(_lengths(pages, i, buffer), joined[at : at + pages[RECORDS, i]])
+        at += pages[RECORDS, i]
+    return joined
 
 
 @kernel
@@ -156,11 +171,11 @@ def _total(lengths: np.ndarray) -> int:
 
 
 @brief_kernel
-def find_records(pages: np.ndarray, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def find_records(pages: np.ndarray, buffer: np.ndarray, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each record's first token and length, given its page."""
     firsts, sizes = np.empty(len(records), np.int64), np.empty(len(records), np.int64)
     for i in range(len(records)):
-        lengths = array_at(pages[HELD, i], pages[RECORDS, i], np.int32)
+        lengths = _lengths(pages, i, buffer)
         place = records[i] - pages[FIRST_RECORD, i]
         firsts[i], sizes[i] = pages[FIRST_TOKEN, i] + _total(lengths[:place]), lengths[place]
     return firsts, sizes
@@ -183,14 +198,15 @@ def _record_at(lengths: np.ndarray, token: int) -> tuple[int, int]:
 
 
 @brief_kernel
-def cut_pages(pages: np.ndarray, run_bounds: np.ndarray) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
+def cut_pages(
+    pages: np.ndarray, buffer: np.ndarray, run_bounds: np.ndarray
+) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
     """The bounds of each run's pieces; and the fields of `Pieces`, then their segments' lengths."""
     capacity, before = 8 * pages.shape[1], np.zeros(pages.shape[1] + 1, np.int64)
     while True:
         table, used = np.empty((5, capacity + 1), np.int64), 0
         for i in range(pages.shape[1]):
-            prefetch(pages[HELD, min(i + _PAGES_AHEAD, pages.shape[1] - 1)], 4 * _SKIPPED_AT_ONCE)
-            lengths = array_at(pages[HELD, i], pages[RECORDS, i], np.int32)
+            lengths = _lengths(pages, i, buffer)
             token, left = pages[_FROM, i], pages[_WANTED, i]
             place, start = _record_at(lengths, token - pages[FIRST_TOKEN, i])
             while left and place < len(lengths):

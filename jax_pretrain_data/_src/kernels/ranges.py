@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.addresses import array_at, prefetch
 from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
 from jax_pretrain_data._src.kernels.random import fold
 
@@ -10,7 +9,6 @@ from jax_pretrain_data._src.kernels.random import fold
 PAGE = 512
 PAYLOAD = PAGE - 8
 _WORDS = PAGE // 4 - 2
-_RANGES_AHEAD = 2
 
 
 @kernel
@@ -84,20 +82,27 @@ def covering_pages(offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, 
 
 @kernel
 def unseal_pages(
-    addresses: np.ndarray, keys: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray
+    pages: np.ndarray,
+    starts: np.ndarray,
+    keys: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    out: np.ndarray,
 ) -> bool:
-    """Joins payload ranges in `out`, given where their `covering_pages` lie. False if one is damaged."""
-    at = 0
+    """Joins ranges of the payload in `out`. False if a page is damaged.
+
+    Args:
+        pages: Whole pages, among which each range's `covering_pages` begin at its byte of `starts`.
+    """
+    words, sums, at = pages.view(np.uint32), pages.view(np.uint64), 0
     for i in range(len(offsets)):
-        prefetch(addresses[min(i + _RANGES_AHEAD, len(offsets) - 1)], PAGE)
-        address, page, skip, left = addresses[i], offsets[i] // PAYLOAD, offsets[i] % PAYLOAD, sizes[i]
+        start, page, skip, left = starts[i], offsets[i] // PAYLOAD, offsets[i] % PAYLOAD, sizes[i]
         while left:
-            stored = array_at(address + PAYLOAD, 1, np.uint64)[0]
-            if stored != _checksum(array_at(address, _WORDS, np.uint32), keys[i], page):
+            if sums[(start + PAYLOAD) // 8] != _checksum(words[start // 4 :], keys[i], page):
                 return False
             count = min(left, PAYLOAD - skip)
-            copy(array_at(address + skip, count, np.uint8), out[at : at + count])
-            address, page, skip, left, at = address + PAGE, page + 1, 0, left - count, at + count
+            copy(pages[start + skip :], out[at : at + count])
+            start, page, skip, left, at = start + PAGE, page + 1, 0, left - count, at + count
     return True
 
 

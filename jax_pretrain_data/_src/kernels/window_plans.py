@@ -81,6 +81,7 @@ def _place_of(rank: int, window: int, address: int) -> tuple[int, int]:
 @kernel
 def locate_rows(
     windows: np.ndarray,
+    window_of_row: np.ndarray,
     sources: np.ndarray,
     permutes: bool,
     members: np.ndarray,
@@ -90,20 +91,21 @@ def locate_rows(
     """The bounds of each row's pieces, and for each piece its part and its byte offset there.
 
     Args:
-        windows: For each row, the address of its window's array.
+        windows: The `addresses_of` some windows' arrays.
+        window_of_row: For each row, which of those it is in.
         sources: For each member, its key and the number of its first part.
     """
     bounds = np.zeros(len(rows) + 1, np.int64)
     for i in range(len(rows)):
-        moves, move, _ = _moves_of(windows[i], rows[i])
+        moves, move, _ = _moves_of(windows[window_of_row[i]], rows[i])
         bounds[i + 1] = bounds[i] + count_items(moves, move)
     parts, offsets = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
     for i in range(len(rows)):
-        moves, move, stretches = _moves_of(windows[i], rows[i])
+        moves, move, stretches = _moves_of(windows[window_of_row[i]], rows[i])
         key = fold(fold(np.uint64(sources[members[i], 0]), epochs[i]), 0)
         ranks = offsets[bounds[i] : bounds[i + 1]]
         write_ranks(moves, move, rows[i], key, permutes, ranks)
         for piece in range(bounds[i], bounds[i + 1]):
-            part, number = _place_of(offsets[piece], windows[i], stretches)
+            part, number = _place_of(offsets[piece], windows[window_of_row[i]], stretches)
             parts[piece], offsets[piece] = sources[members[i], 1] + part, PIECE_BYTES * number
     return bounds, parts, offsets

@@ -66,6 +66,7 @@ class PackingNode(Node):
         self._groups = in_groups(sources)
         self._files = run.context.files
         self._stream = stream
+        self._share = 1.0
         self.id_checks = IdChecks(run, sources, stream)
         self.picker = stream.picker([group.sources for group in self._groups])
         self.spec = _merged_spec(sources).with_fields(standard(*ALWAYS_PRESENT))
@@ -81,9 +82,11 @@ class PackingNode(Node):
         keys = np.array([rows.context.key("rows") for rows in sources])
         self._keys = [keys[group.sources] for group in self._groups]
 
-    def expect_share(self, share: float) -> None:
+    def set_host_share(self, share: float) -> None:
+        """Tells the sources how much of each batch this host builds, so that they can size their caches."""
+        self._share = share
         for group in self._groups:
-            group.reader.expect_share(share)
+            group.reader.will_read(Picks.of(np.zeros(0, np.int64)), share)
 
     def picks(self, step: int, rows: np.ndarray) -> HostPicks:
         """What `apply` takes to build these rows of a step's batch."""
@@ -110,7 +113,7 @@ class PackingNode(Node):
             batch[name][picks.slots] = self.spec.fields[name].fill
         largest = reader.read(picks, batch)
         if (upcoming := self.picker.orders[number].upcoming(drawn.draws[picks.slots])) is not None:
-            reader.will_read(upcoming)
+            reader.will_read(upcoming, self._share)
         if ROW_KEYS in batch:
             ids = reader.stable_ids(picks.rows)
             batch[ROW_KEYS][picks.slots] = fold_members(self._keys[number], picks.members, picks.epochs, ids)

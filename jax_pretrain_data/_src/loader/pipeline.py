@@ -41,7 +41,7 @@ class Pipeline:
         self.run, self.placement, self._first = run, placement, first
         listed = in_running_order(run.settings)
         self.packing, listed = _packing_node(run, first.length, listed)
-        self.packing.expect_share(len(placement.rows(first.shape)) / first.shape.rows)
+        self.packing.set_host_share(len(placement.rows(first.shape)) / first.shape.rows)
         self._transforms: list[TransformNode] = []
         self._bind_all(listed)
 

@@ -7,7 +7,7 @@ are interchangeable, so each epoch permutes them: rows keep their shape while re
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.selection import Selection
+from jax_pretrain_data._src.kernels.addresses import addresses_of
 from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES
 from jax_pretrain_data._src.kernels.random import ORDER_VERSION, permutation
 from jax_pretrain_data._src.kernels.window_plans import locate_rows, plan_window
@@ -24,7 +25,7 @@ from jax_pretrain_data._src.packing.piece_table import PieceTable
 from jax_pretrain_data._src.packing.plan import FindSegments, Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.storage.cache import EntryWriter
-from jax_pretrain_data._src.storage.gather import Chunks
+from jax_pretrain_data._src.storage.gather import Upcoming
 
 _WINDOWS_KEPT = 4  # for each lane
 
@@ -107,31 +108,34 @@ class BestFit(Plan):
         start, stop = self._window_bytes[window : window + 1], self._window_bytes[window + 1 : window + 2]
         return self._entry.read_ranges(start, stop - start)
 
+    @functools.cached_property
+    def _only_window(self) -> np.ndarray:
+        return addresses_of([self.window_plan(0)])
+
     def segments(self, picks: Picks) -> Segments:
         return self.overlong.in_segments(self._placed(picks))
 
     def _placed(self, picks: Picks) -> Segments:
         if len(self._window_rows) == 2:
-            return self._finder.segments(_Windows.of([self.window_plan(0)]), picks.members, picks)
+            return self._finder.segments(self._only_window, picks.members, picks)
         of_rows = self._window_rows.searchsorted(picks.rows, side="right") - 1
         numbers, places = np.unique(of_rows, return_inverse=True)
-        windows = _Windows.of(self.context.files.map(self.window_plan, numbers.tolist()))
+        windows = addresses_of(self.context.files.map(self.window_plan, numbers.tolist()))
         return self._finder.segments(windows, places, picks)
 
     @classmethod
     def join(cls, plans: Sequence[Self], documents: Documents, bases: np.ndarray) -> FindSegments:
         finder = _Finder(plans, PieceTable.joined([plan.table for plan in plans], bases))
-        windows = _Windows.of(plans[0].context.files.map(lambda plan: plan.window_plan(0), plans))
+        windows = addresses_of(plans[0].context.files.map(lambda plan: plan.window_plan(0), plans))
         return lambda picks: finder.segments(windows, picks.members, picks)
 
     @property
     def piece_count(self) -> int:
         return sum(part.pieces for part in self.table.parts)
 
-    def expect_blocks(self, records: int, blocks: int) -> None:
-        super().expect_blocks(records, blocks)
-        pieces = self.piece_count * records // len(self.selection.records)
-        self.table.gather.pages.chunks = Chunks(PIECE_BYTES * pieces, blocks)
+    def will_read(self, upcoming: Upcoming) -> None:
+        super().will_read(upcoming)
+        self.table.gather.will_read(upcoming, PIECE_BYTES * self.piece_count / len(self.selection.records))
 
     def first_rows_of_blocks(self) -> np.ndarray:
         return self._window_rows
@@ -144,15 +148,6 @@ class BestFit(Plan):
         return self.overlong.amend(super().summary())
 
 
-class _Windows(NamedTuple):
-    addresses: np.ndarray
-    arrays: list[np.ndarray]  # which keep them valid
-
-    @classmethod
-    def of(cls, arrays: list[np.ndarray]) -> Self:
-        return cls(np.array([array.ctypes.data for array in arrays], np.int64), arrays)
-
-
 class _Finder:
     def __init__(self, plans: Sequence[BestFit], table: PieceTable) -> None:
         keys = np.array([plan.context.key("partners") for plan in plans]).view(np.int64)
@@ -160,9 +155,10 @@ class _Finder:
         self._sources, self._table = np.stack([keys, first_parts], axis=1), table
         self._shuffles = plans[0].context.shuffle
 
-    def segments(self, windows: _Windows, window_of_row: np.ndarray, picks: Picks) -> Segments:
+    def segments(self, windows: np.ndarray, window_of_row: np.ndarray, picks: Picks) -> Segments:
         bounds, parts, offsets = locate_rows(
-            windows.addresses[window_of_row],
+            windows,
+            window_of_row,
             self._sources,
             self._shuffles,
             picks.members,

@@ -25,6 +25,7 @@ from jax_pretrain_data._src.packing.rows import Picks, Reader, Rows, Span
 from jax_pretrain_data._src.packing.unpacked import Unpacked
 from jax_pretrain_data._src.packing.writer import CausalWriter, Writer
 from jax_pretrain_data._src.spec import SEGMENT_KEYS, Batch, Spec
+from jax_pretrain_data._src.storage.gather import Upcoming
 
 # A host that reads whole windows fetches the rows of all the hosts in its lane.
 _LEAST_SHARE_OF_A_WINDOW = 1 / 8
@@ -125,17 +126,18 @@ class PackedRows(Rows):
         selection = self.plan.selection
         return None if selection.window is None else selection.locality(self.plan.first_rows_of_blocks())
 
-    def will_read(self, picks: Picks) -> None:
-        self.documents.will_read(self.plan.records_in_blocks(picks))
-
-    def expect_share(self, share: float) -> None:
+    def will_read(self, picks: Picks, share: float) -> None:
         selection = self.plan.selection
         if selection.window is None:
             return
-        if share * selection.lanes >= _LEAST_SHARE_OF_A_WINDOW:
-            records = selection.block_records
-            blocks = min(selection.lane_window, len(selection.records)) // records + 1
-            self.plan.expect_blocks(records, blocks * (math.ceil(share * selection.lanes) + 1))
+        records = np.zeros(0, np.int64)
+        if len(picks.rows) and self.documents.blocks is not None:  # Finding the records may take a read.
+            records = self.plan.records_in_blocks(picks)
+        lanes, blocks_in_use = share * selection.lanes, 0
+        if lanes >= _LEAST_SHARE_OF_A_WINDOW:
+            lane_records = min(selection.lane_window, len(selection.records))
+            blocks_in_use = (lane_records // selection.block_records + 1) * (math.ceil(lanes) + 1)
+        self.plan.will_read(Upcoming(records, selection.block_records, blocks_in_use))
 
     def stable_ids(self, rows: np.ndarray) -> np.ndarray:
         return self.plan.stable_ids(rows)

@@ -13,6 +13,7 @@ from jax_pretrain_data._src.data.selection import Locality, Selection
 from jax_pretrain_data._src.errors import BadContent, DataError, quoted
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.spec import LOCATIONS, RAW, Batch, Spec, is_private, standard
+from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.undeclared import as_numbers, infer_spec, store
 
@@ -129,8 +130,9 @@ class PlainRows(Rows):
             return None
         return self.selection.locality(self.selection.blocks(self.records) - self.selection.records.start)
 
-    def will_read(self, picks: Picks) -> None:
-        self.records.will_read(self.stable_ids(picks.rows))
+    def will_read(self, picks: Picks, share: float) -> None:
+        if self.records.blocks is not None:
+            self.records.will_read(Upcoming(self.stable_ids(picks.rows)))
 
     def summary(self) -> dict[str, Any]:
         return {"records": len(self), "records_stored": len(self.records.stored)}

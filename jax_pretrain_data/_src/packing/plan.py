@@ -12,6 +12,7 @@ from jax_pretrain_data._src.data.documents import Documents, Tokens, bases_of
 from jax_pretrain_data._src.data.length_index import Pieces
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.packing.rows import Picks
+from jax_pretrain_data._src.storage.gather import Upcoming
 
 
 class Segments(NamedTuple):
@@ -63,8 +64,8 @@ class Plan(SegmentReader):
         """`segments` for all of `plans`. `bases` has each one's first record and token in `documents`."""
         raise TypeError(f"{cls.__name__} is not joinable.")
 
-    def expect_blocks(self, records: int, blocks: int) -> None:
-        self.documents.expect_blocks(records, blocks)
+    def will_read(self, upcoming: Upcoming) -> None:
+        self.documents.will_read(upcoming)
 
     def cache_key(self, *settings: Any) -> list[Any]:
         """For what is derived from the lengths. Those of a Python source can change under one name."""

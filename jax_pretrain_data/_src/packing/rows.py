@@ -69,15 +69,16 @@ class Reader(abc.ABC):
             A number that no stored id in the rows exceeds, if that is known without another pass over them.
         """
 
-    def will_read(self, picks: Picks) -> None:  # noqa: B027
-        """A hint that the blocks with these rows come next."""
+    def will_read(self, picks: Picks, share: float) -> None:  # noqa: B027
+        """A hint that the blocks with these rows come next. The first comes before any read, with no rows.
+
+        Args:
+            share: How much of each batch this host builds.
+        """
 
     def stable_ids(self, rows: np.ndarray) -> np.ndarray:
         """What keys each row's randomness: its record's number where it has just one."""
         return rows
-
-    def expect_share(self, share: float) -> None:  # noqa: B027
-        """A hint of how much of each batch this host builds."""
 
 
 class Rows(Reader):

@@ -1,7 +1,6 @@
 """Lays tokens out in rows, as a plan says."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.documents import Tokens
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.kernels import causal_rows, pack
-from jax_pretrain_data._src.kernels.addresses import addresses_in
 from jax_pretrain_data._src.kernels.compile import brief_kernel
 from jax_pretrain_data._src.kernels.random import fold_each
 from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
@@ -149,9 +147,9 @@ class CausalWriter(Writer):
         if self._carried or not self.plan.documents.spec.is_in_place:
             return super().write(picks, out)
         segments = self.plan.segments(picks)
-        addresses, bounds, like, _memory, excluded = self.plan.documents.in_place(segments.pieces)
-        pieces = addresses, addresses, segments.lengths, bounds
-        largest = self._write_causal((like, like), pieces, excluded, segments.bounds, picks.slots, out)
+        ids, starts, bounds, excluded = self.plan.documents.in_place(segments.pieces)
+        pieces = _blanked(starts, excluded), segments.lengths, bounds
+        largest = self._write_causal(ids, ids, pieces, segments.bounds, picks.slots, out)
         if largest >= 2**31:
             return super().write(picks, out)  # which names the record that holds a negative id
         pack.count_built(segments.lengths, segments.bounds, picks.members, self.built)
@@ -163,8 +161,8 @@ class CausalWriter(Writer):
     ) -> int | None:
         ids = np.ascontiguousarray(tokens.ids)
         labels = ids if tokens.labels is None else np.ascontiguousarray(tokens.labels)
-        pieces = addresses_in(ids, tokens.bounds), addresses_in(labels, tokens.bounds), lengths, tokens.bounds
-        return self._write_causal((ids, labels), pieces, tokens.excluded, bounds, slots, out)
+        pieces = _blanked(tokens.bounds, tokens.excluded), lengths, tokens.bounds
+        return self._write_causal(ids, labels, pieces, bounds, slots, out)
 
     def _blank(
         self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
@@ -174,19 +172,25 @@ class CausalWriter(Writer):
 
     def _write_causal(
         self,
-        types: Any,
-        pieces: Any,
-        excluded: np.ndarray | None,
+        ids: np.ndarray,
+        labels: np.ndarray,
+        pieces: tuple[np.ndarray, np.ndarray, np.ndarray],
         bounds: np.ndarray,
         slots: np.ndarray,
         out: Batch,
     ) -> int:
-        if excluded is not None:
-            pieces[0][excluded] = causal_rows.BLANK
         fields = tuple(out[name] for name in causal_rows.FIELDS)
         return causal_rows.write_causal_rows(
-            types, pieces, bounds, slots, self.pad_id, self.plan.continues, fields
+            ids, labels, pieces, bounds, slots, self.pad_id, self.plan.continues, fields
         )
+
+
+def _blanked(starts: np.ndarray, excluded: np.ndarray | None) -> np.ndarray:
+    """The starts of pieces, with the excluded ones marked as `write_causal_rows` takes them."""
+    if excluded is not None:
+        starts = starts.copy()
+        starts[excluded] = causal_rows.BLANK
+    return starts
 
 
 def _further_fields(plan: SegmentReader) -> dict[str, Field]:

@@ -14,6 +14,7 @@ import numpy as np
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels.ranges import copy_ranges, total_within
 from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.storage.seekable import open_ranges
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
@@ -48,11 +49,10 @@ class Stamp(NamedTuple):
 
 
 class Native(NamedTuple):
-    """How compiled code reads a file (`storage/gather/native_reads.py`): by its path, or in memory."""
+    """What compiled code needs to read a file (`native_reads.py`)."""
 
+    source: bytes | np.ndarray  # its path, or its content in memory
     stamp: Stamp
-    path: bytes | None = None
-    memory: np.ndarray | None = None
 
 
 class File(abc.ABC):
@@ -62,6 +62,7 @@ class File(abc.ABC):
     touched = 0  # when it last changed in any way, where that is known and cannot be set back
     inode = 0  # where it is known, and the same on every host
     is_broken_link = False  # Such a file has size 0, and reading it is a `DataError`.
+    _read_ahead = 0  # the most bytes that `open` fetches before they are asked for
 
     def __init__(self, path: str, size: int, version: str, traffic: Traffic) -> None:
         self.path = path
@@ -93,13 +94,16 @@ class File(abc.ABC):
             raise self._outside()
         return self.read_ranges(np.array([offset], np.int64), np.array([size], np.int64))
 
-    @abc.abstractmethod
-    def _fetch(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
-        """Fills `out` with ranges that are known to lie within the file."""
+    def _read_into(self, offset: int, out: memoryview) -> None:
+        self._fetch(np.array([offset]), np.array([len(out)]), np.frombuffer(out, np.uint8))
 
     @abc.abstractmethod
+    def _fetch(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+        """Joins ranges in `out` that are known to lie within the file. Every other read rests on this."""
+
     def open(self) -> BinaryIO:
         """A seekable, buffered stream, for reading in order and for libraries that take a file object."""
+        return open_ranges(self.path, self.size, self._read_into, read_ahead=self._read_ahead)
 
     @abc.abstractmethod
     def local_path(self) -> str:
@@ -165,14 +169,14 @@ class MemoryFile(File):
     def copy_of(cls, file: File) -> "MemoryFile":
         content = np.empty(file.size, np.uint8)
         if file.size or file.is_broken_link:
-            file._fetch(np.zeros(1, np.int64), np.array([file.size]), content)
+            file._read_into(0, content.data)
         return cls(file.path, content)
 
     def _fetch(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
         copy_ranges(self._content, offsets, sizes, out)
 
     def _native(self) -> Native:
-        return Native(Stamp(self.size), memory=self._content)
+        return Native(self._content, Stamp(self.size))
 
     def open(self) -> BinaryIO:
         return io.BytesIO(self._content.data)

@@ -13,6 +13,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.formats.bert_hdf5 import documents, index
 from jax_pretrain_data._src.storage.block_cache import BlockCache
+from jax_pretrain_data._src.storage.gather import Upcoming
 from samples import bert
 from tests.sources.bert_hdf5.support import WIDTH, examples, expected, loader, numbers, read_all, write_shards
 from tests.storage import emulators
@@ -197,7 +198,7 @@ def test_a_dropped_source_stops_loading(shards, monkeypatch):
     go, loaded = threading.Event(), []
     monkeypatch.setattr(documents, "read_block", lambda *block: go.wait() and loaded.append(block))
     records = jpd.sources.BertHdf5(path=shards)._standalone[0]
-    records.will_read(np.arange(ROWS))
+    records.will_read(Upcoming(np.arange(ROWS)))
     del records
     gc.collect()
     go.set()

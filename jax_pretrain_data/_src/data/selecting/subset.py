@@ -24,7 +24,7 @@ from jax_pretrain_data._src.errors import BadContent
 from jax_pretrain_data._src.kernels.compile import brief_kernel
 from jax_pretrain_data._src.kernels.search import last_at_most
 from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.storage.gather import Chunks
+from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record
 
 ReadCheck = Callable[[np.ndarray], None]  # takes the stored numbers of selected records before they are read
@@ -120,9 +120,15 @@ class Subset(Collection, Generic[Stored]):
     def blocks(self) -> np.ndarray | None:
         return _kept(self._table).blocks if self._table else self._stored.blocks
 
-    def will_read(self, records: np.ndarray) -> None:
-        if self._stored.blocks is not None:  # Nothing else is read ahead.
-            self._stored.will_read(self._stored_numbers(records))
+    def will_read(self, upcoming: Upcoming) -> None:
+        if self._table:
+            kept = _kept(self._table)
+            self._table.gather.will_read(upcoming, kept.line_bytes)
+            upcoming = upcoming._replace(
+                records=self._table.stored_records(upcoming.records),
+                block_records=upcoming.block_records * len(kept.records) / len(self),
+            )
+        self._stored.will_read(upcoming)
 
 
 class RecordSubset(Subset[Records], Records):
@@ -194,13 +200,10 @@ class DocumentSubset(Subset[Documents], Documents):
             if not any(name.startswith(f"{column}.") for name in compared)
         ]
 
-    def expect_blocks(self, records: int, blocks: int) -> None:
-        if self._table:
-            kept = _kept(self._table)
-            self.lengths.gather.chunks = Chunks(4 * records, blocks)
-            self._table.gather.pages.chunks = Chunks(kept.line_bytes * records, blocks)
-            records = records * len(kept.records) // len(self)
-        self._stored.expect_blocks(records, blocks)
+    def will_read(self, upcoming: Upcoming) -> None:
+        if self._lengths is not None:
+            self._lengths.will_read(upcoming)
+        super().will_read(upcoming)
 
     @property
     def join_key(self) -> Hashable:

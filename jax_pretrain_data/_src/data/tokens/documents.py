@@ -20,7 +20,7 @@ from jax_pretrain_data._src.data.tokens.store import TokenStore
 from jax_pretrain_data._src.errors import DataError, quoted
 from jax_pretrain_data._src.spec import is_private
 from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.storage.gather import Chunks
+from jax_pretrain_data._src.storage.gather import Upcoming
 
 
 class Originals(Protocol):
@@ -70,9 +70,11 @@ class ShardDocuments(Documents):
     def blocks(self) -> np.ndarray | None:
         return self._originals.records.blocks if self._originals else None
 
-    def will_read(self, records: np.ndarray) -> None:
+    def will_read(self, upcoming: Upcoming) -> None:
+        self.lengths.will_read(upcoming)
+        self._store.will_read(upcoming, tokens_per_record=self.lengths.token_count / len(self))
         if self._originals:
-            self._originals.records.will_read(records)
+            self._originals.records.will_read(upcoming)
 
     def attached(self, name: str, records: np.ndarray) -> list[Any]:
         assert self._originals
@@ -145,11 +147,6 @@ class ShardDocuments(Documents):
 
     def unused_columns(self) -> list[str]:
         return self.shards[0].unused_columns()
-
-    def expect_blocks(self, records: int, blocks: int) -> None:
-        tokens = records * self.lengths.token_count // len(self)
-        self._store.gather.chunks = Chunks(tokens * self._store.bytes_a_token, blocks)
-        self.lengths.gather.chunks = Chunks(4 * records, blocks)
 
     def in_place(self, pieces: Pieces) -> InPlace:
         return self._store.in_place(pieces)

@@ -17,7 +17,7 @@ from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.cache import Entry
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.gather import Gather, StreamGather
+from jax_pretrain_data._src.storage.gather import Gather, StreamGather, Upcoming
 from jax_pretrain_data._src.text.kept import widest
 
 
@@ -48,7 +48,6 @@ class TokenStore:
         self._tokens_at = np.array([shard.facts.tokens_at for shard in shards])
         self._gaps = _Gaps(shards, files) if any(form.has_gaps for form in self.forms) else None
         self._masks = _Masks(shards, files) if any(form.has_mask for form in self.forms) else None
-        self.bytes_a_token = max(form.width for form in self.forms)
 
         def entry_of(number: int) -> Entry:
             entry = shards[number].entry
@@ -58,12 +57,14 @@ class TokenStore:
         def file_of(number: int) -> File:
             return shards[number].tokens_file()
 
-        self._reader: Gather | StreamGather
-        if self.is_cached:
-            self._reader = StreamGather(len(shards), entry_of, file_of, files)
-            self.gather = self._reader.pages
-        else:
-            self._reader = self.gather = Gather(len(shards), file_of, files)
+        self._gather = (
+            StreamGather(len(shards), entry_of, file_of, files)
+            if self.is_cached
+            else Gather(len(shards), file_of, files)
+        )
+
+    def will_read(self, upcoming: Upcoming, tokens_per_record: float) -> None:
+        self._gather.will_read(upcoming, tokens_per_record * max(form.width for form in self.forms))
 
     def _locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         bounds, files, offsets, sizes = locate_pieces(
@@ -74,9 +75,13 @@ class TokenStore:
         return bounds, files, offsets, sizes
 
     def in_place(self, pieces: Pieces) -> InPlace:
+        assert isinstance(self._gather, Gather), "checksums lie between the ids of a token cache"
         bounds, *ranges = self._locate(pieces)
-        addresses, memory = self.gather.read(*ranges)
-        return InPlace(addresses, bounds, self._like, memory)
+        buffer, starts = self._gather.read(*ranges)
+        width = self._like.itemsize
+        if self._gaps and (starts % width).any():  # Records overlap, and no one array has the ids of both.
+            return InPlace(self._gather.read_joined(*ranges).view(self._like.dtype), bounds[:-1], bounds)
+        return InPlace(buffer.view(self._like.dtype), starts // width, bounds)
 
     def read(self, pieces: Pieces) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The bounds of the pieces once joined; and `input_ids`, with any `labels` and `token_fields`."""
@@ -92,14 +97,14 @@ class TokenStore:
         self, pieces: Pieces, bounds: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
     ) -> dict[str, np.ndarray]:
         if len(self.forms) == 1:
-            return _decoded(self._reader.read_joined(files, offsets, sizes), self.forms[0])
+            return _decoded(self._gather.read_joined(files, offsets, sizes), self.forms[0])
         total = int(bounds[-1])
         columns = {"input_ids": buffers.empty((total,), self._like.dtype)}
         columns |= {name: np.full(total, fill_of(name), self.field_types[name]) for name in self.token_fields}
         if self.has_labels:
             columns["labels"] = buffers.empty((total,), np.int32)
         for form, own in groups(self._form_of[files]):
-            joined = self._reader.read_joined(files[own], offsets[own], sizes[own])
+            joined = self._gather.read_joined(files[own], offsets[own], sizes[own])
             stored = _decoded(joined, self.forms[form])
             if self.has_labels:
                 stored.setdefault("labels", stored["input_ids"])

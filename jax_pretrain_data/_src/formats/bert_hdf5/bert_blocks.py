@@ -6,7 +6,7 @@ targets, and the token types as bytes.
 
 A table has a column for each of some blocks, in order: its first record, its number of records and its
 address. Addresses let one call read dozens of blocks, where a call for each would spend its time waiting
-for the GIL. Whoever passes a table keeps its blocks alive.
+for the GIL. A table keeps its blocks alive (`kernels/addresses.py`).
 """
 
 import numpy as np

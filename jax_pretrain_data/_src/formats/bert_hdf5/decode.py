@@ -29,7 +29,6 @@ _ID_RULE = "token ids lie in [0, 2**31). It may have been written with too narro
 
 class Block(NamedTuple):
     data: np.ndarray
-    address: int  # of `data`
     records: int
     problems: dict[int, str]  # of its bad records, which are empty in `data`
 
@@ -100,7 +99,7 @@ def read_block(file: File, shard: Hdf5Shard, start: int, stop: int) -> Block:
     heads = data[: HEAD * len(lengths)].reshape(-1, HEAD)
     heads[:] = np.stack([at, lengths, counts, next_sentence.astype(np.int64)], axis=1)
     heads[list(problems), 1:] = 0, 0, -1
-    return Block(data, data.ctypes.data, len(lengths), problems)
+    return Block(data, len(lengths), problems)
 
 
 def _note_unequal(problems: _Problems, key: str, counts: np.ndarray, other: str, others: np.ndarray) -> None:

@@ -3,7 +3,6 @@
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,24 +17,19 @@ from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.formats.bert_hdf5 import bert_blocks
 from jax_pretrain_data._src.formats.bert_hdf5.decode import Block, read_block, read_lengths
 from jax_pretrain_data._src.formats.bert_hdf5.index import ShardIndex
+from jax_pretrain_data._src.kernels.addresses import addresses_of, holding
 from jax_pretrain_data._src.progress import progress
 from jax_pretrain_data._src.spec import STANDARD
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.storage.gather import Upcoming
 
 # The default window decides the shuffled order, so these are permanent.
 _BLOCKS_PER_WINDOW, _SMALLEST_WINDOW, _LARGEST_WINDOW = 16, 1 << 15, 1 << 17
 # The one in use, which under best_fit straddles two; the next; and the last, for a thread that lags.
 _WINDOWS_KEPT = 4
 _BLOCKS_MEASURED_AT_ONCE = 64
-
-
-class Held(NamedTuple):
-    """Blocks, which stay in memory for as long as this does, and their table for the kernels."""
-
-    blocks: list[Block]
-    table: np.ndarray
 
 
 class BertDocuments(Documents):
@@ -54,12 +48,12 @@ class BertDocuments(Documents):
         )
         load = functools.partial(_load, self._index)
         self._cache = BlockCache[int, Block](load, self._index.block_sizes.item, capacity=0)
-        self._held = Held([], np.zeros((3, 0), np.int64))
+        self._table = np.zeros((3, 0), np.int64)
         weakref.finalize(self, self._cache.close)
-        self.expect(Selection(range(len(self)), self.default_window))
+        self.size_cache_for(Selection(range(len(self)), self.default_window))
 
-    def expect(self, selection: Selection) -> None:
-        """Sizes the cache for the order in which `selection` is read."""
+    def size_cache_for(self, selection: Selection) -> None:
+        """Makes room for the blocks that the shuffle window of `selection` has in use."""
         self._lanes = selection.lanes
         self._lane_capacity = _WINDOWS_KEPT * (selection.lane_window + self._largest_block)
         self._cache.capacity = self._lane_capacity
@@ -98,33 +92,32 @@ class BertDocuments(Documents):
                 yield from self._context.files.map(lambda n: read_lengths(*self._index.stored_rows(n)), some)
                 report(some.stop)
 
-    def will_read(self, records: np.ndarray) -> None:
-        self._cache.prefetch(dict.fromkeys(self._index.blocks.holding(records).tolist()))
+    def will_read(self, upcoming: Upcoming) -> None:
+        self._cache.prefetch(dict.fromkeys(self._index.blocks.holding(upcoming.records).tolist()))
 
-    def hold(self, records: np.ndarray) -> Held:
-        """The blocks of `records`. They are mostly those of the batch before."""
-        held = self._held
-        if not bert_blocks.holds(held.table, records):
+    def block_table(self, records: np.ndarray) -> np.ndarray:
+        """A table (`bert_blocks.py`) with the blocks of `records`. The last batch's mostly has them all."""
+        table = self._table
+        if not bert_blocks.holds(table, records):
             numbers = sorted(set(self._index.blocks.holding(records).tolist()))
             # A host keeps windows only for its own lanes, each of which shows as a block or more in a batch.
             capacity = min(self._lanes, len(numbers)) * self._lane_capacity
             self._cache.capacity = max(self._cache.capacity, capacity)
-            blocks = self._cache.get(numbers)
-            sizes, addresses = [one.records for one in blocks], [one.address for one in blocks]
-            table = np.array([self._index.blocks.bounds[numbers], sizes, addresses], np.int64)
-            held = self._held = Held(blocks, table)
-        return held
+            addresses = addresses_of([block.data for block in self._cache.get(numbers)])
+            rows = [self._index.blocks.bounds[numbers], self._index.block_sizes[numbers], addresses]
+            table = self._table = holding(np.array(rows, np.int64), addresses)
+        return table
 
     def read(self, pieces: Pieces) -> Tokens:
         records, starts = pieces.records, pieces.starts
-        held = self.hold(records)
-        heads = bert_blocks.find_records(held.table, records)
+        table = self.block_table(records)
+        heads = holding(bert_blocks.find_records(table, records), table)
         lengths, labels = heads[:, 1], {"next_sentence_labels": heads[:, 3].astype(np.int32)}
         bad = None if lengths.all() else lengths == 0
         for record in () if bad is None else records[bad].tolist():
-            block = int(held.table[0].searchsorted(record, side="right")) - 1
-            problem = held.blocks[block].problems[record - int(held.table[0, block])]
-            self._context.bad_records.report(self.locate(record), problem)
+            number, within = self._index.blocks.find(record)
+            (block,) = self._cache.get([number])
+            self._context.bad_records.report(self.locate(record), block.problems[within])
         bounds = running_total(np.clip(lengths - starts, 0, pieces.counts))
         ids = buffers.empty((int(bounds[-1]),), np.int32)
         columns = {name: buffers.empty(ids.shape, dtype) for name, dtype in self.spec.token_fields.items()}

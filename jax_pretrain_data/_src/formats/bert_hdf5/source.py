@@ -32,7 +32,7 @@ class BertHdf5(FileSource):
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         stored = self._collection(context)
-        stored.expect(selection := self._select(stored, context))
+        stored.size_cache_for(selection := self._select(stored, context))
         documents, selection = self._choose(stored, selection, context)
         with keys_of_run(self.packing is None):
             return self._pack(documents, stored.width, selection, packing, context)

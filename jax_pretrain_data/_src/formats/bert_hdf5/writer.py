@@ -28,8 +28,11 @@ class WholeRecordWriter(Writer):
 
     def write(self, picks: Picks, out: Batch) -> None:
         records = self._plan.records_in_blocks(picks)  # which, with one a row, are all of them
-        held, fields = self._documents.hold(records), tuple(out[name] for name in bert_blocks.ROW_FIELDS)
-        tokens = bert_blocks.write_rows(held.table, records, picks.slots, self.pad_id, fields)
+        table, fields = (
+            self._documents.block_table(records),
+            tuple(out[name] for name in bert_blocks.ROW_FIELDS),
+        )
+        tokens = bert_blocks.write_rows(table, records, picks.slots, self.pad_id, fields)
         if tokens < 0:  # A record is bad or overlong.
             super().write(picks, out)
             return

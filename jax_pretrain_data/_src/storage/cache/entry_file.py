@@ -26,7 +26,6 @@ from jax_pretrain_data._src.checks import Findings
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels import ranges
-from jax_pretrain_data._src.kernels.addresses import addresses_in
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File, digest
@@ -205,9 +204,9 @@ class EntryReader:
             raise self._damaged()
         page_offsets, page_sizes = ranges.covering_pages(offsets, sizes)
         pages = self.file.read_ranges(start + page_offsets, page_sizes)
-        addresses = addresses_in(pages, running_total(page_sizes)[:-1])
+        starts, keys = running_total(page_sizes), np.full(len(offsets), key)
         out = buffers.empty((total,), np.uint8)
-        if not ranges.unseal_pages(addresses, np.full(len(offsets), key), offsets, sizes, out):
+        if not ranges.unseal_pages(pages, starts, keys, offsets, sizes, out):
             raise self._damaged()
         return out
 

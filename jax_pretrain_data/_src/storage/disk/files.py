@@ -11,13 +11,13 @@ from typing import Any, BinaryIO, NoReturn
 import numpy as np
 
 from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.errors import DataError, quoted
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically
 from jax_pretrain_data._src.storage.disk.mounts import is_on_network
 from jax_pretrain_data._src.storage.file import File, FileChanged, Listing, Native, Stamp, Traffic, Volume
 from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
 from jax_pretrain_data._src.storage.retry import retrying
-from jax_pretrain_data._src.storage.seekable import open_ranges
 from jax_pretrain_data._src.storage.settings import Storage
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
@@ -141,19 +141,17 @@ class LocalFile(File):
         self.inode = 0 if self._is_on_network else self._known[0].inode
 
     def _fetch(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
-        if self._is_on_network:
-            targets = np.split(out, sizes.cumsum()[:-1])
-            parts = zip(offsets.tolist(), (target.data for target in targets), strict=True)
-            map_overlapping(lambda part: self._fill(*part), parts)
-            return
         ranges = list(zip(offsets.tolist(), sizes.tolist(), strict=True))
-        retrying(lambda: self._read(ranges, out.data), self.path, self._options)
-        self.traffic.add(len(out))
+        if not self._is_on_network:
+            retrying(lambda: self._read(ranges, out.data), self.path, self._options)
+        else:
+            bounds = running_total(sizes).tolist()
 
-    def _fill(self, offset: int, out: memoryview) -> None:
-        if self._is_on_network:
-            call_helpers()
-        retrying(lambda: self._read([(offset, len(out))], out), self.path, self._options)
+            def read_one(i: int) -> None:
+                call_helpers()
+                retrying(lambda: self._read([ranges[i]], out.data[bounds[i] :]), self.path, self._options)
+
+            map_overlapping(read_one, range(len(ranges)))
         self.traffic.add(len(out))
 
     def _read(self, ranges: Iterable[tuple[int, int]], out: memoryview) -> None:
@@ -200,13 +198,10 @@ class LocalFile(File):
         return super()._samples()
 
     def _native(self) -> Native:
-        return Native(self._known[0], path=os.fsencode(self._absolute))
-
-    def open(self) -> BinaryIO:
-        return open_ranges(self.path, self.size, self._fill)
+        return Native(os.fsencode(self._absolute), self._known[0])
 
     def local_path(self) -> str:
-        self._fill(0, memoryview(b""))  # It checks the file.
+        self._read_into(0, memoryview(b""))  # It checks the file.
         return self._absolute
 
 
