@@ -1,6 +1,7 @@
 import concurrent.futures
 import json
 import pickle
+import shutil
 import socket
 
 import numpy as np
@@ -11,12 +12,12 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.config import make_settings
-from jax_pretrain_data._src.data.tokens import job as token_job
+from jax_pretrain_data._src.data.tokens import cached
+from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.prepare import ray_cluster
 from jax_pretrain_data._src.prepare.processes import Processes
-from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.prepare.shared import Runner
-from jax_pretrain_data._src.prepare.tasks import run_task
+from jax_pretrain_data._src.prepare.run import list_pending, prepare
+from jax_pretrain_data._src.prepare.tasks import Runner, run_task
 from jax_pretrain_data._src.text.tokenizers import huggingface
 from tests.prepare.support import comparable, entries_in, write_run
 from tests.scale.support import as_if_large
@@ -74,13 +75,13 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
             (tmp_path / f"{number}.data").write_bytes(
                 ("\ufeff" * (seed % 2) + random_lines(rng, kind)).encode()
             )
-    monkeypatch.setattr(token_job, "_SMALLEST_PART", [40, 300][seed // 2])
+    monkeypatch.setattr(cached, "_SMALLEST_PART", [40, 300][seed // 2])
     keys = {"bad_records": "mask", "vocab_size": 70_001}
     with as_if_large(pieces_a_part=200):
         prepare(settings_of(source, tmp_path / "alone", **keys), None)
         prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
-        assert {task.job.split()[0] for task in runner.tasks} == {"tokens", "index", "pieces"}
-        assert sum(len(task.arguments) for task in runner.tasks if task.job == "tokens") > 9
+        assert {task.artifact for task in runner.tasks} == {"tokens", "length index", "pieces"}
+        assert sum(len(task.parts) for task in runner.tasks if task.artifact == "tokens") > 9
         assert comparable(entries_in(tmp_path / "shared")) == comparable(entries_in(tmp_path / "alone"))
         prepare(settings_of(source, tmp_path / "shared", **keys), runner := Here())
     assert not runner.tasks
@@ -92,7 +93,9 @@ def test_workers_hash_the_files_that_are_too_large_to_sample_whole_once(tmp_path
     settings = settings_of({"format": "text", "path": f"{tmp_path}/*.txt"}, tmp_path / "cache")
     for expected in ([1, 2], []):
         prepare(settings, runner := Here())
-        hashed = [number for task in runner.tasks if task.job == "file-hashes" for number in task.arguments]
+        hashed = [
+            number for task in runner.tasks if task.artifact == "file hashes" for number, *_ in task.parts
+        ]
         assert sorted(hashed) == expected
 
 
@@ -100,7 +103,7 @@ def test_workers_hash_the_files_that_are_too_large_to_sample_whole_once(tmp_path
 def test_bare_ids_beside_a_conversation_are_refused_however_the_file_is_divided(tmp_path, monkeypatch, part):
     records = [{"text": "a"}] * 20 + [{"input_ids": [1]}] * 20 + [chat("user", "Q", "assistant", "A")]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    monkeypatch.setattr(token_job, "_SMALLEST_PART", part)
+    monkeypatch.setattr(cached, "_SMALLEST_PART", part)
     with pytest.raises(jpd.ConfigError, match="a.jsonl line 21: it holds ids without `labels`"):
         prepare(settings_of({"format": "json", "path": tmp_path / "a.jsonl"}, tmp_path / "cache"), Here())
 
@@ -109,7 +112,7 @@ def test_bare_ids_beside_a_conversation_are_refused_however_the_file_is_divided(
 @pytest.mark.parametrize("line", ["oops", "x" * 999])
 def test_a_bad_record_on_a_worker_is_the_same_error(tmp_path, monkeypatch, part, line):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n\n' * 40 + line)
-    monkeypatch.setattr(token_job, "_SMALLEST_PART", part)
+    monkeypatch.setattr(cached, "_SMALLEST_PART", part)
     monkeypatch.setattr("jax_pretrain_data._src.formats.lines.MAX_RECORD_BYTES", 500)
     errors = []
     for runner in (None, Here()):
@@ -123,7 +126,7 @@ def test_unpacked_records_are_indexed_by_workers(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"x": 1}')
     source = {"format": "json", "path": tmp_path / "a.jsonl"}
     prepare(settings_of(source, tmp_path / "cache", packing=None), runner := Here())
-    assert [task.job for task in runner.tasks] == ["records"]
+    assert [task.artifact for task in runner.tasks] == ["records"]
 
 
 def test_a_worker_with_another_cache_or_other_files_is_refused(tmp_path):
@@ -168,6 +171,71 @@ def test_processes_and_shards_give_the_same_entries_though_one_dies(tmp_path, mo
         == comparable(entries_in(tmp_path / "shards"))
         == comparable(entries_in(tmp_path / "alone"))
     )
+
+
+def test_a_dry_run_builds_nothing_and_lists_what_is_left(tmp_path, cache_dir, capsys):
+    config = write_run(tmp_path, holdout=0.1, stages=[{"step": 2, "length": 64}], allow=["restart_epoch"])
+
+    def pending():
+        before = entries_in(cache_dir)
+        capsys.readouterr()
+        assert main(["prepare", config, "--dry_run", "--workers=2", "--json"]) == 0
+        assert entries_in(cache_dir) == before
+        listed = json.loads(capsys.readouterr().out)["pending"]
+        return {one["artifact"]: one for one in listed if one["source"] == "web"}
+
+    first = pending()
+    assert first["tokens"]["parts"] == 6
+    assert first["tokens"]["bytes"] == sum(file.stat().st_size for file in (tmp_path / "web").iterdir())
+    assert [name for name, one in first.items() if one["parts"] is None] == [
+        "length index",
+        "record hashes",
+        "kept records",
+        "pieces",
+        "pieces of rows of 64",
+    ]
+    assert main(["prepare", config, "--dry_run"]) == 0 and "estimate" in capsys.readouterr().out
+    assert main(["prepare", config, "--shard=0/2"]) == 0
+    assert pending()["tokens"]["parts"] == 3
+    assert main(["prepare", config, "--workers=1"]) == 0
+    assert list(pending()) == ["manifest"]
+    whole = entries_in(cache_dir)
+    shutil.rmtree(next(cache_dir.glob("*/pieces")))
+    assert {name: one["parts"] for name, one in pending().items()} == {
+        "manifest": 1,
+        "pieces": 1,
+        "pieces of rows of 64": 1,
+    }
+    assert main(["prepare", config, "--workers=1"]) == 0
+    assert entries_in(cache_dir) == whole
+
+
+def test_a_dry_run_counts_the_tasks_of_a_divided_file(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("some words\n" * 100)
+    monkeypatch.setattr(cached, "_SMALLEST_PART", 256)
+    settings = settings_of({"format": "text", "path": tmp_path / "a.txt"}, tmp_path / "cache")
+    tokens = list_pending(settings, run_context(settings), Here.workers)[0]
+    prepare(settings, runner := Here())
+    assert tokens.tasks == sum(task.artifact == "tokens" for task in runner.tasks) > 2
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"packing": {"method": "best_fit", "length": 4}},
+        {"packing": {"method": "best_fit", "length": 64}, "stages": [{"step": 1, "length": 4}]},
+        {"packing": {"method": "none", "length": 64}, "stages": [{"step": 1, "length": 4}]},
+    ],
+)
+def test_prepare_refuses_a_plan_in_the_loaders_words(tmp_path, keys):
+    (tmp_path / "a.txt").write_text("some words\n")
+    settings = settings_of({"format": "text", "path": tmp_path / "a.txt"}, tmp_path / "cache", **keys)
+    errors = []
+    for start in (lambda: prepare(settings, Here()), lambda: Run(settings)):
+        with pytest.raises(jpd.ConfigError) as caught:
+            start()
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
 
 
 def test_a_task_is_given_up_when_four_workers_have_died_in_it(tmp_path):

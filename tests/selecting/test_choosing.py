@@ -22,8 +22,7 @@ from jax_pretrain_data._src.dataset import run_of
 from jax_pretrain_data._src.formats.json import JsonShard
 from jax_pretrain_data._src.packing import packed
 from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.prepare.shared import Runner
-from jax_pretrain_data._src.prepare.tasks import run_task
+from jax_pretrain_data._src.prepare.tasks import Runner, run_task
 from tests.scale.support import as_if_large, assert_same_run
 from tests.selecting.support import causal, kept, one_epoch, scored, write
 from tests.sources.bert_hdf5 import support as bert
@@ -236,12 +235,12 @@ def test_workers_build_the_columns_and_the_parts(tmp_path):
         workers, least_worth_sharing, close = 2, 0, lambda self: None
 
         def submit(self, task):
-            jobs.append(task.job)
+            jobs.append(task.artifact)
             (future := concurrent.futures.Future()).set_result(run_task(task))
             return future
 
     prepare(make_settings(keys), InThisProcess())
-    assert {"columns", "kept-records"} <= set(jobs)
+    assert {"columns", "kept records"} <= set(jobs)
     assert kept(source, method="best_fit", cache="require", shuffle=True).count(1) == 2
 
 

@@ -15,11 +15,11 @@ PACKED = {"packing": {"method": "concat", "length": 8}, "tokenizer": {"path": "b
 
 
 corpora = pytest.mark.parametrize(
-    ("folder", "source", "keys", "job"),
+    ("folder", "source", "keys", "artifact"),
     [
-        ("olmo", {"format": "tokens", "dtype": "uint32"}, PACKED, "ranges"),
-        ("datatrove", {"format": "tokens", "allow": ["missing_side_files"]}, PACKED, "ranges"),
-        ("mds/merged", {"format": "mds"}, PACKED, "ranges"),
+        ("olmo", {"format": "tokens", "dtype": "uint32"}, PACKED, "token ranges"),
+        ("datatrove", {"format": "tokens", "allow": ["missing_side_files"]}, PACKED, "token ranges"),
+        ("mds/merged", {"format": "mds"}, PACKED, "token ranges"),
         ("mds/zstd", {"format": "mds"}, PACKED, "tokens"),
         ("mds/fixed", {"format": "mds"}, {}, "records"),
         ("webdataset", {"format": "webdataset"}, {}, "records"),
@@ -29,7 +29,7 @@ corpora = pytest.mark.parametrize(
 
 
 @corpora
-def test_on_the_hub(hub, tmp_path, folder, source, keys, job):
+def test_on_the_hub(hub, tmp_path, folder, source, keys, artifact):
     local = copy_of(folder, tmp_path)
     for other in local.glob("ids.*"):
         other.unlink()
@@ -41,7 +41,7 @@ def test_on_the_hub(hub, tmp_path, folder, source, keys, job):
 
 
 @corpora
-def test_prepared_in_a_bucket(s3, proxy, tmp_path, folder, source, keys, job):
+def test_prepared_in_a_bucket(s3, proxy, tmp_path, folder, source, keys, artifact):
     local = copy_of(folder, tmp_path)
     for other in local.glob("ids.*"):
         other.unlink()
@@ -52,7 +52,7 @@ def test_prepared_in_a_bucket(s3, proxy, tmp_path, folder, source, keys, job):
 
     remote = config(s3.upload(local), storage=s3.storage(proxy.port), cache_dir=str(tmp_path / "cache"))
     prepare(make_settings(remote), runner := Here())
-    assert job in {task.job for task in runner.tasks}
+    assert artifact in {task.artifact for task in runner.tasks}
 
     proxy.requests.clear()
     in_bucket, on_disk = jpd.Loader(**remote, cache="require"), jpd.Loader(**config(local))

@@ -69,6 +69,7 @@ def _define_flags(command: str) -> flags.FlagValues:
         integer("workers", None, "Processes; by default one a core.", least=1)
         text("ray", "The address of a Ray cluster to work on.")
         text("export", "A folder to write a run that stands alone to.")
+        switch("dry_run", "List what is to be built, and build nothing.")
     elif command == "cache":
         switch("prune", "List the old entries that no --config needs.")
         number("days", None, "The age from which an entry is old.", least=0)
@@ -103,7 +104,7 @@ def _execute(command: str, settings: Settings, given: flags.FlagValues) -> dict[
         return prepare.run(
             read_keys(given.config[-1], given.set),
             settings,
-            prepare.Flags(*(given[name].value for name in prepare.Flags._fields)),
+            prepare.Flags._make(given[name].value for name in prepare.Flags._fields),
         )
     return bench.run(settings, given.seconds) if command == "bench" else verify.run(settings)
 

@@ -10,20 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.terminal import print_lines
+from jax_pretrain_data._src.cli.terminal import print_lines, print_table
 from jax_pretrain_data._src.cores import usable_cores
-from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of, quoted
+from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.formats import Megatron
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import Source
 from jax_pretrain_data._src.prepare.export import export
 from jax_pretrain_data._src.prepare.processes import Processes
 from jax_pretrain_data._src.prepare.ray_cluster import RayCluster
-from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.prepare.shared import Runner
+from jax_pretrain_data._src.prepare.run import list_pending, prepare, prepare_share
+from jax_pretrain_data._src.prepare.tasks import Runner
 from jax_pretrain_data._src.progress import progress
 
 _CHUNK_TOKENS = 1 << 22
@@ -35,12 +34,21 @@ class Flags(NamedTuple):
     ray: str | None
     output: str | None
     export: str | None
+    dry_run: bool
 
 
 def run(keys: Mapping[str, Any], settings: Settings, flags: Flags) -> dict[str, Any]:
     """`keys` are the config that `settings` was made of."""
     if settings.cache == "require":  # That is for the run which follows.
         settings = dataclasses.replace(settings, cache="auto")
+    if flags.dry_run:
+        if other := next(
+            (name for name in ("shard", "ray", "output", "export") if getattr(flags, name)), None
+        ):
+            raise ConfigError(f"--{other}: --dry_run lists the work of a plain `prepare`. Leave one out.")
+        context = run_context(settings)
+        pending = list_pending(settings, context, flags.workers or usable_cores())
+        return {"cache_dir": context.cache.folder, "pending": [one._asdict() for one in pending]}
     if flags.shard is not None:
         if flags.workers or flags.ray:
             raise ConfigError("--shard: it is one share for one process. Leave out --workers and --ray.")
@@ -95,17 +103,8 @@ def _prepare_shard(settings: Settings, shard: str) -> dict[str, Any]:
         raise ConfigError(
             f"--shard: got {quoted(shard)}, but it must be i/n with i from 0 to n - 1, such as 0/8."
         )
-    number, count, context = int(parts[1]), int(parts[2]), run_context(settings)
-    # Each source starts at another shard, or sources of one file would all fall to the first.
-    for offset, (name, source) in enumerate(settings.sources.items()):
-        # The run without --shard says why a retired source does not open.
-        survived = (ConfigError, DataError, OSError) if name in settings.retired else ()
-        with contextlib.suppress(*survived), keys_of(f"sources.{name}"):
-            share = slice((number + offset) % count, None, count)
-            if isinstance(source, Source):
-                own = source._own_context(dataclasses.replace(context, name=name))
-                with own.checks.active():
-                    source._prepare(own, settings.packing, share)
+    context = run_context(settings)
+    prepare_share(settings, context, int(parts[1]), int(parts[2]))
     return {"cache_dir": context.cache.folder, "shard": shard, "rows": {}, "unopened": {}, "exported": {}}
 
 
@@ -142,7 +141,24 @@ def _documents(rows: PackedRows) -> Iterator[np.ndarray]:
             report(done)
 
 
+def _show_pending(pending: list[dict[str, Any]], cache_dir: str, console: Console) -> None:
+    rows = ([*one.values(), "estimate" if one["parts"] is None else ""] for one in pending)
+    print_table(
+        console, f"To build in {cache_dir}", ["source", "artifact", "parts", "tasks", "bytes", ""], rows
+    )
+    megabytes = sum(one["bytes"] for one in pending) / 1e6
+    lines = [f"That is about {megabytes:,.1f} MB to go through. Nothing was built."]
+    if any(one["parts"] is None for one in pending):
+        lines.append(
+            "Estimates come from the files' sizes: those parts are known once the rows above are built."
+        )
+    print_lines(console, lines)
+
+
 def show(result: dict[str, Any], console: Console) -> None:
+    if "pending" in result:
+        _show_pending(result["pending"], result["cache_dir"], console)
+        return
     lines = [f"{name}: {rows:,} rows an epoch." for name, rows in result["rows"].items()]
     lines += [
         f"{name}: it did not open, so a step that needs it will fail. {why}"

@@ -8,7 +8,6 @@ import numpy as np
 from jax_pretrain_data._src.checks import Check, Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.exclude_lists import ExcludeLists
-from jax_pretrain_data._src.data.work import Work
 from jax_pretrain_data._src.kernels.random import make_key
 from jax_pretrain_data._src.spec import Objective
 from jax_pretrain_data._src.storage.cache import Cache
@@ -41,9 +40,8 @@ class Context:
     # Each source's classes, by label field and source, so that the sources of a run can compare them.
     classes: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
     place: Any = None  # JSON values that say where the source's files are
-    is_preparing: bool = False  # whether to make sure now of every entry that the run will read
+    renews_manifest: bool = False  # whether to look at every file and entry again, as `prepare` does
     is_exporting: bool = False  # whether tokens that could be read in place are copied to the cache too
-    work: Work = dataclasses.field(default_factory=Work)
     in_loader: bool = False
     objective: Objective | None = None  # what the run's transforms make targets for
     raw_columns: frozenset[str] = frozenset()  # those that transforms want as they are stored

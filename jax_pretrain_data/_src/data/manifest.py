@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.file_hashes import hash_entry, hash_files, needs_pass
-from jax_pretrain_data._src.data.work import Call
-from jax_pretrain_data._src.errors import logger, run_error
+from jax_pretrain_data._src.data.file_hashes import hash_entry, hash_files
+from jax_pretrain_data._src.errors import logger
 from jax_pretrain_data._src.storage.cache import Build, EntryReader, EntryWriter
+from jax_pretrain_data._src.storage.cache_errors import CacheError
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File, digest
 
@@ -49,12 +49,11 @@ def open_manifest(
     listed = _Listed(paths, [file.size for file in files], [file.version for file in files])
     listing = json.dumps(listed).encode()
     touched = np.array([file.touched for file in files], np.int64)
-    context.work.offer("file-hashes", lambda number: hash_files(whole[number : number + 1], context))
 
     def build_with_listing(writer: EntryWriter) -> dict[str, Any]:
         context.files.map(refuse_pointer, files)
         identities = context.files.map(lambda file: file.identity, files)
-        _hash_with_workers(whole, context)
+        hash_files(whole, context)
         notes = build(writer) or {}
         contents = [file._content_hash or "" for file in files]
         writer.add("listing", np.frombuffer(zlib.compress(listing, 1), np.uint8))
@@ -69,7 +68,7 @@ def open_manifest(
     subject = f"source {context.name!r}"
     key = [kind, context.place, settings, bool(whole)]
     entry = context.cache.entry("manifest", key, build_with_listing, of=subject)
-    if context.is_preparing or context.cache.mode == "rebuild":
+    if context.renews_manifest or context.cache.mode == "rebuild":
         return entry.replace()
     if stored := entry.load():
         if stored.notes["listing"] == digest(listing.decode()):
@@ -80,7 +79,7 @@ def open_manifest(
             context.checks.report_each(stored.findings)
             return stored
         if context.cache.mode == "require":
-            raise run_error(
+            raise CacheError(
                 f"cache: it is 'require', but the files of {subject} are not those that were prepared. "
                 f"{changes} Restore them, or run `jax-pretrain-data prepare` again."
             )
@@ -94,17 +93,6 @@ def open_manifest(
             subject,
         )
     return built
-
-
-def _hash_with_workers(files: Sequence[File], context: Context) -> None:
-    if files and context.work.workers:
-        are_known = context.files.map(
-            lambda one: not needs_pass(one) or hash_entry(one, context).find(), files
-        )
-        # Hashing takes a small part of the time that tokenising as many bytes does.
-        calls = [Call(n, file.size // 16) for n, file in enumerate(files) if not are_known[n]]
-        context.work.share(context.name, "file-hashes", calls)
-    hash_files(files, context)
 
 
 def _take_hashes(stored: EntryReader, files: Sequence[File], touched: np.ndarray, context: Context) -> str:

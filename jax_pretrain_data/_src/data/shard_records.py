@@ -13,6 +13,7 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.copies import refuse_copies
 from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.data.image_paths import ImagePaths
+from jax_pretrain_data._src.data.listing import FileHashes, ForEachShard, Listing
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.origins import Origins
 from jax_pretrain_data._src.data.record_copies import CachedCopy
@@ -23,9 +24,8 @@ from jax_pretrain_data._src.data.shards import (
     Shard,
     distinct_settings,
 )
-from jax_pretrain_data._src.data.work import Call
 from jax_pretrain_data._src.errors import BadContent, DataError
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import Artifact, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Columns, Record, renamed
@@ -57,7 +57,6 @@ class ShardRecords(Records):
         self._also_identified_by = also_identified_by
         self._image_paths = ImagePaths(image_root, context.files)
         self._opened: dict[int, NumberedRecords] = {}
-        context.work.offer("records", self._open_shard)
         files = [file for shard in shards for file in shard.files]
         self._manifest = open_manifest(
             "records", distinct_settings(shards), files, self._describe, context, read_whole(shards, context)
@@ -67,8 +66,6 @@ class ShardRecords(Records):
             self.default_window = max(1, len(self) * WINDOW_BYTES // size)
 
     def _describe(self, writer: EntryWriter) -> dict[str, Any]:
-        calls = [Call(number, shard.file.size) for number, shard in enumerate(self._shards)]
-        self._context.work.share(self._context.name, "records", calls)
         numbered = self._context.files.map(self._open, range(len(self._shards)))
         counts = np.array([len(one) for one in numbered], np.int64)
         writer.add("counts", counts)
@@ -91,11 +88,6 @@ class ShardRecords(Records):
             "has_blocks": has_blocks,
             "decoded_bytes": sum(one.decoded_bytes for one in numbered if one.must_decode),
         }
-
-    def _open_shard(self, number: int) -> None:
-        """It builds whatever index or copy the shard needs."""
-        for shard in self._shards[number : number + 1]:
-            len(by_number(shard, self._context))
 
     def _open(self, number: int) -> NumberedRecords:
         return self._opened.setdefault(number, by_number(self._shards[number], self._context))
@@ -196,3 +188,24 @@ def by_number(shard: Shard, context: Context) -> NumberedRecords:
     hash_files(read_whole([shard], context), context)
     own = shard.by_number(context)
     return CachedCopy(shard, context) if own is None else own
+
+
+def list_records(
+    shards: Sequence[Shard],
+    opener: Callable[[Context], Records],
+    context: Context,
+    columns: Columns = None,
+    before_reading: Callable[[], None] = lambda: None,
+) -> Listing:
+    """The listing of shards whose records are read as they are stored."""
+
+    def build(number: int) -> None:
+        """Builds whatever index or copy the shard needs."""
+        before_reading()
+        len(by_number(shards[number], context))
+
+    def inputs() -> list[Artifact]:
+        return [FileHashes(shards, context), ForEachShard("records", shards, build, context)]
+
+    size = sum(shard.file.size for shard in shards)
+    return Listing(context, opener, size, inputs, shards, build, ContentRule(columns))

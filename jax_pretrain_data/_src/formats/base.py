@@ -11,27 +11,28 @@ from jax_pretrain_data._src.data import preprocess
 from jax_pretrain_data._src.data.content_hash import ContentRule
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.listing import ForEachShard, Listing
 from jax_pretrain_data._src.data.partitions import with_partitions
 from jax_pretrain_data._src.data.records import Records
-from jax_pretrain_data._src.data.shard_records import ShardRecords, by_number
+from jax_pretrain_data._src.data.shard_records import ShardRecords, list_records
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.data.tokens.cached import CachedTokens, token_caches
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.data.tokens.manifest import describe_each
+from jax_pretrain_data._src.data.tokens.manifest import token_artifacts
 from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens, TokenRangeShard
 from jax_pretrain_data._src.data.tokens.shards import TokenShard
-from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.errors import ConfigError, keys_of_run, quoted
 from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
 from jax_pretrain_data._src.named_classes import code_of, make_named
 from jax_pretrain_data._src.options import LOCATION, OPAQUE
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.sources.images import StoredImages
+from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
 from jax_pretrain_data._src.sources.keys import Packing
-from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
+from jax_pretrain_data._src.storage.cache import Artifact, Entry
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix, splits
@@ -116,7 +117,7 @@ class Format(FileSource):
     def _reading(self) -> Reading:
         return Reading(self.train_on, self.keep_columns, self.pairs)
 
-    def _collection(self, context: Context) -> Records | Documents:
+    def _listing(self, context: Context) -> Listing:
         if key := next(iter(self._reading.keys_set), None):
             raise ConfigError(f"{key}: it says how records are packed, which needs `packing`. Set that.")
         if self.preprocess:
@@ -126,8 +127,16 @@ class Format(FileSource):
             )
         shards = self._shards(context)
         if stored := self._stored_tokens(shards, context, is_packed=False):
-            return ShardDocuments(stored, shards, context)
-        return self._records(shards, context)
+            return self._list_tokens(stored, shards, context)
+        before_reading = functools.cache(lambda: self._before_reading_records(shards, context))
+
+        def open_records(own: Context) -> Records:
+            before_reading()
+            return ShardRecords(shards, self.columns, own, image_root=str(self.image_root or ""))
+
+        stored_names = frozenset((self.columns or {}).get(name, name) for name in context.raw_columns)
+        reading = dataclasses.replace(context, raw_columns=stored_names)
+        return list_records(shards, open_records, reading, self.columns, before_reading)
 
     def _stored_tokens(
         self, shards: Sequence[Shard], context: Context, *, is_packed: bool
@@ -146,10 +155,8 @@ class Format(FileSource):
             for one in shards
         ]
 
-    def _records(self, shards: Sequence[Shard], context: Context) -> Records:
-        stored_names = frozenset((self.columns or {}).get(name, name) for name in context.raw_columns)
-        context = dataclasses.replace(context, raw_columns=stored_names)
-        return ShardRecords(shards, self.columns, context, image_root=str(self.image_root or ""))
+    def _before_reading_records(self, shards: Sequence[Shard], context: Context) -> None:
+        """Gives the shards whatever only all of them together decide."""
 
     def _reading_context(self, context: Context) -> Context:
         return dataclasses.replace(
@@ -170,49 +177,62 @@ class Format(FileSource):
         # The columns have their new names by then, and those that the user named still decide the content.
         return token_caches(shards, self.columns and {name: name for name in self.columns}, context)
 
-    def _documents(self, context: Context) -> Documents:
+    def _packed_listing(self, context: Context) -> Listing:
+        """What it opens are documents. An export copies even the tokens that can be read in place."""
         shards = self._shards(context)
         stored = self._stored_tokens(shards, context, is_packed=True)
         if stored and (key := next(iter(self._reading.keys_set), None)):
             raise ConfigError(f"{key}: these files are read in place, as token ids alone. Remove it.")
-
-        def open_images() -> StoredImages:
-            root, reading_context = str(self.image_root or ""), self._reading_context(context)
-            return StoredImages(shards, self.columns, self.preprocess or (), root, reading_context)
-
         tokens = stored if stored and not context.is_exporting else self._token_caches(shards, context)
-        documents = ShardDocuments(tokens, shards, context, open_originals=open_images)
-        if context.is_exporting:  # An export stores every record's hash, with or without `holdout`.
-            entry_of = functools.partial(self._choice().content_hashes, documents, context=context)
-            calls = [(Call(number, shard.file.size), entry_of(number)) for number, shard in enumerate(shards)]
-            EntryJob(context.work, context.name, "export-hashes", entry_of).share(calls)
-        return documents
+        return self._list_tokens(tokens, shards, context)
+
+    def _list_tokens(
+        self, tokens: Sequence[TokenShard], shards: Sequence[Shard], context: Context
+    ) -> Listing:
+        """`shards` has the format's own for each of `tokens`."""
+        rule = ContentRule(self.columns, has_images=bool(context.reading.image_tokens))
+
+        def open_documents(own: Context) -> Documents:
+            root, reading = str(self.image_root or ""), self._reading_context(own)
+            images = functools.partial(
+                StoredImages, shards, self.columns, self.preprocess or (), root, reading
+            )
+            return ShardDocuments(tokens, shards, own, open_originals=images)
+
+        def hashes(number: int) -> Entry:
+            return shards[number]._content_hashes(rule, context)
+
+        def inputs() -> list[Artifact]:
+            artifacts = token_artifacts(tokens, context)
+            if context.reading.image_tokens:
+                artifacts.append(records_with_images(tokens, shards, self._reading_context(context)))
+            if context.is_exporting:  # An export stores every record's hash, with or without `holdout`.
+                artifacts.append(ForEachShard("hashes to export", tokens, hashes, context))
+            return artifacts
+
+        size = sum(shard.file.size for shard in shards)
+        return Listing(context, open_documents, size, inputs, shards, content_rule=rule)
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         if self.packing is None and packing is None:
             return super()._open(context, None)
         packing = (self.packing or Packing())._over(packing)
-        stored = self._documents(context)
+        stored = self._packed_listing(context).open()
         documents, selection = self._choose(stored, self._select(stored, context), context)
         with keys_of_run(self.packing is None):
             return pack(documents, selection, packing, context)
 
-    def _prepare(self, context: Context, packing: PackingKeys | None, share: slice) -> None:
-        every = self._shards(context)
-        shards = every[share]
-        context.files.map(refuse_pointer, [file for shard in shards for file in shard.files])
-        if stored := self._stored_tokens(every, context, is_packed=bool(packing or self.packing)):
-            describe_each(stored[share], context)
-        elif packing or self.packing:
-            describe_each(self._token_caches(shards, context), context)
-        else:
-            context.files.map(lambda shard: len(by_number(shard, context)), shards)
-        if context.holdout:
-            has_images = not (packing or self.packing) or bool(context.reading.image_tokens)
-            rule = ContentRule(self.columns, has_images)
-            context.files.map(lambda shard: shard._content_hashes(rule, context).ensure(), shards)
-        if names := self._choice().names:
-            context.files.map(lambda shard: len(shard._cached_columns(names, context)), shards)
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        if self.packing is None and packing is None:
+            return super()._artifacts(context, None, lengths)
+        keys = (self.packing or Packing())._over(packing)
+        artifacts = self._artifacts_of(self._packed_listing(context))
+        if keys.method == "concat":
+            return artifacts.of_records()
+        plans = artifacts.of_plans(lambda _: keys, lengths, are_the_runs=self.packing is None)
+        return artifacts.of_records() + plans
 
 
 def _record_transforms(listed: Any) -> tuple[Any, ...]:

@@ -10,14 +10,17 @@ import numpy as np
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.listing import Listing
 from jax_pretrain_data._src.data.records import Collection, Records
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, run_error
 from jax_pretrain_data._src.options import LOCATION, Count, Fraction, Paths, Positive, Size
+from jax_pretrain_data._src.packing.artifacts import SourceArtifacts, StageLengths
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.storage.cache import Artifact
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,17 +50,25 @@ class FileSource(ChoosingSource):
                 raise ConfigError(f"{key}: {list(split)} selects nothing. Give [start, stop], start first.")
 
     @abc.abstractmethod
-    def _collection(self, context: Context) -> Records | Documents:
-        """The records in their stored form."""
+    def _listing(self, context: Context) -> Listing:
+        """Lists the files. What it opens are the records in their stored form."""
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        records = self._collection(context)
+        records = self._listing(context).open()
         if not isinstance(records, Records):
-            raise run_error(
-                f"packing: source {context.name!r} holds sequences of any length, so this key is required. "
-                "For example: packing: {method: concat, length: 2048}"
-            )
+            raise packing_required(context)
         return PlainRows(*self._choose(records, self._select(records, context), context), context)
+
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        return self._artifacts_of(self._listing(context)).of_records()
+
+    def _artifacts_of(self, listing: Listing) -> SourceArtifacts:
+        self._check_sample(listing.context)
+        return SourceArtifacts(
+            listing, functools.partial(self._select, context=listing.context), self._choice()
+        )
 
     def _select(self, collection: Collection, context: Context) -> Selection:
         selected = range(len(collection))
@@ -85,7 +96,7 @@ class FileSource(ChoosingSource):
         context = self._own_context(Context())
         self._refuse_exclude_without_rows()
         with context.checks.active():
-            stored = self._collection(context)
+            stored = self._listing(context).open()
             collection, selection = self._choose(stored, self._select(stored, context), context)
         return collection, selection.records
 
@@ -105,3 +116,10 @@ class FileSource(ChoosingSource):
         columns |= {} if tokens.labels is None else {"labels": tokens.labels.copy()}
         columns |= {name: values.copy() for name, values in tokens.per_token.items()}
         return columns | {name: values[0] for name, values in tokens.per_piece.items()}
+
+
+def packing_required(context: Context) -> ConfigError:
+    return run_error(
+        f"packing: source {context.name!r} holds sequences of any length, so this key is required. "
+        "For example: packing: {method: concat, length: 2048}"
+    )

@@ -7,10 +7,12 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.exclude_lists import Given
 from jax_pretrain_data._src.errors import ConfigError, quoted
 from jax_pretrain_data._src.options import NOT_IN_STATE, OPAQUE
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import is_indexable, open_object
+from jax_pretrain_data._src.packing.source import is_indexable, object_artifacts, open_object
+from jax_pretrain_data._src.storage.cache import Artifact
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -32,3 +34,8 @@ class Python(ChoosingSource):
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         self._check_sample(context)
         return open_object(self.source, self._choice(), cast(Given | None, self.exclude), context, packing)
+
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        return object_artifacts(self.source, self._choice(), context, packing, lengths)

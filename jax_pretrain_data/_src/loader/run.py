@@ -1,7 +1,11 @@
 """A run: its sources opened and its steps scheduled. It is the same on every host and mesh."""
 
+import contextlib
 import dataclasses
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.bad_records import BadRecords
@@ -17,13 +21,16 @@ from jax_pretrain_data._src.order.stages import BatchShape
 from jax_pretrain_data._src.order.stream import Balance, Stream
 from jax_pretrain_data._src.order.token_blocks import geometry_of
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows, Span
-from jax_pretrain_data._src.packing.source import open_rows, with_any_rows
-from jax_pretrain_data._src.storage.cache import open_cache
+from jax_pretrain_data._src.packing.source import list_artifacts, open_rows, with_any_rows
+from jax_pretrain_data._src.storage.cache import Artifact, NotBuilt, only_reading, open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.overlap import map_overlapping
 from jax_pretrain_data._src.storage.paths.locations import place_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
 from jax_pretrain_data._src.transforms.base import BatchTransform
 from jax_pretrain_data._src.transforms.one_row import MapTransform, RandomMapTransform
+
+Opened = TypeVar("Opened")
 
 
 class NothingToValidate(ConfigError):
@@ -66,6 +73,35 @@ def open_source(settings: Settings, shared: Context, name: str) -> list[Rows]:
             with settings.naming_length(length):
                 versions.append(with_any_rows(versions[0].at_length(length)))
     return versions
+
+
+def source_artifacts(settings: Settings, shared: Context, name: str) -> list[Artifact]:
+    """The derived data that `open_source` needs, in the order in which to build it. No data is read yet."""
+    context, packing = dataclasses.replace(shared, name=name), settings.first_packing(name)
+    lengths = {
+        length: functools.partial(settings.naming_length, length)
+        for length in (settings.lengths[name] if settings.changes_length else ())
+        if length and not (packing and length == packing.length)
+    }
+    naming_source = functools.partial(keys_of, f"sources.{name}")
+    with naming_source():
+        artifacts = list_artifacts(settings.sources[name], context, packing, lengths)
+    return [artifact.within(naming_source) for artifact in artifacts]
+
+
+def _open_each(open_one: Callable[[str], Opened], names: Sequence[str]) -> list[Opened]:
+    """Sources in buckets open at once. A build takes every core, so only this thread does one."""
+    caller = threading.current_thread()
+
+    def open_if_built(name: str) -> Opened | None:
+        if threading.current_thread() is caller:
+            return open_one(name)
+        with contextlib.suppress(NotBuilt), only_reading():
+            return open_one(name)
+        return None
+
+    opened = map_overlapping(open_if_built, names)
+    return [open_one(name) if one is None else one for name, one in zip(names, opened, strict=True)]
 
 
 class Run:
@@ -130,7 +166,7 @@ class Run:
             lengths = [one or like.spec.length for one in settings.lengths[name] if settings.changes_length]
             return [UnopenedRows(like, length, own, error) for length in lengths or [like.spec.length]]
 
-        results = dict(zip(self.names, context.work.open_each(attempt, self.names), strict=True))
+        results = dict(zip(self.names, _open_each(attempt, self.names), strict=True))
         opened = [one if isinstance(one, list) else stand_ins(name, one) for name, one in results.items()]
         return opened, {name: one for name, one in results.items() if isinstance(one, Exception)}
 

@@ -54,20 +54,20 @@ class BestFit(Plan):
             documents.lengths, lambda: self.windows, overlong, rule, context, is_sorted=True
         )
         self.parts = PartEntries(builder, key, context)
-        self._entry = context.cache.entry(
+        self.entry = context.cache.entry(
             "plan",
             [self.parts.key, overlong.policy, max_segments],
             self._plan,
             of=f"source {context.name!r}",
         )
-        notes = self._entry.notes
-        overlong.report(Survey(*notes["overlong"]))
-        if context.is_preparing:
-            self.parts.build_all()
+
+    def load(self) -> None:
+        notes = self.entry.notes
+        self.overlong.report(Survey(*notes["overlong"]))
         self._window_rows = np.array(notes["window_rows"])
         self._window_bytes = np.array(notes["window_bytes"])
-        self.table = PieceTable.of(self.parts, notes["parts"], length)
-        self.window_plan = functools.lru_cache(_WINDOWS_KEPT * selection.lanes)(self._read_window)
+        self.table = PieceTable.of(self.parts, notes["parts"], self.length)
+        self.window_plan = functools.lru_cache(_WINDOWS_KEPT * self.selection.lanes)(self._read_window)
         self._finder = _Finder([self], self.table)
 
     def __len__(self) -> int:
@@ -106,7 +106,7 @@ class BestFit(Plan):
 
     def _read_window(self, window: int) -> np.ndarray:
         start, stop = self._window_bytes[window : window + 1], self._window_bytes[window + 1 : window + 2]
-        return self._entry.read_ranges(start, stop - start)
+        return self.entry.read_ranges(start, stop - start)
 
     @functools.cached_property
     def _only_window(self) -> np.ndarray:

@@ -56,6 +56,7 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
 
 def pack(documents: Documents, selection: Selection, keys: PackingKeys, context: Context) -> "PackedRows":
     plan = make_plan(documents, selection, keys, context)
+    plan.load()
     return PackedRows(plan, Writer(plan, keys.pad_id or 0, keys._attachments(documents, context)), keys)
 
 

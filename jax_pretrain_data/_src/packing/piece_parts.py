@@ -12,11 +12,9 @@ import numpy as np
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.length_index import LengthIndex
-from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES, PIECE_VALUES, Rule
 from jax_pretrain_data._src.packing.overlong import Overlong
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
-from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.storage.cache import Entry, EntryWriter, Part
 
 _PIECES_A_PART = 1 << 23  # The parts' keys hold it, since it decides what each has.
 
@@ -58,7 +56,7 @@ class PartBuilder:
         is_sorted: bool,
     ) -> None:
         self._index, self._windows, self._rule, self._context = index, windows, rule, context
-        self._overlong = overlong
+        self.overlong = overlong
         self._groups = (rule.length + 1) * overlong.kinds if is_sorted else 1
 
     @functools.cached_property
@@ -106,7 +104,7 @@ class PartBuilder:
         placers = []
         for record, token, chunks in zip(blocks[:, 0].tolist(), first_tokens, scanned, strict=True):
             for lengths in chunks:
-                placers.append(self._overlong.placer(lengths, record, token, self._rule))
+                placers.append(self.overlong.placer(lengths, record, token, self._rule))
                 record, token = record + len(lengths), token + int(lengths.sum())
 
         def place(places: np.ndarray, table: np.ndarray) -> None:
@@ -143,7 +141,6 @@ class PartEntries:
         self.builder, self.context = builder, context
         self.key = [key, _PIECES_A_PART]
         self._entries: dict[int, Entry] = {}
-        self._job = EntryJob(context.work, context.name, f"pieces {digest(self.key)}", self.entry)
 
     def entry(self, part: int) -> Entry:
         if part not in self._entries:
@@ -164,10 +161,13 @@ class PartEntries:
                     yield BuiltStretch(stretch.window, stretch.blocks, part, first, counts)
                 first += int(counts.sum())
 
+    def listed(self) -> list[Part]:
+        """Refuses records that are too long for a row first, since the plan would then use no part."""
+        if (overlong := self.builder.overlong).policy == "error":
+            overlong.refuse_if_due(overlong.survey())
+        weights = [sum(stretch.weight for stretch in part) for part in self.builder.parts]
+        return [Part(number, PIECE_BYTES * weight) for number, weight in enumerate(weights)]
+
     def build_all(self) -> list[int]:
         """Returns how many pieces each has."""
-        weights = [sum(stretch.weight for stretch in part) for part in self.builder.parts]
-        self._job.share(
-            [(Call(part, PIECE_BYTES * weight), self.entry(part)) for part, weight in enumerate(weights)]
-        )
         return [self.entry(part).stream_size // PIECE_BYTES for part in range(len(self.builder.parts))]

@@ -55,6 +55,9 @@ class Plan(SegmentReader):
         super().__init__(documents, length, context)
         self.selection = selection
 
+    def load(self) -> None:
+        """Reads what the cache holds of the plan, or builds that. Making a plan does neither."""
+
     @abc.abstractmethod
     def __len__(self) -> int:
         """Rows an epoch."""

@@ -12,6 +12,7 @@ import pydantic
 from jax_pretrain_data._src.checks import Check, parse_allow
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.exclude_lists import Given
+from jax_pretrain_data._src.data.listing import BYTES_A_RECORD, Listing
 from jax_pretrain_data._src.data.python import PythonDocuments, PythonRecords
 from jax_pretrain_data._src.data.selecting.choice import Choice
 from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut, content_rule
@@ -20,11 +21,12 @@ from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import DataError, keys_of_run
 from jax_pretrain_data._src.named_classes import stored_name
 from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Options
+from jax_pretrain_data._src.packing.artifacts import SourceArtifacts, StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows
-from jax_pretrain_data._src.storage.cache import open_cache
+from jax_pretrain_data._src.storage.cache import Artifact, open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.locations import locations, place_of
 from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
@@ -76,8 +78,11 @@ class Source(Options, abc.ABC):
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         """`packing` is the run's."""
 
-    def _prepare(self, context: Context, packing: PackingKeys | None, share: slice) -> None:
-        """Builds the caches of a share of the files. What needs all of them is left to `_open`."""
+    @abc.abstractmethod
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        """The derived data that `_open` needs, in the order in which to build it. No data is read yet."""
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         return {"format": stored_name(self)} | self._fingerprint()
@@ -119,6 +124,23 @@ def _open(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
         return source._open(context, packing)
 
 
+def list_artifacts(
+    source: Any, context: Context, packing: PackingKeys | None, lengths: StageLengths
+) -> list[Artifact]:
+    """The derived data that `open_rows` needs, in the order in which to build it."""
+    if isinstance(source, Source):
+        context = source._own_context(context)
+        with context.checks.active():
+            artifacts = source._artifacts(context, packing, lengths)
+    else:
+        artifacts = [
+            one.within(keys_of_run) for one in object_artifacts(source, Choice(), context, packing, lengths)
+        ]
+    if context.is_validation and not context.holdout:  # It has no record to give.
+        return []
+    return [artifact.within(context.checks.active) for artifact in artifacts]
+
+
 def with_any_rows(rows: Rows) -> Rows:
     if not len(rows):
         raise DataError(
@@ -138,13 +160,31 @@ def open_object(
     source: Any, choice: Choice, exclude: Given | None, context: Context, packing: PackingKeys | None
 ) -> Rows:
     """The rows of any object with `__len__` and `__getitem__`."""
-    records = PythonRecords(source, context.name, context.reading)
-    if not len(records):
-        raise DataError(f"Source {context.name!r} is empty. Give it records, or remove it.")
-    stored = records if packing is None else PythonDocuments(records, context)
+    records, stored = _stored_in(source, context, packing)
     check = records.origins.check_of(choice.where, content_rule(stored, None, context), context)
     chosen, selection = choose(stored, Selection(range(len(records))), choice, exclude, context, check)
     if packing is None:
         return PlainRows(chosen, selection, context)
     with keys_of_run():
         return pack(chosen, selection, packing, context)
+
+
+def object_artifacts(
+    source: Any, choice: Choice, context: Context, packing: PackingKeys | None, lengths: StageLengths
+) -> list[Artifact]:
+    """The derived data that `open_object` needs."""
+    size = BYTES_A_RECORD * len(source)
+    listing = Listing(context, lambda own: _stored_in(source, own, packing)[1], size, inputs=None)
+    artifacts = SourceArtifacts(listing, lambda stored: Selection(range(len(stored))), choice)
+    if packing is None or packing.method == "concat":
+        return artifacts.of_records()
+    return artifacts.of_records() + artifacts.of_plans(lambda _: packing, lengths, are_the_runs=True)
+
+
+def _stored_in(
+    source: Any, context: Context, packing: PackingKeys | None
+) -> tuple[PythonRecords, PythonRecords | PythonDocuments]:
+    records = PythonRecords(source, context.name, context.reading)
+    if not len(records):
+        raise DataError(f"Source {context.name!r} is empty. Give it records, or remove it.")
+    return records, records if packing is None else PythonDocuments(records, context)

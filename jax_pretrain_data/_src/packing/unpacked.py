@@ -15,7 +15,7 @@ from jax_pretrain_data._src.packing.piece_parts import PartBuilder, PartEntries
 from jax_pretrain_data._src.packing.piece_table import PieceTable
 from jax_pretrain_data._src.packing.plan import Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.storage.cache import EntryWriter
+from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 
 
 class Unpacked(Plan):
@@ -34,10 +34,12 @@ class Unpacked(Plan):
         self._truncated: set[int] = set()
         self._table: PieceTable | None = None
         self._row_count = len(selection.records)
+        self.entry: Entry | None = None
+        self.parts: PartEntries | None = None
         if self._is_measured and overlong.may_occur:
-            self._open_entry(overlong.needs_table)
+            self._name_entries(overlong.needs_table)
 
-    def _open_entry(self, has_table: bool) -> None:
+    def _name_entries(self, has_table: bool) -> None:
         records, context = self.selection.records, self.context
         rule = self._overlong.rule(drops_empty=False)
         windows = [np.array([[records.start, records.stop]])]
@@ -55,11 +57,15 @@ class Unpacked(Plan):
             return {"overlong": survey, "parts": parts.build_all() if has_table else None}
 
         key, subject = [parts.key, self._overlong.policy], f"source {context.name!r}"
-        self._entry = context.cache.entry("unpacked", key, build, of=subject)
-        self._overlong.report(Survey(*self._entry.notes["overlong"]))
-        if has_table:
-            sizes = parts.build_all() if context.is_preparing else self._entry.notes["parts"]
-            self._table, self._parts = PieceTable.of(parts, sizes, self.length), Parts(sizes)
+        self.entry = context.cache.entry("unpacked", key, build, of=subject)
+        self.parts = parts if has_table else None
+
+    def load(self) -> None:
+        if self.entry:
+            self._overlong.report(Survey(*self.entry.notes["overlong"]))
+        if self.entry and self.parts:
+            sizes = self.entry.notes["parts"]
+            self._table, self._parts = PieceTable.of(self.parts, sizes, self.length), Parts(sizes)
             self._row_count = self._parts.total
 
     def _rows_before(self, records: np.ndarray) -> np.ndarray:
@@ -128,9 +134,9 @@ class Unpacked(Plan):
         return self._placed(picks).pieces.records
 
     def first_rows_of_blocks(self) -> np.ndarray:
-        if self._table is None:
+        if self.entry is None or self._table is None:
             return self.selection.blocks(self.documents) - self.selection.records.start
-        return self._entry.array("block_rows")
+        return self.entry.array("block_rows")
 
     def summary(self) -> dict[str, Any]:
         return self._overlong.amend(super().summary())

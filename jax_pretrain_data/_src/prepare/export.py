@@ -28,7 +28,7 @@ from jax_pretrain_data._src.prepare.export_config import exported_config
 from jax_pretrain_data._src.prepare.export_description import describe, made_from
 from jax_pretrain_data._src.prepare.export_folder import ExportFolder, belongs_to_another, refuse_inside
 from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.prepare.shared import Runner
+from jax_pretrain_data._src.prepare.tasks import Runner
 from jax_pretrain_data._src.storage.cache import noting_keys
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.paths.locations import absolute

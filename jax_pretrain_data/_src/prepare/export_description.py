@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.file_hashes import read_whole
 from jax_pretrain_data._src.data.shards import Shard
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.errors import DataError
@@ -66,7 +67,9 @@ def describe(source: Format, rows: PackedRows) -> Description:
     sizes = {path_in_source(file): file.size for file in context.files.under(context.cache.folder)}
     if lost := set(named_paths(shards)) - sizes.keys():
         raise DataError(f"{context.cache.folder}/{min(lost)} was deleted meanwhile. Run the command again.")
-    is_in_place = bool(source._stored_tokens(documents.stored_shards, context, is_packed=True))
+    in_place = source._stored_tokens(documents.stored_shards, context, is_packed=True)
+    # The export has hashed every file, but its states must be those of the original, which may hash none.
+    is_hashed = all(read_whole([shard], context) for shard in in_place)
     options = source._options_in_state(rows)
     description = Description(
         shards=shards,
@@ -74,10 +77,10 @@ def describe(source: Format, rows: PackedRows) -> Description:
         indexes={},
         compared=choice.names,
         renamed=source.columns,
-        tokenizer=context.encoder.identity if context.encoder and not is_in_place else None,
+        tokenizer=context.encoder.identity if context.encoder and not in_place else None,
         end_tokens=list(documents.spec.end_tokens) if documents.spec.end_tokens else None,
         options={key: value for key, value in options.items() if key not in KEYS_THAT_STAY},
-        content_hash=documents.content_hash,
+        content_hash=documents.content_hash if is_hashed else None,
         working_directory=os.getcwd(),
         made_from=made_from(source, documents.stored_shards, context),
     )

@@ -8,8 +8,7 @@ import signal
 import threading
 from concurrent.futures.process import BrokenProcessPool
 
-from jax_pretrain_data._src.prepare.shared import Runner
-from jax_pretrain_data._src.prepare.tasks import Task, run_task, use_one_core
+from jax_pretrain_data._src.prepare.tasks import Runner, Task, run_task, use_one_core
 
 
 class Processes(Runner):

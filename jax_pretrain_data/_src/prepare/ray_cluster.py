@@ -12,8 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from jax_pretrain_data._src.errors import import_extra, quoted, run_error
-from jax_pretrain_data._src.prepare.shared import Runner
-from jax_pretrain_data._src.prepare.tasks import Task
+from jax_pretrain_data._src.prepare.tasks import Runner, Task
 from jax_pretrain_data._src.prepare.version import version
 
 _SECONDS_TO_CONNECT = 5

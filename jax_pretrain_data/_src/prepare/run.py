@@ -1,33 +1,107 @@
-"""Builds all that a run will read."""
+"""Builds all that a run will read: lists each source's artifacts, and builds the parts that are missing."""
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, logger
+from jax_pretrain_data._src.data.listing import ForEachShard
+from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut
+from jax_pretrain_data._src.errors import ConfigError, DataError, logger
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
-from jax_pretrain_data._src.loader.run import Run, run_context
+from jax_pretrain_data._src.loader.run import Run, run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
-from jax_pretrain_data._src.prepare.shared import Runner, sharing
+from jax_pretrain_data._src.prepare.tasks import Runner, Workers, in_tasks, sharing
+from jax_pretrain_data._src.storage.cache import Artifact, NotBuilt, only_reading
 from jax_pretrain_data._src.storage.cache_errors import CacheError
+
+_ERRORS_OF_A_SOURCE = (ConfigError, DataError, OSError)
 
 
 def prepare(settings: Settings, runner: Runner | None, export: str | None = None) -> Run:
     """Without a runner, this process does it all. `export` is the folder of one that is being written."""
-    context = dataclasses.replace(run_context(settings), is_preparing=True, is_exporting=bool(export))
-    with contextlib.ExitStack() as stack:
-        if runner:
-            work = stack.enter_context(sharing(runner, settings, context.cache, export))
-            context = dataclasses.replace(context, work=work)
-        run = Run(settings, context)
-        Graph(run, Placement())  # A transform that does not fit should fail here, and not on the pod.
-        for rows in run.sources:
-            rows.measure()
+    context = dataclasses.replace(run_context(settings), is_exporting=bool(export))
+    with sharing(runner, settings, context.cache, export) if runner else contextlib.nullcontext() as workers:
+        run = _build_and_open(settings, context, workers)
+    Graph(run, Placement())  # A transform that does not fit should fail here, and not on the pod.
     if holds_out(run):
         _prepare_validation(settings, context)
     return run
+
+
+def prepare_share(settings: Settings, context: Context, number: int, count: int) -> None:
+    """Builds the parts that belong to one of `count` shares of the shards. What spans shards is left."""
+    # Each source starts at another shard, or sources of one file would all fall to the first share.
+    for offset, name in enumerate(settings.sources):
+        with _surviving_if_retired(settings, context, name):
+            for artifact in source_artifacts(settings, context, name):
+                if isinstance(artifact, ForEachShard):
+                    artifact.build(artifact.missing(artifact.every_part[(number + offset) % count :: count]))
+
+
+class Pending(NamedTuple):
+    """What `prepare` has yet to build of one artifact."""
+
+    source: str
+    artifact: str
+    parts: int | None  # None if they depend on something that is not built, and `bytes` is an estimate
+    tasks: int | None
+    bytes: int
+
+
+def list_pending(settings: Settings, context: Context, workers: int) -> list[Pending]:
+    """Builds nothing."""
+    pending = []
+    for name in settings.sources:
+        with _surviving_if_retired(settings, context, name):
+            for artifact in source_artifacts(settings, context, name):
+                with only_reading():
+                    one = _pending(name, artifact, workers)
+                pending += [one] if one.parts or one.bytes else []
+    return pending
+
+
+def _pending(source: str, artifact: Artifact, workers: int) -> Pending:
+    try:
+        missing = artifact.missing()
+    except NotBuilt:
+        return Pending(source, artifact.name, None, None, artifact.estimate)
+    rounds = artifact.rounds(missing, workers) if workers > 1 else [missing]
+    tasks = sum(len(list(in_tasks(parts, workers))) for parts in rounds)
+    return Pending(source, artifact.name, len(missing), tasks, sum(part.size for part in missing))
+
+
+def _build_and_open(settings: Settings, context: Context, workers: Workers | None) -> Run:
+    def build_source(name: str) -> None:
+        with _surviving_if_retired(settings, context, name):
+            for artifact in source_artifacts(settings, context, name):
+                if workers:
+                    workers.build(name, artifact, artifact.missing())
+                else:
+                    artifact.build(artifact.missing())
+
+    if workers:
+        workers.for_each_source(build_source, settings.sources)
+    elif settings.cache != "rebuild":  # Otherwise opening the run builds everything anew.
+        for name in settings.sources:
+            build_source(name)
+    run = Run(
+        settings, context
+    )  # It adds the few small entries that no list has, such as those of `exclude`.
+    for rows in run.sources:
+        rows.measure()
+    return run
+
+
+@contextlib.contextmanager
+def _surviving_if_retired(settings: Settings, context: Context, name: str) -> Iterator[None]:
+    """Opening the run then says why a retired source fails. Nor does validation need every source."""
+    may_fail = name in settings.retired and not context.is_exporting
+    with contextlib.suppress(NoneHeldOut, *(_ERRORS_OF_A_SOURCE if may_fail else ())):
+        yield
 
 
 def _prepare_validation(settings: Settings, context: Context) -> None:
@@ -35,10 +109,9 @@ def _prepare_validation(settings: Settings, context: Context) -> None:
     held_out = validation_settings(settings)
     if settings.cache == "rebuild":
         held_out = dataclasses.replace(held_out, cache="auto")
-    own = dataclasses.replace(run_context(held_out), is_preparing=True, is_exporting=context.is_exporting)
+    own = dataclasses.replace(run_context(held_out), is_exporting=context.is_exporting)
     try:
-        for rows in Run(held_out, own).sources:
-            rows.measure()
+        _build_and_open(held_out, own, workers=None)
     except ConfigError as error:  # Training does not need it, and an override may mend it.
         if isinstance(error, CacheError) and settings.cache != "require":  # A full disk is no such case.
             raise

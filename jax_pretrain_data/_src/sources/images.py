@@ -15,10 +15,13 @@ import numpy as np
 from jax_pretrain_data._src.counting import Parts
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.data.image_paths import ImagePaths
 from jax_pretrain_data._src.data.preprocess import Preprocessing
-from jax_pretrain_data._src.data.shard_records import ShardRecords
+from jax_pretrain_data._src.data.shard_records import ShardRecords, by_number
 from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.data.tokens.manifest import describe_each
+from jax_pretrain_data._src.data.tokens.shards import TokenShard
 from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels.compile import kernel
 from jax_pretrain_data._src.packing.attachments import RowContents, SizedAttachment
@@ -32,6 +35,7 @@ from jax_pretrain_data._src.spec import (
     Spec,
     standard,
 )
+from jax_pretrain_data._src.storage.cache import Artifact, Part
 from jax_pretrain_data._src.text.columns import Columns
 from jax_pretrain_data._src.text.images import images_of
 
@@ -159,3 +163,19 @@ class StoredImages:
             images = images_of(self._preprocessing.apply(stored), self._preprocessing.columns, self._reading)
             found.append([self._paths.rooted_image(image, self._shards[shard].file) for image in images])
         return found
+
+
+def records_with_images(tokens: Sequence[TokenShard], shards: Sequence[Shard], context: Context) -> Artifact:
+    """What `StoredImages` needs to read each shard. Only tokenising shows whether a source has images."""
+    context = dataclasses.replace(context, shows_all_columns=True)
+
+    def build(number: int) -> None:
+        hash_files(read_whole([tokens[number]], context), context)
+        len(by_number(shards[number], context))
+
+    def parts() -> list[Part]:
+        describe_each(tokens, context)
+        has_images = any(IMAGE_COUNT in shard.facts.form.record_fields for shard in tokens)
+        return [Part(number, shard.file.size) for number, shard in enumerate(shards) if has_images]
+
+    return Artifact("records with images", build, parts, sum(shard.file.size for shard in shards))

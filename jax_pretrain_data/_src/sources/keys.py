@@ -9,11 +9,13 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.options import OPAQUE, Options
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.attachments import Attachment
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import Source, open_rows
+from jax_pretrain_data._src.packing.source import Source, list_artifacts, open_rows
 from jax_pretrain_data._src.sources.images import Images
+from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.text.reading import ImageTokens, Reading
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
@@ -68,6 +70,11 @@ class PackedSource(Source):
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         return open_rows(self.source, context.with_tokenizer(self.tokenizer), self.packing)
+
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        return list_artifacts(self.source, context.with_tokenizer(self.tokenizer), self.packing, lengths)
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         encoder = rows.context.encoder if self.tokenizer else None

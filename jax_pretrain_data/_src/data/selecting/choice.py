@@ -61,9 +61,12 @@ class Choice:
         ]
         self.names = sorted({name for name, _ in self.where})
 
+    def has_keys(self, context: Context) -> bool:
+        return bool(context.holdout or self.sample or self.where or self.lengths)
+
     def applies_to(self, stored: Collection, context: Context) -> bool:
         has_dropped = isinstance(stored, ShardDocuments) and stored.has_dropped_records
-        return bool(context.holdout or self.sample or self.where or self.lengths or has_dropped)
+        return self.has_keys(context) or has_dropped
 
     def cache_key(self, stored: Collection, context: Context) -> list[Any]:
         """What it adds to the source's own key. It refuses keys that the source cannot serve."""

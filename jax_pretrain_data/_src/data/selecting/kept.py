@@ -18,22 +18,21 @@ from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.data.page_tables import HELD, PageWriter, load_index, page_size
 from jax_pretrain_data._src.data.records import Collection
 from jax_pretrain_data._src.data.selecting.choice import Choice
-from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.kernels.ranges import sealed_size
 from jax_pretrain_data._src.kernels.selections import locate_kept, stored_pieces
 from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryReader, EntryWriter, Part
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.gather import StreamGather
 
 _RECORDS_A_PART = 1 << 22  # The keys hold it, since it decides what each has.
 # A part has at most one page for so many of the stored index, which a start holds as well.
 _STORED_PAGES_A_PAGE = 3
-_BYTES_A_SCANNED_RECORD, _BYTES_A_JUDGED_RECORD = 1024, 32  # roughly, to size the tasks of `prepare`
+BYTES_A_JUDGED_RECORD = 32  # roughly, to size the tasks of `prepare`
 
 
 class Kept:
-    """The kept among some `records` of one source. Making it builds whatever the cache lacks."""
+    """The kept among some `records` of one source. Its `counts` build whatever the cache lacks."""
 
     def __init__(self, stored: Collection, records: range, choice: Choice, context: Context) -> None:
         self.stored, self.records, self.choice, self.context = stored, records, choice, context
@@ -55,27 +54,29 @@ class Kept:
             self._page,
         ]
         self._subject = f"source {context.name!r}"
-        entry = context.cache.entry("selection", key, self._summarise, of=self._subject)
-        self.key = entry.key
+        self.entry = context.cache.entry("selection", key, self._summarise, of=self._subject)
+        self.key = self.entry.key
         self._builds: list[int] = []  # the hash of each part, once the summary is there
         self.parts = [_Part(self, number) for number in range(divide_up(len(records), _RECORDS_A_PART))]
-        self._column_job = EntryJob(context.work, context.name, "columns", self._columns_entry)
-        self._hash_job = EntryJob(context.work, context.name, "hashes", self._hashes_entry)
-        self._part_job = EntryJob(
-            context.work, context.name, "kept-records", lambda part: self.parts[part].entry
-        )
-        stored_summary = None if context.cache.mode == "rebuild" else entry.load()
-        context.checks.report_each(stored_summary.findings if stored_summary else {})
-        self._summary = stored_summary or entry
-        self._builds = self._summary.array("builds").tolist()
-        self.counts = self._summary.array("counts")
-        if context.is_preparing:
-            self._build_parts()
-            for shard, _ in stored.origins.overlapping(records):  # Pruning keeps what is asked for.
-                if choice.names:
-                    self._columns_entry(shard)
-                if context.holdout:
-                    self._hashes_entry(shard)
+
+    @functools.cached_property
+    def _summary(self) -> Entry | EntryReader:
+        stored = None if self.context.cache.mode == "rebuild" else self.entry.load()
+        self.context.checks.report_each(stored.findings if stored else {})
+        summary = stored or self.entry
+        self._builds = summary.array("builds").tolist()
+        return summary
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """How many records each part keeps."""
+        return self._summary.array("counts")
+
+    def listed_parts(self) -> list[Part]:
+        if self.entry.find():  # A part that is built again must then be the one that the summary knows.
+            self._builds = self.entry.array("builds").tolist()
+        size = BYTES_A_JUDGED_RECORD * min(len(self.records), _RECORDS_A_PART)
+        return [Part(number, size) for number in range(len(self.parts))]
 
     @functools.cached_property
     def blocks(self) -> np.ndarray | None:
@@ -119,31 +120,12 @@ class Kept:
         pages.add_file(self._subject, len(lengths), [lengths] if len(lengths) else [])
         return pages.notes
 
-    def _build_parts(self) -> list[dict[str, Any]]:
-        size = _BYTES_A_JUDGED_RECORD * min(len(self.records), _RECORDS_A_PART)
-        self._part_job.share([(Call(number, size), part.entry) for number, part in enumerate(self.parts)])
+    def _summarise(self, writer: EntryWriter) -> dict[str, Any]:
         notes = []
         with progress(f"Selecting the records of {self._subject}", len(self.parts)) as report:
             for part in self.parts:
                 notes.append(part.entry.notes)
                 report(len(notes))
-        return notes
-
-    def _columns_entry(self, shard: int) -> Entry:
-        return self.choice.columns(self.stored, shard, self.context).entry
-
-    def _hashes_entry(self, shard: int) -> Entry:
-        return self.choice.content_hashes(self.stored, shard, self.context)
-
-    def _summarise(self, writer: EntryWriter) -> dict[str, Any]:
-        if self.context.work.workers:
-            shares = self.stored.origins.overlapping(self.records)
-            calls = [Call(shard, _BYTES_A_SCANNED_RECORD * len(own)) for shard, own in shares]
-            if self.choice.names:
-                self._column_job.share([(call, self._columns_entry(call.argument)) for call in calls])
-            if self.context.holdout:
-                self._hash_job.share([(call, self._hashes_entry(call.argument)) for call in calls])
-        notes = self._build_parts()
         counts = np.array([part["count"] for part in notes], np.int64)
         self.choice.check(self.stored, self.records, notes, self.context)
         writer.add("counts", counts)

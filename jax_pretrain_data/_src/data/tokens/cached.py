@@ -1,28 +1,34 @@
 """Tokenises files of records once, each into a cache entry of its own, so an interrupted run carries on."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.data.bad_records import BadRecords
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
+from jax_pretrain_data._src.data.listing import ForEachShard
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import DerivedShard, Shard
 from jax_pretrain_data._src.data.tokens.bad_lists import BadList
 from jax_pretrain_data._src.data.tokens.parts import JoinedParts, write_part
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.data.tokens.writer import TokenWriter, Width, table_of
+from jax_pretrain_data._src.errors import DataError
 from jax_pretrain_data._src.kernels.ranges import sealed_size
 from jax_pretrain_data._src.spec import IMAGE_COUNT
-from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter, Part
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 
 # Raise it whenever a record comes to give other tokens, or they are stored in another way.
 _VERSION = 3
+# Parts are stored until they are joined, so files are divided only as far as it takes to keep workers busy.
+_SMALLEST_PART, _PARTS_A_WORKER = 16 << 20, 4
+_JOINING_SPEED_UP = 16  # over tokenising the file
 
 
 class CachedTokens(DerivedShard, TokenShard):
@@ -48,7 +54,7 @@ class CachedTokens(DerivedShard, TokenShard):
 
     def look_ahead(self) -> None:
         hash_files(read_whole([self], self._context), self._context)
-        self._entry = self._entry_of(None)
+        self._entry = self._entry or self._entry_of(None)
         self._entry.find()
 
     @property
@@ -60,11 +66,12 @@ class CachedTokens(DerivedShard, TokenShard):
         return super().content_key if has_images else self.entry.content_hash(without=["lines"])
 
     @property
-    def unbuilt(self) -> Entry | None:
-        return None if self.entry.is_open else self.entry
+    def is_unbuilt(self) -> bool:
+        return not self.entry.is_open
 
     def divided(self, size: int) -> Sequence[Shard]:
-        return self._shard._divided(size)
+        """None of a file whose tokens only have to be copied from another cache."""
+        return () if self._entry and self._entry.is_in_seed() else self._shard._divided(size)
 
     def part_entries(self, size: int) -> list[Entry]:
         # A bad record is refused once the parts are joined, since only then is its line known.
@@ -78,10 +85,15 @@ class CachedTokens(DerivedShard, TokenShard):
                 "token-parts", [self.entry.key, size, number], build, of=self.file.path
             )
 
-        return [entry(number, part) for number, part in enumerate(self.divided(size))]
+        return [entry(number, part) for number, part in enumerate(self._shard._divided(size))]
 
     def join(self, parts: Sequence[Entry]) -> None:
-        self.entry.ensure(self._writer(JoinedParts(self._shard, parts), self._context).build)
+        """Builds the file's entry from its parts, or in one pass if one of them failed, and deletes them."""
+        are_built = all(self._context.files.map(lambda part: part.find(), parts))
+        joined = self._writer(JoinedParts(self._shard, parts), self._context)
+        self.entry.ensure(joined.build if are_built else None)
+        for part in parts:
+            part.delete()
 
     def _writer(self, shard: Shard, context: Context) -> TokenWriter:
         return TokenWriter(shard, self._columns, context)
@@ -159,3 +171,68 @@ def token_caches(shards: Sequence[Shard], columns: Columns, context: Context) ->
         id(shard.settings): [_VERSION, shard.settings, columns, tokenizer, *further] for shard in shards
     }
     return [CachedTokens(shard, columns, context, settings[id(shard.settings)]) for shard in shards]
+
+
+class _Divided(NamedTuple):
+    """Stands for a shard's number in a part of `TokensArtifact`, if its file is divided."""
+
+    shard: int
+    size: int  # of each of the file's parts
+    part: int | None  # None to join them
+
+
+class TokensArtifact(ForEachShard):
+    """Each shard's tokens. Workers divide large files among them."""
+
+    def __init__(self, shards: Sequence[CachedTokens], context: Context) -> None:
+        def entry(number: int) -> Entry:
+            shards[number].look_ahead()
+            return shards[number].entry
+
+        super().__init__("tokens", shards, entry, context)
+        self._tokens = shards
+
+    def missing(self, among: Iterable[Part] | None = None) -> list[Part]:
+        parts = super().missing(among)
+        if self._context.encoder and parts:
+            self._context.encoder.expect(sum(part.size for part in parts))
+        return parts
+
+    def rounds(self, parts: Sequence[Part], workers: int) -> list[Sequence[Part]]:
+        share = sum(part.size for part in parts) // (_PARTS_A_WORKER * workers)
+        # A power of two, so that a run which is started again finds the parts of the last.
+        size = max(_SMALLEST_PART, 1 << share.bit_length())
+        with self._in_scopes():
+            counts = self._context.files.map(
+                lambda part: len(self._tokens[part.argument].divided(size)), parts
+            )
+        reading, joining = [], []
+        for whole, count in zip(parts, counts, strict=True):
+            if not count:
+                reading.append(whole)
+                continue
+            shard, total, key = whole
+            reading += [Part(_Divided(shard, size, part), total // count, key) for part in range(count)]
+            joining.append(Part(_Divided(shard, size, None), total // _JOINING_SPEED_UP, key))
+        return [reading, joining]
+
+    def _build(self, parts: Sequence[Part]) -> int:
+        return sum(map(self._tokenise, parts))  # One at a time, since each takes every core.
+
+    def _tokenise(self, part: Part) -> int:
+        divided = part.argument if isinstance(part.argument, _Divided) else None
+        number = divided.shard if divided else part.argument
+        entry = self._checked_entry(part._replace(argument=number))
+        if not entry or entry.is_open:  # An earlier attempt has done it.
+            return 0
+        shard = self._tokens[number]
+        if not divided:
+            return entry.stream_size // shard.describe().form.width
+        entries = shard.part_entries(divided.size)
+        if divided.part is None:
+            shard.join(entries)
+            return 0
+        # A part cannot say at which line of the file an error is. The pass that replaces it will.
+        with contextlib.suppress(DataError):
+            return entries[divided.part].notes["tokens"]
+        return 0

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,21 +13,21 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.copies import refuse_copies
 from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.data.length_index import LengthIndex
+from jax_pretrain_data._src.data.listing import BYTES_A_RECORD, FileHashes, ForEachShard, Listing
 from jax_pretrain_data._src.data.manifest import open_manifest
 from jax_pretrain_data._src.data.page_tables import PageWriter, load_index, page_size
 from jax_pretrain_data._src.data.records import Location
 from jax_pretrain_data._src.data.shards import distinct_settings
-from jax_pretrain_data._src.data.tokens.job import TokenJob
+from jax_pretrain_data._src.data.tokens.cached import CachedTokens, TokensArtifact
 from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens
 from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard
-from jax_pretrain_data._src.data.work import Call, EntryJob
 from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryWriter
+from jax_pretrain_data._src.storage.cache import Artifact, BuildId, Entry, EntryWriter, Part
 from jax_pretrain_data._src.storage.file import digest
 
 _SHARDS_A_SUMMARY = 256  # Summaries depend on nothing but their own shards, so any machine can build one.
 _RECORDS_READ_AT_ONCE = 1 << 22
-_BYTES_A_RECORD = 12  # of Megatron's index
+_INDEX_BYTES_A_RECORD = 12  # of Megatron's index
 
 
 class Described(NamedTuple):
@@ -40,11 +40,7 @@ class Described(NamedTuple):
 def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Described:
     """Gives each shard its `facts`, and reports the bad records."""
     files = [file for shard in shards for file in shard.files]
-    summary_job = EntryJob(
-        context.work, context.name, "index", functools.partial(_summary_afresh, shards, context)
-    )
-    range_job = EntryJob(context.work, context.name, "ranges", lambda n: _ranges_entry(shards[n], context))
-    build = functools.partial(_build, shards, context, range_job, TokenJob(shards, context), summary_job)
+    build = functools.partial(_build, shards, context)
     whole = read_whole(shards, context)
     manifest = open_manifest("tokens", distinct_settings(shards), files, build, context, whole)
     notes, table = manifest.notes, manifest.array("facts")
@@ -67,21 +63,46 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> Describ
     return Described(index, notes["identity"], notes["cache_key"], notes["content"])
 
 
-def _ranges_entry(shard: TokenShard, context: Context) -> Entry:
-    hash_files(read_whole([shard], context), context)
-    return shard.ranges_entry()
+def list_tokens(shards: Sequence[TokenShard], opener: Callable[[Context], Any], context: Context) -> Listing:
+    size = sum(shard.file.size for shard in shards)
+    return Listing(context, opener, size, functools.partial(token_artifacts, shards, context))
+
+
+def token_artifacts(shards: Sequence[TokenShard], context: Context) -> list[Artifact]:
+    """What the manifest of these shards is built from."""
+    artifacts: list[Artifact] = [FileHashes(shards, context)]
+    if cached := [shard for shard in shards if isinstance(shard, CachedTokens)]:  # All are, or none.
+        artifacts.append(TokensArtifact(cached, context))
+    if any(isinstance(shard, IndexedTokens) for shard in shards):
+
+        def ranges(number: int) -> Entry | None:
+            return shards[number].ranges_entry() if isinstance(shards[number], IndexedTokens) else None
+
+        artifacts.append(ForEachShard("token ranges", shards, ranges, context))
+
+    def summary(first_and_page: tuple[int, int]) -> Entry:
+        first, page = first_and_page
+        describe_each(shards[first : first + _SHARDS_A_SUMMARY], context)
+        return _summary(shards, first, page, context)
+
+    def summary_parts() -> list[Part]:
+        describe_each(shards, context)
+        return _summary_parts(shards)
+
+    records = sum(shard.file.size for shard in shards) // BYTES_A_RECORD
+    return [*artifacts, Artifact("length index", summary, summary_parts, _INDEX_BYTES_A_RECORD * records)]
 
 
 def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def describe_each(shards: Sequence[TokenShard], context: Context, job: TokenJob | None = None) -> None:
+def describe_each(shards: Sequence[TokenShard], context: Context) -> None:
     """Gives each shard its `facts` without a manifest. This is where files are tokenised."""
     hash_files(read_whole(shards, context), context)
     context.files.map(lambda shard: shard.look_ahead(), shards)
-    if job:
-        job.share()
+    if context.encoder and (unbuilt := [shard for shard in shards if shard.is_unbuilt]):
+        context.encoder.expect(sum(shard.file.size for shard in unbuilt))
     for shard in shards:
         shard.facts = shard.describe()
         if shard.facts.bad_count and not context.bad_records.mask:
@@ -91,17 +112,8 @@ def describe_each(shards: Sequence[TokenShard], context: Context, job: TokenJob 
             )
 
 
-def _build(
-    shards: Sequence[TokenShard],
-    context: Context,
-    range_job: EntryJob,
-    token_job: TokenJob,
-    summary_job: EntryJob,
-    writer: EntryWriter,
-) -> dict[str, Any]:
-    indexed = [(number, shard) for number, shard in enumerate(shards) if isinstance(shard, IndexedTokens)]
-    range_job.share([(Call(number, shard.file.size), shard.ranges_entry()) for number, shard in indexed])
-    describe_each(shards, context, token_job)
+def _build(shards: Sequence[TokenShard], context: Context, writer: EntryWriter) -> dict[str, Any]:
+    describe_each(shards, context)
     forms = {form: number for number, form in enumerate(dict.fromkeys(shard.facts.form for shard in shards))}
     refuse_copies((shard.file.path, shard.content_key) for shard in shards if shard.facts.record_count)
     builds = [shard.facts.build or BuildId(0) for shard in shards]
@@ -111,18 +123,12 @@ def _build(
     ]
     writer.add("facts", np.array(rows, np.int64))
     writer.add("versions", np.array([build.version for build in builds], "S"))
-    records = sum(shard.facts.record_count for shard in shards)
-
-    page, summaries = page_size(records), []
-    for first in range(0, len(shards), _SHARDS_A_SUMMARY):
-        some = shards[first : first + _SHARDS_A_SUMMARY]
-        call = Call((first, page), _BYTES_A_RECORD * sum(shard.facts.record_count for shard in some))
-        summaries.append((call, _summary(some, page, context)))
-    summary_job.share(summaries)
-    pages = PageWriter(writer, page)
-    with progress(f"Indexing source {context.name!r}", len(summaries)) as report:
-        for number, (_, entry) in enumerate(summaries, 1):
-            pages.add_written(entry)
+    parts = _summary_parts(shards)
+    pages = PageWriter(writer, page_size(sum(shard.facts.record_count for shard in shards)))
+    with progress(f"Indexing source {context.name!r}", len(parts)) as report:
+        for number, part in enumerate(parts, 1):
+            first, page = part.argument
+            pages.add_written(_summary(shards, first, page, context))
             report(number)
     return pages.notes | {
         "forms": list(forms),
@@ -143,18 +149,20 @@ def _keys(shards: Sequence[TokenShard]) -> list[Any]:
     return [[shard.cache_key, shard.facts.build and shard.facts.build.content_hash] for shard in shards]
 
 
-def _summary(shards: Sequence[TokenShard], page: int, context: Context) -> Entry:
-    key = [_keys(shards), page]
-    build = functools.partial(_summarise, shards, page, context)
-    return context.cache.entry("index", key, build, of=f"source {context.name!r}")
+def _summary_parts(shards: Sequence[TokenShard]) -> list[Part]:
+    """Each names its first shard and the size of a page, which a worker would need every shard to find."""
+    counts = [shard.facts.record_count for shard in shards]
+    page = page_size(sum(counts))
+    return [
+        Part((first, page), _INDEX_BYTES_A_RECORD * sum(counts[first : first + _SHARDS_A_SUMMARY]))
+        for first in range(0, len(shards), _SHARDS_A_SUMMARY)
+    ]
 
 
-def _summary_afresh(shards: Sequence[TokenShard], context: Context, first_and_page: tuple[int, int]) -> Entry:
-    """For a worker, which knows nothing of the shards yet."""
-    first, page = first_and_page
+def _summary(shards: Sequence[TokenShard], first: int, page: int, context: Context) -> Entry:
     some = shards[first : first + _SHARDS_A_SUMMARY]
-    describe_each(some, context)
-    return _summary(some, page, context)
+    build = functools.partial(_summarise, some, page, context)
+    return context.cache.entry("index", [_keys(some), page], build, of=f"source {context.name!r}")
 
 
 def _summarise(

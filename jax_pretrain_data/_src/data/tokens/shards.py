@@ -73,9 +73,9 @@ class TokenShard(Shard):
         return None
 
     @property
-    def unbuilt(self) -> Entry | None:
-        """After `look_ahead`, the entry that `describe` would have to build."""
-        return None
+    def is_unbuilt(self) -> bool:
+        """After `look_ahead`, whether `describe` would have to tokenise the file."""
+        return False
 
     @property
     def content_key(self) -> Any:

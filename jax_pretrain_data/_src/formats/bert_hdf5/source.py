@@ -1,20 +1,24 @@
 """The keys of `bert_hdf5`."""
 
 import dataclasses
+import functools
 
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
+from jax_pretrain_data._src.data.listing import Listing
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import ConfigError, keys_of_run
 from jax_pretrain_data._src.formats.bert_hdf5.documents import BertDocuments
 from jax_pretrain_data._src.formats.bert_hdf5.files import find_shards
 from jax_pretrain_data._src.formats.bert_hdf5.writer import RecordRowWriter, WholeRecordWriter
 from jax_pretrain_data._src.formats.file_source import FileSource
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows, make_plan
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.packing.writer import Writer
 from jax_pretrain_data._src.sources.keys import Packing
+from jax_pretrain_data._src.storage.cache import Artifact
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,25 +31,28 @@ class BertHdf5(FileSource):
 
     packing: Packing | None = None
 
-    def _collection(self, context: Context) -> BertDocuments:
-        return BertDocuments(find_shards(context.files, self.path), context)
+    def _listing(self, context: Context) -> Listing:
+        files = find_shards(context.files, self.path)
+        return Listing(context, functools.partial(BertDocuments, files), sum(file.size for file in files))
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        stored = self._collection(context)
+        stored = self._listing(context).open()
         stored.size_cache_for(selection := self._select(stored, context))
         documents, selection = self._choose(stored, selection, context)
         with keys_of_run(self.packing is None):
-            return self._pack(documents, stored.width, selection, packing, context)
+            keys = self._packing(stored, packing, context)
+            return _BertRows(documents, selection, keys, context, is_packed=bool(self.packing or packing))
 
-    def _pack(
-        self,
-        documents: Documents,
-        width: int | None,
-        selection: Selection,
-        packing: PackingKeys | None,
-        context: Context,
-    ) -> Rows:
-        own, is_packed = self.packing or Packing(), bool(self.packing or packing)
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        artifacts = self._artifacts_of(self._listing(context))
+        keys = functools.partial(self._packing, packing=packing, context=context)
+        return artifacts.of_records() + artifacts.of_plans(keys, lengths, are_the_runs=self.packing is None)
+
+    def _packing(self, stored: BertDocuments, packing: PackingKeys | None, context: Context) -> PackingKeys:
+        """The keys in force. `packing` is the run's."""
+        own, width = self.packing or Packing(), stored.width
         if not (packing or own.length or width):
             raise ConfigError(
                 f"packing: the shards of source {context.name!r} have rows of any length, so this key is "
@@ -57,7 +64,7 @@ class BertHdf5(FileSource):
                 f"packing.method: concat would cut the sentence pairs of source {context.name!r} anywhere. "
                 "Use best_fit with max_segments, or none."
             )
-        return _BertRows(documents, selection, packing, context, is_packed)
+        return packing
 
 
 class _BertRows(PackedRows):
@@ -65,6 +72,7 @@ class _BertRows(PackedRows):
         self, documents: Documents, selection: Selection, keys: PackingKeys, context: Context, is_packed: bool
     ) -> None:
         plan, pad_id = make_plan(documents, selection, keys, context), keys.pad_id or 0
+        plan.load()
         if keys.method == "none" and isinstance(documents, BertDocuments):
             writer: Writer = WholeRecordWriter(plan, pad_id, documents)
         else:

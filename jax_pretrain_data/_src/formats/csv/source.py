@@ -32,7 +32,7 @@ class Csv(ext.Format):
     def _stored(self, *names: str) -> list[str]:
         return [(self.columns or {}).get(name, name) for name in names]
 
-    def _records(self, shards: Sequence[ext.Shard], context: Any) -> Any:
+    def _before_reading_records(self, shards: Sequence[ext.Shard], context: Any) -> None:
         """Without `packing`, any column can become a field, so the whole source decides each one's type."""
         # A shard is wrapped if a key names its partition's column.
         tables: list[Any] = [getattr(shard, "_shard", shard) for shard in shards]
@@ -55,7 +55,6 @@ class Csv(ext.Format):
                 )
         for table in tables:
             table.types.kinds.update(entry.notes["kinds"])
-        return super()._records(shards, context)
 
 
 def _is_about_text(condition: Any) -> bool:

@@ -1,6 +1,7 @@
 """`format: image_text_tsv`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
@@ -11,8 +12,8 @@ from jax_pretrain_data._src import checks
 from jax_pretrain_data._src.data.cached_columns import CachedColumns
 from jax_pretrain_data._src.data.content_hash import UNREADABLE, ContentRule, hash_of_texts
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.records import Records
-from jax_pretrain_data._src.data.shard_records import ShardRecords
+from jax_pretrain_data._src.data.listing import Listing
+from jax_pretrain_data._src.data.shard_records import ShardRecords, list_records
 from jax_pretrain_data._src.data.shards import NumberedRecords, Shard
 from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, prefixed, quoted
 from jax_pretrain_data._src.formats.file_source import FileSource
@@ -22,7 +23,6 @@ from jax_pretrain_data._src.formats.image_text.cells import image_cells, text_ce
 from jax_pretrain_data._src.formats.image_text.pairing import pair_by_name
 from jax_pretrain_data._src.formats.image_text.tsv import Tsv, TsvFiles
 from jax_pretrain_data._src.options import LOCATION, Paths, Size
-from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
@@ -62,7 +62,7 @@ class ImageTextTsv(FileSource):
         ordered = {"class_sets": list(self.class_sets.items())} if self.class_sets else {}
         return super()._fingerprint() | ordered  # The order decides the labels.
 
-    def _collection(self, context: Context) -> Records:
+    def _listing(self, context: Context) -> Listing:
         captions = Captions(self.class_sets or {}, self._templates(context.files), self.prepend_queries)
         used = captions if self.text_format == "json" else None
         keys = [
@@ -74,9 +74,9 @@ class ImageTextTsv(FileSource):
         shards = context.files.map(lambda pair: _Pair(*pair, used, keys, context), self._files(context.files))
         _check_linelists(shards)
         self._check_class_sets(context)
-        return ShardRecords(
-            shards, None, context, also_identified_by=[used and used.templates], settings=keys
-        )
+        templates = [used and used.templates]
+        opener = functools.partial(ShardRecords, shards, None, also_identified_by=templates, settings=keys)
+        return list_records(shards, opener, context)
 
     def _check_class_sets(self, context: Context) -> None:
         """All sources of a run write the one field `class_ids`."""
@@ -88,10 +88,6 @@ class ImageTextTsv(FileSource):
                     f"class_sets: those of source {context.name!r} are not those of {source!r}, so one label "
                     f"would stand for two classes. Give both {dict(theirs + ours)}.",
                 )
-
-    def _prepare(self, context: Context, packing: PackingKeys | None, share: slice) -> None:
-        for images, texts in self._files(context.files)[share]:
-            _Pair(images, texts, None, None, context).by_number(context)
 
     def _files(self, files: FileSystem) -> list[tuple[File, File]]:
         found = _find(files, self.path)

@@ -8,15 +8,20 @@ from typing import Annotated, Any
 import pydantic
 
 from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.data.listing import Listing
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.data.tokens.manifest import list_tokens
 from jax_pretrain_data._src.errors import ConfigError, run_error
 from jax_pretrain_data._src.formats.megatron import sizes
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus, open_corpus, prefix_of
 from jax_pretrain_data._src.formats.megatron.index import Plan
 from jax_pretrain_data._src.options import LOCATION, Count, Positive, Size, TokenId
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import OwnOrder
 from jax_pretrain_data._src.packing.source import Source
+from jax_pretrain_data._src.storage.cache import Artifact
+from jax_pretrain_data._src.storage.paths.locations import absolute
 
 MEGATRON_ORDER = OwnOrder("Megatron's own order", alternative="read its corpora with format megatron")
 
@@ -106,6 +111,11 @@ class BlendKeys(InMegatronOrder):
         weights = self._corpora.weights
         return super()._fingerprint() | ({"data_path weights": weights} if weights else {})
 
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        return list_corpora(self._open_corpora(context, packing), context).artifacts()
+
     def _open_corpora(self, context: Context, packing: PackingKeys | None) -> list[Corpus]:
         if packing:
             raise run_error(
@@ -156,3 +166,9 @@ class BlendKeys(InMegatronOrder):
         elif self.samples and len(corpora) > 1:
             items = min(items, self.samples)
         return Plan(corpora, items, shares, self.samples is None, self.length, self.seed)
+
+
+def list_corpora(corpora: list[Corpus], context: Context) -> Listing:
+    """Their manifest is stored under their own paths, so that blends of the same corpora share it."""
+    context = dataclasses.replace(context, place=[absolute(corpus.file.path) for corpus in corpora])
+    return list_tokens(corpora, functools.partial(ShardDocuments, corpora, corpora), context)

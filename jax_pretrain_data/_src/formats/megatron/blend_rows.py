@@ -1,6 +1,5 @@
 """The rows of a blend."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -12,12 +11,11 @@ from jax_pretrain_data._src.data.length_index import Pieces
 from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.errors import ConfigError
 from jax_pretrain_data._src.formats.megatron import gpt_rows, sample_order
-from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, BlendKeys
+from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, BlendKeys, list_corpora
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus
 from jax_pretrain_data._src.formats.megatron.index import BlendIndex, Found
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span, span_holding
 from jax_pretrain_data._src.spec import Batch, Spec, standard
-from jax_pretrain_data._src.storage.paths.locations import absolute
 
 
 class BlendRows(Rows):
@@ -29,9 +27,8 @@ class BlendRows(Rows):
         self, blend: BlendKeys, corpora: list[Corpus], context: Context, limit: int | None = None
     ) -> None:
         super().__init__(context)
-        place = [absolute(corpus.file.path) for corpus in corpora]
         self.blend = blend
-        self.tokens = ShardDocuments(corpora, corpora, dataclasses.replace(context, place=place))
+        self.tokens: ShardDocuments = list_corpora(corpora, context).open()
         plan = blend._plan(self.tokens)
         self.items = min(plan.items, limit or plan.items)
         if blend.consumed_samples >= self.items:

@@ -16,9 +16,11 @@ from jax_pretrain_data._src.formats.megatron.tables import MISSING, Database, Ne
 from jax_pretrain_data._src.formats.megatron.workdir import Workdir
 from jax_pretrain_data._src.kernels import pack
 from jax_pretrain_data._src.options import LOCATION, Size
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.spec import Batch, Spec, standard
+from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.storage.file import digest
 
 _DATABASE = "db/merged/train.hdf5"
@@ -42,6 +44,12 @@ class _RetroSource(InMegatronOrder):
     def neighbor_dir(self) -> str:
         """The folder of the work directory that holds, or is to hold, the neighbours of these samples."""
         return self._open_workdir(self._own_context(Context())).neighbor_dir
+
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        with keys_of("samples"):
+            return self.samples._artifacts(context, packing, lengths)
 
     def _open_workdir(self, context: Context) -> Workdir:
         if self.workdir is None:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.formats.prepared.description import Description
 from jax_pretrain_data._src.storage.cache import FORMAT, Build, Cache, Entry
 from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
@@ -13,8 +12,10 @@ from jax_pretrain_data._src.storage.file import File
 class CacheWithIndexes(Cache):
     """The run's cache, behind those of an export's indexes that are whole and in the cache's own layout."""
 
-    def __init__(self, context: Context, description: Description, files: Mapping[str, File]) -> None:
-        vars(self).update(vars(context.cache))
+    def __init__(
+        self, cache: Cache, description: Description, files: Mapping[str, File], may_build_in_memory: bool
+    ) -> None:
+        vars(self).update(vars(cache))
         self._indexes = {
             files[path].name: files[path]
             for path, size in description.indexes.items()
@@ -22,7 +23,7 @@ class CacheWithIndexes(Cache):
         }
         lacks_some = not self._indexes or len(self._indexes) < len(description.indexes)
         # An export must open without `prepare`, also where nothing can be written.
-        self._may_build_in_memory = lacks_some and not context.is_preparing
+        self._may_build_in_memory = lacks_some and may_build_in_memory
 
     def entry(self, kind: str, key: Any, build: Build, *, of: str, **options: Any) -> Entry:
         if self._may_build_in_memory:

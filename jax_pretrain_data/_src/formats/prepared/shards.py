@@ -142,8 +142,7 @@ class ExportedShard(TokenShard):
 
 
 class ExportedDocuments(ShardDocuments):
-    def __init__(self, description: Description, files: Mapping[str, File], context: Context) -> None:
-        shards = [ExportedShard(one, description, files, context.cache) for one in description.shards]
+    def __init__(self, description: Description, shards: Sequence[ExportedShard], context: Context) -> None:
         super().__init__(shards, shards, context)
         self.description = description
         ends = description.end_tokens  # The run may have no tokenizer to ask.

@@ -1,25 +1,28 @@
 """`format: prepared`."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
 from jax_pretrain_data._src.checks import Checks
 from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.records import Records
+from jax_pretrain_data._src.data.listing import Listing
+from jax_pretrain_data._src.data.tokens.manifest import list_tokens
 from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.file_source import FileSource
+from jax_pretrain_data._src.formats.file_source import FileSource, packing_required
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.formats.prepared.description import NAME, Description, read_contents
 from jax_pretrain_data._src.formats.prepared.indexes import CacheWithIndexes
-from jax_pretrain_data._src.formats.prepared.shards import ExportedDocuments
+from jax_pretrain_data._src.formats.prepared.shards import ExportedDocuments, ExportedShard
 from jax_pretrain_data._src.options import OPAQUE
+from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.storage.cache_errors import CONFIG
 from jax_pretrain_data._src.storage.file import File, digest
 
@@ -43,19 +46,25 @@ class Prepared(Format):
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
         if self.packing is None and packing is None:
-            raise run_error(
-                f"packing: source {context.name!r} holds sequences of any length, so this key is required."
-            )
+            raise packing_required(context)
         original, context = self._original(context)
         with context.checks.active():
             return original._open(context, packing)
 
-    def _collection(self, context: Context) -> Records | Documents:
+    def _listing(self, context: Context) -> Listing:
         original, context = self._original(context)
-        return original._documents(context)
+        return original._packed_listing(context)
 
-    def _prepare(self, context: Context, packing: PackingKeys | None, share: slice) -> None:
-        """No file of it needs work."""
+    def _artifacts(
+        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    ) -> list[Artifact]:
+        if self.packing is None and packing is None:
+            raise packing_required(context)
+        original, context = self._original(context, may_build_in_memory=False)
+        with context.checks.active():
+            return [
+                one.within(context.checks.active) for one in original._artifacts(context, packing, lengths)
+            ]
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         own = cast(ExportedDocuments, cast(PackedRows, rows).documents.stored)
@@ -74,7 +83,7 @@ class Prepared(Format):
             "To finish it, run `jax-pretrain-data prepare --export` again."
         )
 
-    def _original(self, context: Context) -> tuple["_Original", Context]:
+    def _original(self, context: Context, *, may_build_in_memory: bool = True) -> tuple["_Original", Context]:
         folder = os.path.expanduser(str(self.path))
         files = {path_in_source(file): file for file in context.files.under(folder)}
         version, contents = read_contents(self._description_file(context))
@@ -99,7 +108,7 @@ class Prepared(Format):
         keys["columns"] = description.renamed
         original = _Original(**keys, description=description, files=files)
         place = ["prepared", digest(description.shards)]  # Its manifest is found wherever the folder is.
-        cache = CacheWithIndexes(context, description, files)
+        cache = CacheWithIndexes(context.cache, description, files, may_build_in_memory)
         return original, dataclasses.replace(context, cache=cache, place=place)
 
 
@@ -117,5 +126,9 @@ class _Original(Format):
 
     _records_can_move: ClassVar[bool] = False
 
-    def _documents(self, context: Context) -> Documents:
-        return ExportedDocuments(self.description, self.files, context)
+    def _packed_listing(self, context: Context) -> Listing:
+        shards = [
+            ExportedShard(one, self.description, self.files, context.cache) for one in self.description.shards
+        ]
+        listing = list_tokens(shards, functools.partial(ExportedDocuments, self.description, shards), context)
+        return dataclasses.replace(listing, size=sum(self.description.sizes.values()))

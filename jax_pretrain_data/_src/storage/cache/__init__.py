@@ -4,6 +4,7 @@ Builds are deterministic and published atomically. Hosts that race therefore wri
 and none has to wait for another.
 """
 
+from jax_pretrain_data._src.storage.cache.artifact import Artifact, Part, Scope, other_data
 from jax_pretrain_data._src.storage.cache.builder import Build, NotBuilt, StartAgain, only_reading
 from jax_pretrain_data._src.storage.cache.cache import Cache, noting_keys
 from jax_pretrain_data._src.storage.cache.entry import BuildId, Entry
@@ -14,6 +15,7 @@ from jax_pretrain_data._src.storage.cache.keeper import open_cache
 __all__ = [
     "FORMAT",
     "PINS",
+    "Artifact",
     "Build",
     "BuildId",
     "Cache",
@@ -22,8 +24,11 @@ __all__ = [
     "EntryReader",
     "EntryWriter",
     "NotBuilt",
+    "Part",
+    "Scope",
     "StartAgain",
     "noting_keys",
     "only_reading",
     "open_cache",
+    "other_data",
 ]

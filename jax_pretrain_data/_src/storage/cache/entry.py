@@ -49,7 +49,7 @@ class Entry:
     ) -> None:
         self.key, self._cache, self._is_dispensable = key, cache, is_dispensable
         self._builder = Builder(cache, kind, key, build, of)
-        self._path, self._expected = self._builder.path, expected
+        self.subject, self._path, self._expected = self._builder.subject, self._builder.path, expected
         self._reader: EntryReader | None = None
         self._kept: dict[str, np.ndarray] = {}
         self._lock = threading.Lock()
@@ -182,9 +182,7 @@ class Entry:
                 with self._cache.files._write(self._path) as out:
                     out.write(reader.file.read(0, reader.file.size))
             except OSError as error:
-                logger.warning(
-                    "Cannot store %s (%s), so every start builds it.", self._builder.subject, error
-                )
+                logger.warning("Cannot store %s (%s), so every start builds it.", self.subject, error)
         return reader
 
     def _use(self, action: Callable[[EntryReader], Result]) -> Result:
@@ -221,7 +219,7 @@ class Entry:
         return True
 
     def _report_damage(self, path: str) -> None:
-        logger.warning("%s: the cached copy of %s is damaged.", path, self._builder.subject)
+        logger.warning("%s: the cached copy of %s is damaged.", path, self.subject)
 
     def _on_latest(self, action: Callable[[EntryReader], Result]) -> Result:
         """Acts on the file that is there now, even while other hosts replace it with their builds."""
@@ -237,7 +235,7 @@ class Entry:
         wanted = self._reader.content_hash() if self._reader else self._expected and self._expected[0]
         if wanted and wanted != reader.content_hash():
             raise OtherBuild(
-                f"{self._path}: {self._builder.subject} came out differently when built again, so this run "
+                f"{self._path}: {self.subject} came out differently when built again, so this run "
                 "cannot go on with it. Give all hosts the same code and packages, run `jax-pretrain-data "
                 "prepare`, and start again."
             )

@@ -51,11 +51,11 @@ class ExportedEntry(Entry):
     def _give_up_file(self) -> None:
         if not self._can_be_built:
             self._refuse()
-        logger.warning("%s is damaged, so %s is built again.", self._file.path, self._builder.subject)
+        logger.warning("%s is damaged, so %s is built again.", self._file.path, self.subject)
         self._is_damaged = True
 
     def _refuse(self, writer: EntryWriter | None = None) -> None:
         raise DataError(
-            f"{self._file.path}: this file of an export, with {self._builder.subject}, is damaged or has "
+            f"{self._file.path}: this file of an export, with {self.subject}, is damaged or has "
             "changed. Copy the export again."
         ) from None
