@@ -9,9 +9,10 @@ from jax_pretrain_data._src.data.documents import InPlace
 from jax_pretrain_data._src.data.length_index import Pieces
 from jax_pretrain_data._src.data.tokens.shards import Form, TokenShard
 from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.kernels.compile import brief_kernel
 from jax_pretrain_data._src.kernels.labels import unfold_column, unfold_labels
-from jax_pretrain_data._src.kernels.pieces import locate_pieces
 from jax_pretrain_data._src.kernels.ranges import place_ranges
+from jax_pretrain_data._src.kernels.search import last_at_most
 from jax_pretrain_data._src.spec import IGNORE, fill_of
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.cache import Entry
@@ -67,7 +68,7 @@ class TokenStore:
         self._gather.will_read(upcoming, tokens_per_record * max(form.width for form in self.forms))
 
     def _locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        bounds, files, offsets, sizes = locate_pieces(
+        bounds, files, offsets, sizes = _locate_pieces(
             self._first_tokens, self._widths, self._tokens_at, pieces.firsts, pieces.counts
         )
         if self._gaps:
@@ -111,6 +112,34 @@ class TokenStore:
             for name, values in stored.items():
                 place_ranges(values, bounds[own], pieces.counts[own], columns[name])
         return columns
+
+
+@brief_kernel
+def _locate_pieces(
+    first_tokens: np.ndarray,
+    widths: np.ndarray,
+    tokens_at: np.ndarray,
+    firsts: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The pieces' bounds once they are joined, and the file, byte offset and size of each.
+
+    Args:
+        first_tokens: The bounds of the files.
+        widths: For each file, the bytes that it stores for a token.
+        tokens_at: For each file, the offset of its first token.
+
+    >>> found = _locate_pieces(*map(np.array, ([0, 3, 9], [2, 4], [128, 0], [6, 0], [3, 2])))
+    >>> [part.tolist() for part in found]
+    [[0, 3, 5], [1, 0], [12, 128], [12, 4]]
+    """
+    bounds, files = np.zeros(len(firsts) + 1, np.int64), np.empty(len(firsts), np.int64)
+    offsets, sizes = np.empty(len(firsts), np.int64), np.empty(len(firsts), np.int64)
+    for piece in range(len(firsts)):
+        file = files[piece] = last_at_most(first_tokens[:-1], firsts[piece])
+        offsets[piece] = tokens_at[file] + (firsts[piece] - first_tokens[file]) * widths[file]
+        sizes[piece], bounds[piece + 1] = counts[piece] * widths[file], bounds[piece] + counts[piece]
+    return bounds, files, offsets, sizes
 
 
 class _Gaps:
