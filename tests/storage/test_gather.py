@@ -1,5 +1,6 @@
 """Many ranges of many files in one read, and the tables of addresses that kernels take."""
 
+import dataclasses
 import gc
 import weakref
 
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data import ext
 from jax_pretrain_data._src.kernels.addresses import addresses_of
 from jax_pretrain_data._src.storage import native_reads
 from jax_pretrain_data._src.storage.file import MemoryFile
 from jax_pretrain_data._src.storage.gather import Gather
+from tests.scale.support import loader
 from tests.storage.support import filesystem
 
 SIZE = 300
@@ -61,3 +64,28 @@ def test_addresses_keep_their_arrays_alive_and_no_longer():
     assert last.tolist() == [alive().ctypes.data]
     del last
     assert alive() is None
+
+
+class Overlapping(ext.TokenRangeShard):
+    """Two records of two-byte ids, of which the second starts in the middle of an id of the first."""
+
+    has_gaps = True
+
+    def dtype(self):
+        return np.dtype("<u2")
+
+    def token_ranges(self):
+        return [([0, 3], [3, 2])]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OverlappingSource(ext.Format):
+    def shards(self, files):
+        return [Overlapping(files.file(str(self.path)))]
+
+
+def test_records_that_overlap_at_an_odd_byte_keep_their_own_ids(tmp_path):
+    (tmp_path / "ids").write_bytes(bytes([1, 0, 2, 0, 3, 0, 4]))
+    sources = {"a": OverlappingSource(path=str(tmp_path / "ids"))}
+    batch = loader(sources, packing={"length": 5}, batch_size=1, shuffle=False).batch(0)
+    assert batch["input_ids"].tolist() == [[1, 2, 3, 3 << 8, 4 << 8]]
