@@ -7,9 +7,10 @@ import numpy as np
 from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.documents import Tokens
 from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels import causal_rows, pack
-from jax_pretrain_data._src.kernels.compile import brief_kernel
+from jax_pretrain_data._src.kernels import pack
+from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
 from jax_pretrain_data._src.kernels.random import fold_each
+from jax_pretrain_data._src.kernels.targets import as_target
 from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
 from jax_pretrain_data._src.packing.plan import SegmentReader, Segments
 from jax_pretrain_data._src.packing.rows import Picks
@@ -30,6 +31,8 @@ from jax_pretrain_data._src.spec import (
     standard,
 )
 
+_CAUSAL_FIELDS = ("input_ids", "segment_ids", "positions", "targets", "loss_weights")
+_BLANK = -1  # in place of the start of an excluded record's piece
 _NEVER_BLANKED = ("segment_ids", "positions", SEGMENT_KEYS)
 
 
@@ -141,7 +144,7 @@ class CausalWriter(Writer):
         super().__init__(plan, pad_id, attachments)
         spec = self.spec.without(LABELS, FOLLOWING).with_fields(standard("targets", "loss_weights"))
         self.spec = dataclasses.replace(spec, objective="causal")
-        self._left_to_blank = self.spec.without(*causal_rows.FIELDS)
+        self._left_to_blank = self.spec.without(*_CAUSAL_FIELDS)
 
     def write(self, picks: Picks, out: Batch) -> int | None:
         if self._carried or not self.plan.documents.spec.is_in_place:
@@ -179,17 +182,74 @@ class CausalWriter(Writer):
         slots: np.ndarray,
         out: Batch,
     ) -> int:
-        fields = tuple(out[name] for name in causal_rows.FIELDS)
-        return causal_rows.write_causal_rows(
+        fields = tuple(out[name] for name in _CAUSAL_FIELDS)
+        return _write_causal_rows(
             ids, labels, pieces, bounds, slots, self.pad_id, self.plan.continues, fields
         )
 
 
+@kernel
+def _write_causal_rows(
+    ids: np.ndarray,
+    labels: np.ndarray,
+    segments: tuple[np.ndarray, np.ndarray, np.ndarray],
+    bounds: np.ndarray,
+    slots: np.ndarray,
+    pad_id: int,
+    continues: bool,
+    out: tuple[np.ndarray, ...],
+) -> int:
+    """Writes `_CAUSAL_FIELDS` for rows as `kernels/pack.py` lists them. Returns the largest id or target.
+
+    A negative id counts as unsigned, and so as 2**31 or more.
+
+    Args:
+        segments: Where each one starts in `ids` and `labels`, its length, and the bounds of the pieces.
+        continues: Whether a piece's token beyond its segment is that segment's last target.
+    """
+    starts, lengths, read = segments
+    input_ids, segment_ids, positions, targets, weights = out
+    largest, one = np.uint32(0), np.uint64(1)  # Unsigned indices let the loops become vector code.
+    for row in range(len(slots)):
+        slot, at, number = np.uint64(slots[row]), np.uint64(0), 0
+        for segment in range(bounds[row], bounds[row + 1]):
+            length = np.uint64(lengths[segment])
+            if not length:
+                continue
+            if starts[segment] == _BLANK:
+                number += 1
+                for i in range(length):
+                    input_ids[slot, at + i] = pad_id
+                    segment_ids[slot, at + i] = number
+                    positions[slot, at + i] = i
+                    targets[slot, at + i], weights[slot, at + i] = 0, 0
+                at += length
+                continue
+            piece, piece_labels = ids[starts[segment] :], labels[starts[segment] :]
+            number, largest = number + 1, max(largest, np.uint32(piece[0]))
+            goes_on = continues and lengths[segment] < read[segment + 1] - read[segment]
+            for i in range(length if goes_on else length - one):
+                token, label = np.int32(piece[i + one]), np.int32(piece_labels[i + one])
+                input_ids[slot, at + i], segment_ids[slot, at + i] = piece[i], number
+                target, weights[slot, at + i] = as_target(token, label)
+                positions[slot, at + i], targets[slot, at + i] = i, target
+                largest = max(largest, max(np.uint32(token), np.uint32(target)))
+            at += length
+            if not goes_on:
+                last = slot, at - one
+                input_ids[last], segment_ids[last] = piece[length - one], number
+                positions[last], targets[last], weights[last] = length - one, 0, 0
+        for i in range(at, np.uint64(input_ids.shape[1])):
+            input_ids[slot, i], segment_ids[slot, i], positions[slot, i] = pad_id, 0, 0
+            targets[slot, i], weights[slot, i] = 0, 0
+    return int(largest)
+
+
 def _blanked(starts: np.ndarray, excluded: np.ndarray | None) -> np.ndarray:
-    """The starts of pieces, with the excluded ones marked as `write_causal_rows` takes them."""
+    """The starts of pieces, with the excluded ones marked as `_write_causal_rows` takes them."""
     if excluded is not None:
         starts = starts.copy()
-        starts[excluded] = causal_rows.BLANK
+        starts[excluded] = _BLANK
     return starts
 
 
