@@ -10,7 +10,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.data import page_tables
 from jax_pretrain_data._src.data.selecting import kept
 from jax_pretrain_data._src.data.tokens import manifest as token_manifest
-from jax_pretrain_data._src.packing import piece_parts
+from jax_pretrain_data._src.packing import piece_table
 from jax_pretrain_data._src.storage.cache import folder as cache_folder
 from tests.support import assert_same_batch, write_corpus
 
@@ -21,7 +21,7 @@ def as_if_large(page=4, pieces_a_part=16):
         patch.setattr(page_tables, "_MOST_HELD", 0)
         patch.setattr(page_tables, "_PAGE_SIZES", (page,))
         patch.setattr(token_manifest, "_SHARDS_A_SUMMARY", 2)
-        patch.setattr(piece_parts, "_PIECES_A_PART", pieces_a_part)
+        patch.setattr(piece_table, "_PIECES_A_PART", pieces_a_part)
         patch.setattr(kept, "_RECORDS_A_PART", pieces_a_part)
         patch.setattr(cache_folder, "_LARGEST_KEPT", -1)
         yield

@@ -4,6 +4,7 @@ import numpy as np
 
 from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
 from jax_pretrain_data._src.kernels.random import fold
+from jax_pretrain_data._src.kernels.search import last_at_most
 
 # Small pages let a read verify just the bytes around it, so opening a large cache reads nothing.
 PAGE = 512
@@ -16,6 +17,18 @@ def copy(source: np.ndarray, target: np.ndarray) -> None:
     """`target[:] = source`, which Numba would compile with a temporary and a division per element."""
     for i in range(len(target)):
         target[i] = source[i]
+
+
+@brief_kernel
+def locate_in_parts(bounds: np.ndarray, rows: np.ndarray, row_bytes: int) -> tuple[np.ndarray, np.ndarray]:
+    """The part and byte offset of each row of a table whose part n starts at row `bounds[n]`."""
+    parts, offsets = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        if not 0 <= rows[i] < bounds[-1]:
+            raise IndexError("There is no such record.")
+        parts[i] = last_at_most(bounds, rows[i])
+        offsets[i] = (rows[i] - bounds[parts[i]]) * row_bytes
+    return parts, offsets
 
 
 @brief_kernel

@@ -4,7 +4,6 @@ import numpy as np
 
 from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
 from jax_pretrain_data._src.kernels.random import uniform
-from jax_pretrain_data._src.kernels.search import last_at_most
 
 
 @kernel
@@ -14,18 +13,6 @@ def sampled(key: np.uint64, first: int, count: int, start: float, stop: float) -
     for i in range(count):
         keeps[i] = start <= uniform(key, first + i) < stop
     return keeps
-
-
-@brief_kernel
-def locate_kept(bounds: np.ndarray, records: np.ndarray, size: int) -> tuple[np.ndarray, ...]:
-    """The part, byte offset and size of each kept record's line in the table."""
-    parts, offsets = np.empty(len(records), np.int64), np.empty(len(records), np.int64)
-    for i in range(len(records)):
-        if not 0 <= records[i] < bounds[-1]:
-            raise IndexError("There is no such record.")
-        parts[i] = last_at_most(bounds, records[i])
-        offsets[i] = (records[i] - bounds[parts[i]]) * size
-    return parts, offsets, np.full(len(records), size)
 
 
 @brief_kernel

@@ -58,7 +58,7 @@ class SourceArtifacts:
         estimate = BYTES_A_JUDGED_RECORD * self._estimated_records if choice.has_keys(context) else 0
         kept_records = Artifact(
             "kept records",
-            lambda number: self._kept.parts[number].entry if self._kept else None,
+            lambda number: self._kept.part_entry(number) if self._kept else None,
             lambda: self._kept.listed_parts() if self._kept else (),
             estimate,
         )

@@ -16,12 +16,10 @@ from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.kernels.addresses import addresses_of
-from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES
 from jax_pretrain_data._src.kernels.random import ORDER_VERSION, permutation
 from jax_pretrain_data._src.kernels.window_plans import locate_rows, plan_window
 from jax_pretrain_data._src.packing.overlong import Overlong, Survey
-from jax_pretrain_data._src.packing.piece_parts import PartBuilder, PartEntries
-from jax_pretrain_data._src.packing.piece_table import PieceTable
+from jax_pretrain_data._src.packing.piece_table import PartBuilder, PartEntries, PieceTable
 from jax_pretrain_data._src.packing.plan import FindSegments, Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.storage.cache import EntryWriter
@@ -131,11 +129,11 @@ class BestFit(Plan):
 
     @property
     def piece_count(self) -> int:
-        return sum(part.pieces for part in self.table.parts)
+        return len(self.table)
 
     def will_read(self, upcoming: Upcoming) -> None:
         super().will_read(upcoming)
-        self.table.gather.will_read(upcoming, PIECE_BYTES * self.piece_count / len(self.selection.records))
+        self.table.will_read(upcoming, self.piece_count / len(self.selection.records))
 
     def first_rows_of_blocks(self) -> np.ndarray:
         return self._window_rows

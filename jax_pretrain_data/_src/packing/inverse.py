@@ -13,7 +13,7 @@ from jax_pretrain_data._src.kernels.window_plans import moves_in
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.concat import Concat
 from jax_pretrain_data._src.packing.packed import PackedRows
-from jax_pretrain_data._src.packing.piece_parts import BuiltStretch
+from jax_pretrain_data._src.packing.piece_table import BuiltStretch
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 

@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import Parts, running_total
+from jax_pretrain_data._src.counting import running_total
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents, Tokens
 from jax_pretrain_data._src.data.selection import Selection
 from jax_pretrain_data._src.errors import logger
-from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES
 from jax_pretrain_data._src.packing.overlong import Overlong, Survey
-from jax_pretrain_data._src.packing.piece_parts import PartBuilder, PartEntries
-from jax_pretrain_data._src.packing.piece_table import PieceTable
+from jax_pretrain_data._src.packing.piece_table import PartBuilder, PartEntries, PieceTable
 from jax_pretrain_data._src.packing.plan import Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
@@ -64,9 +62,8 @@ class Unpacked(Plan):
         if self.entry:
             self._overlong.report(Survey(*self.entry.notes["overlong"]))
         if self.entry and self.parts:
-            sizes = self.entry.notes["parts"]
-            self._table, self._parts = PieceTable.of(self.parts, sizes, self.length), Parts(sizes)
-            self._row_count = self._parts.total
+            self._table = PieceTable.of(self.parts, self.entry.notes["parts"], self.length)
+            self._row_count = len(self._table)
 
     def _rows_before(self, records: np.ndarray) -> np.ndarray:
         rows, start, earlier = np.zeros_like(records), self.selection.records.start, 0
@@ -90,9 +87,8 @@ class Unpacked(Plan):
     def _placed(self, picks: Picks) -> Segments:
         if self._table is None:
             return self._overlong.first_pieces(self.records_in_blocks(picks))
-        parts = self._parts.holding(picks.rows)
-        offsets = PIECE_BYTES * (picks.rows - self._parts.bounds[parts])
-        return self._table.segments(np.arange(len(parts) + 1), picks.members, parts, offsets)
+        bounds = np.arange(len(picks.rows) + 1)
+        return self._table.segments(bounds, picks.members, *self._table.locate(picks.rows))
 
     def read(self, picks: Picks) -> tuple[Segments, Tokens]:
         if self._is_measured:

@@ -6,12 +6,12 @@ only a summary of the parts, which is the top level of a length index.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import Parts, divide_up, running_total
+from jax_pretrain_data._src.counting import divide_up, running_total
 from jax_pretrain_data._src.data.context import Context
 from jax_pretrain_data._src.data.documents import Documents
 from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
@@ -19,11 +19,18 @@ from jax_pretrain_data._src.data.page_tables import HELD, PageWriter, load_index
 from jax_pretrain_data._src.data.records import Collection
 from jax_pretrain_data._src.data.selecting.choice import Choice
 from jax_pretrain_data._src.kernels.ranges import sealed_size
-from jax_pretrain_data._src.kernels.selections import locate_kept, stored_pieces
+from jax_pretrain_data._src.kernels.selections import stored_pieces
 from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import BuildId, Entry, EntryReader, EntryWriter, Part
+from jax_pretrain_data._src.storage.cache import (
+    BuildId,
+    Entry,
+    EntryReader,
+    EntryWriter,
+    Part,
+    Table,
+    table_parts,
+)
 from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.gather import StreamGather
 
 _RECORDS_A_PART = 1 << 22  # The keys hold it, since it decides what each has.
 # A part has at most one page for so many of the stored index, which a start holds as well.
@@ -57,7 +64,8 @@ class Kept:
         self.entry = context.cache.entry("selection", key, self._summarise, of=self._subject)
         self.key = self.entry.key
         self._builds: list[int] = []  # the hash of each part, once the summary is there
-        self.parts = [_Part(self, number) for number in range(divide_up(len(records), _RECORDS_A_PART))]
+        self._part_count = divide_up(len(records), _RECORDS_A_PART)
+        self.part_entry = functools.cache(self._part_entry)
 
     @functools.cached_property
     def _summary(self) -> Entry | EntryReader:
@@ -76,17 +84,22 @@ class Kept:
         if self.entry.find():  # A part that is built again must then be the one that the summary knows.
             self._builds = self.entry.array("builds").tolist()
         size = BYTES_A_JUDGED_RECORD * min(len(self.records), _RECORDS_A_PART)
-        return [Part(number, size) for number in range(len(self.parts))]
+        return [Part(number, size) for number in range(self._part_count)]
 
     @functools.cached_property
     def blocks(self) -> np.ndarray | None:
         return None if self.stored.blocks is None else self._summary.array("blocks")
 
     def load_index(self) -> LengthIndex:
-        offsets = np.array([sealed_size(self.line_bytes * count) for count in self.counts.tolist()])
-        return load_index(self._summary, self.counts, offsets, self.parts, self.context.files)
+        counts = self.counts.tolist()
+        offsets = [sealed_size(self.line_bytes * count) for count in counts]
+        lengths = [
+            _KeptLengths(part.entry, offset + 4 * part.rows)
+            for part, offset in zip(table_parts(self.part_entry, counts), offsets, strict=True)
+        ]
+        return load_index(self._summary, self.counts, np.array(offsets), lengths, self.context.files)
 
-    def part_entry(self, number: int) -> Entry:
+    def _part_entry(self, number: int) -> Entry:
         start = number * _RECORDS_A_PART
         build = functools.partial(self._build_part, self.records[start : start + _RECORDS_A_PART])
         expected = BuildId(self._builds[number]) if self._builds else None
@@ -121,15 +134,15 @@ class Kept:
         return pages.notes
 
     def _summarise(self, writer: EntryWriter) -> dict[str, Any]:
-        notes = []
-        with progress(f"Selecting the records of {self._subject}", len(self.parts)) as report:
-            for part in self.parts:
-                notes.append(part.entry.notes)
+        entries, notes = [self.part_entry(number) for number in range(self._part_count)], []
+        with progress(f"Selecting the records of {self._subject}", len(entries)) as report:
+            for entry in entries:
+                notes.append(entry.notes)
                 report(len(notes))
         counts = np.array([part["count"] for part in notes], np.int64)
         self.choice.check(self.stored, self.records, notes, self.context)
         writer.add("counts", counts)
-        writer.add("builds", np.array([part.entry.content_hash() for part in self.parts], np.int64))
+        writer.add("builds", np.array([entry.content_hash() for entry in entries], np.int64))
         if self.stored.blocks is not None:
             bounds = running_total(counts)
             blocks = [
@@ -139,59 +152,40 @@ class Kept:
         if self._index is None:
             return {}
         pages = PageWriter(writer, self._page)
-        for part in self.parts:
-            pages.add_written(part.entry)
+        for entry in entries:
+            pages.add_written(entry)
         return pages.notes | {"page": HELD if self._page == HELD else [part["page"] for part in notes]}
 
 
-class _Part:
-    def __init__(self, kept: Kept, number: int) -> None:
-        self._kept, self._number = kept, number
-        self._entry: Entry | None = None
+class _KeptLengths(NamedTuple):
+    """The lengths of one part's records, which follow its lines."""
 
-    @property
-    def entry(self) -> Entry:
-        if self._entry is None:
-            self._entry = self._kept.part_entry(self._number)
-        return self._entry
-
-    def lines_file(self) -> File:
-        return self.entry.stream_file(self._kept.line_bytes * self._count)
+    entry: Callable[[], Entry]
+    end: int  # their end in the entry's file
 
     def lengths_file(self) -> File:
-        return self.entry.presumed_file(sealed_size(self._kept.line_bytes * self._count) + 4 * self._count)
+        return self.entry().presumed_file(self.end)
 
     def repair_lengths(self) -> None:
-        self.entry.array("kept_lengths")
-
-    @property
-    def _count(self) -> int:
-        return int(self._kept.counts[self._number])
+        self.entry().array("kept_lengths")
 
 
-class KeptTable:
+class KeptTable(Table):
     """Reads the lines of one `Kept`, or of several whose records are numbered one after another."""
 
     def __init__(self, several: Sequence[Kept], bases: np.ndarray) -> None:
         """`bases` has the number that each one's first stored record and token now have."""
-        self.several, self._line_bytes = several, several[0].line_bytes
-        parts = [part for kept in several for part in kept.parts]
-        self._parts = Parts(np.concatenate([kept.counts for kept in several]))
-        self._bases = bases.repeat([len(kept.parts) for kept in several], axis=0)
-        self.gather = StreamGather(
-            len(parts), lambda n: parts[n].entry, lambda n: parts[n].lines_file(), several[0].context.files
-        )
+        parts = [part for kept in several for part in table_parts(kept.part_entry, kept.counts.tolist())]
+        super().__init__(parts, several[0].line_bytes, several[0].context.files)
+        self.several, self._bases = several, bases.repeat([len(kept.counts) for kept in several], axis=0)
 
     @classmethod
     def of(cls, kept: Kept) -> Self:
         return cls([kept], np.zeros((1, 2), np.int64))
 
-    def __len__(self) -> int:
-        return self._parts.total
-
     def _lines(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        parts, offsets, sizes = locate_kept(self._parts.bounds, records, self._line_bytes)
-        return self.gather.read_joined(parts, offsets, sizes).view(np.int64), parts
+        parts, offsets = self.locate(records)
+        return self.read(parts, offsets), parts
 
     def stored_pieces(self, pieces: Pieces) -> Pieces:
         records, firsts = stored_pieces(*self._lines(pieces.records), self._bases, pieces.starts)
@@ -199,7 +193,7 @@ class KeptTable:
 
     def stored_records(self, records: np.ndarray) -> np.ndarray:
         lines, parts = self._lines(records)
-        return lines[:: self._line_bytes // 8] + self._bases[parts, 0]
+        return lines[:: self._row_bytes // 8] + self._bases[parts, 0]
 
     def stored_record(self, record: int) -> int:
         return int(self.stored_records(np.array([record]))[0])

@@ -123,7 +123,7 @@ class Subset(Collection, Generic[Stored]):
     def will_read(self, upcoming: Upcoming) -> None:
         if self._table:
             kept = _kept(self._table)
-            self._table.gather.will_read(upcoming, kept.line_bytes)
+            self._table.will_read(upcoming)
             upcoming = upcoming._replace(
                 records=self._table.stored_records(upcoming.records),
                 block_records=upcoming.block_records * len(kept.records) / len(self),

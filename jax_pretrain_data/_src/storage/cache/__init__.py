@@ -11,6 +11,7 @@ from jax_pretrain_data._src.storage.cache.entry import BuildId, Entry
 from jax_pretrain_data._src.storage.cache.entry_file import EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.cache.folder import FORMAT, PINS, CacheMode
 from jax_pretrain_data._src.storage.cache.keeper import open_cache
+from jax_pretrain_data._src.storage.cache.table import Table, TablePart, table_parts
 
 __all__ = [
     "FORMAT",
@@ -27,8 +28,11 @@ __all__ = [
     "Part",
     "Scope",
     "StartAgain",
+    "Table",
+    "TablePart",
     "noting_keys",
     "only_reading",
     "open_cache",
     "other_data",
+    "table_parts",
 ]
