@@ -116,6 +116,18 @@ def test_inspect_totals_are_those_of_the_batches(run, tmp_path):
         assert r"<script>alert(1)</script>[bold]\x1b[2J\u202e" in shown and "\x1b" not in shown
 
 
+@pytest.mark.parametrize(("record", "tokens"), [("1.txt", 8), ("2.txt", 16)])
+def test_inspect_counts_excluded_records_apart(run, config, record, tokens):
+    """The second is truncated to a row."""
+    flags = [config, "--set=epochs=1"]
+    before = run("inspect", *flags, "--json")["sources"]["web"]
+    flags.append(f"--set=sources.web.exclude=[{{file: {record}, record: 0}}]")
+    after = run("inspect", *flags, "--json")["sources"]["web"]
+    assert (after["records_excluded"], after["tokens_excluded"], after["records"]) == (1, tokens, 2)
+    assert [before[key] - after[key] for key in ("available", "kept", "drawn")] == [0, tokens, tokens]
+    assert "1 records of web are excluded" in run("inspect", *flags)
+
+
 def test_inspect_tells_what_is_stored_from_what_is_selected(run, checkout):
     train, held_out = (
         run("inspect", "--config=configs/long_run.yaml", *flags, "--json")["sources"]

@@ -146,6 +146,14 @@ def test_a_finding_names_its_record_and_can_be_allowed(tmp_path, kind):
         loader_of(source, 64, cache="require")
 
 
+def test_a_stray_answer_may_echo_its_prompt():
+    def findings(copies):
+        return list(encode_records([COMPLETION] * 99 + [echo] * copies, byte_encoder()).findings)
+
+    echo = {"prompt": "Good morning", "completion": "Good morning to you"}
+    assert (findings(1), findings(20)) == ([], ["repeated_prompt"])
+
+
 def test_a_stray_document_of_messages_is_text():
     def findings(copies):
         return list(encode_records([{"text": "Tides"}] * 99 + [stray] * copies, byte_encoder()).findings)

@@ -105,6 +105,18 @@ def test_the_page_lists_every_refused_setting():
     assert [key for key in loaders.FIXED if f"`{key}`" not in page] == []
 
 
+def test_without_another_config_the_held_out_records_are_evaluated(path):
+    def ids(loader):
+        rows = joined(loader)
+        return set(rows["inputs"][rows["inputs_segmentation"] != 0].tolist())
+
+    config = maxtext_config(steps=1, global_batch_size_to_load_eval=2)
+    validation = loaders.for_validation(path, ["holdout=0.4"], [], config, None)
+    trained = ids(loaders.for_training(path, ["holdout=0.4", "epochs=1", "remainder=pad"], config, None))
+    assert validation.spec()["inputs"].shape == (2, 16)
+    assert trained and ids(validation) == set(LENGTHS) - trained != set()
+
+
 def test_each_evaluation_gives_every_target_once(path):
     overrides = ["epochs=1", "packing.method=none"]
     feed = EvaluationFeed(loaders.for_evaluation(path, overrides, maxtext_config(), None))

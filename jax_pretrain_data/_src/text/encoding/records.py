@@ -63,9 +63,9 @@ def encode_records(
         place for place, item in enumerate(parsed) if isinstance(item, list) and item[0].trained is None
     }
     # Web text and code hold a few documents that really are messages as JSON.
-    unparsed = [found[place] for place in documents.intersection(found) if "unparsed_text" in found[place]]
-    for stray in unparsed if len(unparsed) < _STRAY_SHARE * len(records) else ():
-        del stray["unparsed_text"]
+    _pass_strays("unparsed_text", [found[place] for place in documents.intersection(found)], len(records))
+    if not reading.pairs:  # "Good morning" may be answered with "Good morning to you", but hardly twice.
+        _pass_strays("repeated_prompt", list(found.values()), len(records))
     texts = [text for item in parsed if isinstance(item, list) for text in item]
     encoded = iter(encode_texts(texts, encoder) if encoder else ())
     items = [
@@ -97,6 +97,14 @@ def encode_records(
         first_bare=next(bare, None),
         findings=findings,
     )
+
+
+def _pass_strays(check: checks.Check, of_records: list[checks.Findings], record_count: int) -> None:
+    """Takes back a check's findings if they are too few to come from how the data was written."""
+    found = [findings for findings in of_records if check in findings]
+    if len(found) < _STRAY_SHARE * record_count:
+        for findings in found:
+            del findings[check]
 
 
 def _joined_fields(of_records: list[Mapping[str, np.ndarray]], counts: np.ndarray) -> dict[str, np.ndarray]:
