@@ -1,8 +1,8 @@
 """The input pipeline for JAX pre-training: the same batches on any number of hosts, with instant resume."""
 
 from jax_pretrain_data import ext, sources, transforms
+from jax_pretrain_data._src.core.errors import ConfigError, DataError
 from jax_pretrain_data._src.dataset import Loader
-from jax_pretrain_data._src.errors import ConfigError, DataError
 from jax_pretrain_data._src.loader.datasets import Batches
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import MicroBatch

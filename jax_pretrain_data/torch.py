@@ -1,5 +1,5 @@
 """The PyTorch adapter. It needs the `torch` extra."""
 
-from jax_pretrain_data._src.torch_loader import TorchLoader
+from jax_pretrain_data._src.integrations.torch import TorchLoader
 
 __all__ = ["TorchLoader"]

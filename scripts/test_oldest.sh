@@ -17,4 +17,4 @@ if ! cmp -s pyproject.toml "$venv/installed"; then
   cp pyproject.toml "$venv/installed"
 fi
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "${@:-tests}" \
-  --ignore=tests/{torch_parity,rows/test_foreign.py,test_golden.py}
+  --ignore=tests/{integrations/torch,packing/test_foreign.py,test_golden.py}

@@ -6,7 +6,8 @@ import hypothesis
 import pyarrow
 import pytest
 
-from tests.sources import toy_tfds
+from jax_pretrain_data._src.core.limits import LIMITS
+from tests.formats import toy_tfds
 from tests.support import make_checkout
 
 hypothesis.settings.register_profile(
@@ -60,3 +61,14 @@ def checkout(_checkout, monkeypatch):
 def pytest_make_parametrize_id(val, argname):
     """Bytes can hold a timestamp, as gzip's do, and all workers must collect the same ids."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture
+def limits(monkeypatch):
+    """Sets limits for one test, as in `limits(chunk_records=3)`."""
+
+    def set_limits(**values):
+        for name, value in values.items():
+            monkeypatch.setattr(LIMITS, name, value)
+
+    return set_limits

@@ -13,6 +13,7 @@ from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 
 ROOT = Path(__file__).parent.parent
+STORAGE_CODE = tuple(str(Path(jpd.__file__).parent / "_src" / folder) for folder in ("storage", "derived"))
 DATA = ROOT / "tests" / "data"
 RECIPES = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))
 SAMPLES = sorted(path.stem for path in (ROOT / "scripts" / "samples").glob("[!_]*.py"))

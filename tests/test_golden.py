@@ -17,9 +17,9 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data import torch as torch_adapter
 from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
+from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.named_classes import classes
 from tests.support import DATA, RECIPES, ROOT, make_checkout
 
 GOLDEN = DATA / "golden"

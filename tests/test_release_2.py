@@ -8,7 +8,7 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.data.tokens import cached
+from jax_pretrain_data._src.corpus.tokens import cached
 from tests import release_2
 from tests.prepare.support import entries_in
 from tests.support import assert_same_batch

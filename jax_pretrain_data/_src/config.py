@@ -9,15 +9,16 @@ from typing import Any, Literal, Required, TypedDict
 import grain
 
 from jax_pretrain_data._src import formats, transforms
-from jax_pretrain_data._src.errors import ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core.named_classes import classes, make_named
+from jax_pretrain_data._src.core.options import Options
+from jax_pretrain_data._src.core.strict_yaml import MAX_CHARACTERS, parse_yaml
+from jax_pretrain_data._src.derived import CacheMode
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.loader.settings import MicroBatch, Settings, with_zero_weights
-from jax_pretrain_data._src.named_classes import classes, make_named
-from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.order.stages import Stage
 from jax_pretrain_data._src.sources.keys import Packing
-from jax_pretrain_data._src.storage.cache import CacheMode
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.contents.signatures import format_by_name
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -25,7 +26,6 @@ from jax_pretrain_data._src.storage.globs import has_wildcard
 from jax_pretrain_data._src.storage.paths.locations import absolute, locations
 from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
 from jax_pretrain_data._src.storage.settings import Storage, default_cache_dir
-from jax_pretrain_data._src.strict_yaml import MAX_CHARACTERS, parse_yaml
 from jax_pretrain_data._src.text.reading import ImageTokens
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 from jax_pretrain_data._src.transforms.base import BatchTransform

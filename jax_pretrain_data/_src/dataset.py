@@ -10,7 +10,7 @@ import jax
 from jax.sharding import NamedSharding
 
 from jax_pretrain_data._src.config import Config, Keys, make_settings, read_keys
-from jax_pretrain_data._src.errors import prefixed
+from jax_pretrain_data._src.core.errors import prefixed
 from jax_pretrain_data._src.loader.datasets import Batches, BatchesByStep
 from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph

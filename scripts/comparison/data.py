@@ -17,7 +17,7 @@ import jax_pretrain_data as jpd
 from comparison import writers
 from releases import ROOT
 from samples import bert, retro
-from tests.sources import toy_tfds
+from tests.formats import toy_tfds
 
 BERT_WIDTH = 32
 FILES = 3  # in each folder

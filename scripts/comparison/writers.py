@@ -14,7 +14,7 @@ import pyarrow.parquet
 from tensorflow_datasets.proto import tf_example_pb2
 
 import jax_pretrain_data as jpd
-from tests.sources.toy_tfds import frame
+from tests.formats.toy_tfds import frame
 
 Records = list[dict[str, Any]]
 

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 import jax_pretrain_data as jpd
 from for_maxtext.limits import Limits
 from jax_pretrain_data._src.config import make_settings, read_keys
-from jax_pretrain_data._src.errors import prefixed
+from jax_pretrain_data._src.core.errors import prefixed
 
 _NO_POSITION = "MaxText would not save and restore the loader's position"
 _OTHER_FIELDS = "it needs fields that the maxtext convention does not make"

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data import ext
-from jax_pretrain_data._src.options import OPAQUE
+from jax_pretrain_data._src.core.options import OPAQUE
 from tests.support import DATA, assert_same_batch, causal_loader, joined, numbered_documents, segments
 
 DOCUMENTS = numbered_documents([3, 9, 5, 20])

@@ -258,7 +258,7 @@ def test_writing_out_a_default_is_no_change(config, override):
 def test_a_state_needs_no_second_look_at_a_packed_sources_tokenizer(monkeypatch):
     rows = jpd.Packing(method="concat", length=2).rows(["ab"], tokenizer=jpd.Tokenizer(path="bytes"))
     loader = jpd.Loader(sources={"data": rows}, batch_size=1)
-    monkeypatch.delattr("jax_pretrain_data._src.data.context.load_tokenizer")
+    monkeypatch.delattr("jax_pretrain_data._src.corpus.context.load_tokenizer")
     assert state_after(loader, 1)["fingerprint"]["sources"]["data"]["options"]["tokenizer"]
 
 

@@ -12,11 +12,11 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.data.tokens import cached
+from jax_pretrain_data._src.corpus.tokens import cached
+from jax_pretrain_data._src.derived import EntryWriter
+from jax_pretrain_data._src.derived import folder as cache_folder
 from jax_pretrain_data._src.prepare import export_withheld
 from jax_pretrain_data._src.prepare.export_folder import ExportFolder
-from jax_pretrain_data._src.storage.cache import EntryWriter
-from jax_pretrain_data._src.storage.cache import folder as cache_folder
 from tests.prepare.support import entries_in
 from tests.prepare.test_export_equals import BEST_FIT, CONCAT, assert_same_steps, export, steps_of
 from tests.support import assert_same_batch

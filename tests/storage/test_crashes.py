@@ -21,13 +21,13 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.derived import folder as cache_folder
 from jax_pretrain_data._src.storage import native_reads
-from jax_pretrain_data._src.storage.cache import folder as cache_folder
 from jax_pretrain_data._src.storage.disk import atomic
 from jax_pretrain_data._src.storage.disk.files import LocalFile
-from tests.scale.support import as_if_large, loader, random_files, write_source
+from tests.corpus.support import as_if_large, loader, random_files, write_source
 from tests.storage.support import in_new_process
-from tests.support import assert_same_batch, causal_loader
+from tests.support import STORAGE_CODE, assert_same_batch, causal_loader
 
 pytestmark = pytest.mark.xdist_group("crashes")
 
@@ -84,10 +84,10 @@ def exit_code(pid):
 
 def train_until(moment, folder, name):
     """Dies at a moment, which counts the calls made in the storage layer. Returns how many there were."""
-    moments, storage = itertools.count(), str(Path(atomic.__file__).parents[1])
+    moments = itertools.count()
 
     def tick(frame, event, argument):
-        if frame.f_code.co_filename.startswith(storage) and next(moments) == moment:
+        if frame.f_code.co_filename.startswith(STORAGE_CODE) and next(moments) == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(tick)

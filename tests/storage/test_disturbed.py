@@ -32,13 +32,12 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from PIL import Image
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src import storage
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.formats.arrow import shard as arrow_shard
-from tests.scale.support import as_if_large
-from tests.sources.test_tf_example import example, field
+from tests.corpus.support import as_if_large
+from tests.formats.test_tf_example import example, field
 from tests.storage.support import in_new_process
-from tests.support import write_corpus
+from tests.support import STORAGE_CODE, write_corpus
 
 RUNS = int(os.environ.get("JPD_DISTURBED_RUNS", "100"))
 STEPS, FILES, RECORDS, WIDTH = 6, 3, 60, 32
@@ -209,10 +208,10 @@ def files_in(folder):
 @contextlib.contextmanager
 def at_moments(moments, action):
     """Moments count the calls that this thread makes in the storage layer."""
-    counter, folder = itertools.count(), os.path.dirname(storage.__file__)
+    counter = itertools.count()
 
     def tick(frame, event, argument):
-        if frame.f_code.co_filename.startswith(folder) and next(counter) in moments:
+        if frame.f_code.co_filename.startswith(STORAGE_CODE) and next(counter) in moments:
             action()
 
     sys.setprofile(tick)

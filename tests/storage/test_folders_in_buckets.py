@@ -3,7 +3,7 @@ import bz2
 import pytest
 
 import jax_pretrain_data as jpd
-from tests.sources.columns import documents
+from tests.formats.columns import documents
 
 pytestmark = pytest.mark.xdist_group("emulators")
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from tests.sources.toy_tfds import FORMATS
+from tests.formats.toy_tfds import FORMATS
 from tests.storage.proxy import Proxy
 from tests.storage.support import gpt_loader, write_shards
 from tests.support import ROOT, assert_same_batch, causal_loader, host_rows, numbered_documents

@@ -9,11 +9,11 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data import ext
-from jax_pretrain_data._src.kernels.addresses import addresses_of
+from jax_pretrain_data._src.core.addresses import addresses_of
 from jax_pretrain_data._src.storage import native_reads
 from jax_pretrain_data._src.storage.file import MemoryFile
 from jax_pretrain_data._src.storage.gather import Gather
-from tests.scale.support import loader
+from tests.corpus.support import loader
 from tests.storage.support import filesystem
 
 SIZE = 300

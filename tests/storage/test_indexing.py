@@ -4,8 +4,8 @@ import grain
 import pytest
 
 import jax_pretrain_data as jpd
-from tests.sources.test_webdataset import archive
-from tests.sources.toy_tfds import frame
+from tests.formats.test_webdataset import archive
+from tests.formats.toy_tfds import frame
 
 pytestmark = pytest.mark.xdist_group("emulators")
 

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
 from benchmarks.slow_store import slow_store
+from jax_pretrain_data._src.derived import open_cache
 from jax_pretrain_data._src.formats.arrow.folders import find_tables
 from jax_pretrain_data._src.formats.image_text.sidecars import sidecar
 from jax_pretrain_data._src.formats.megatron.corpus import find_corpora
-from jax_pretrain_data._src.storage.cache import open_cache
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix, natural_order
 from jax_pretrain_data._src.storage.remote import bucket as remote
 from jax_pretrain_data._src.storage.remote import snapshot

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.cache import Cache
+from jax_pretrain_data._src.derived import Cache
 from tests.storage.proxy import Answer
 from tests.storage.support import cached_loader, filesystem, write_shards
 from tests.support import assert_same_batch, causal_loader

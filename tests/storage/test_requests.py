@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.scale.support import as_if_large, loader, write_source
+from tests.corpus.support import as_if_large, loader, write_source
 from tests.support import assert_same_batch
 
 pytestmark = pytest.mark.xdist_group("emulators")

@@ -12,7 +12,7 @@ import yaml
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.encoding.records import encode_records
 from jax_pretrain_data._src.text.reading import Reading
-from tests.objectives.support import BYTES, loader_of, marked, stored
+from tests.packing.support import BYTES, loader_of, marked, stored
 from tests.text.support import PLAIN, byte_encoder, chat, shown
 
 EXCHANGE = chat("user", "Which port?", "assistant", "Oban")

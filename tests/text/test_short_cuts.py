@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.formats import json as json_format
 from jax_pretrain_data._src.text.encoding import records as encoding
 from jax_pretrain_data._src.text.encoding.plain_text import encode_if_plain

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jax_pretrain_data as jpd
 import train
 from tests.image_support import picture
-from tests.objectives.support import stored
+from tests.packing.support import stored
 from tests.support import causal_loader
 from tests.text.support import chat
 from training import steps

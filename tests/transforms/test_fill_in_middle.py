@@ -10,7 +10,7 @@ import sentencepiece
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.encoding import long_texts
-from tests.selecting.support import one_epoch, write
+from tests.corpus.selecting.support import one_epoch, write
 from tests.support import joined, segments
 from tests.text.test_sentencepiece import train
 

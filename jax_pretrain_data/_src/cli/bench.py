@@ -14,13 +14,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import cell, percent, print_table
-from jax_pretrain_data._src.errors import logger
+from jax_pretrain_data._src.core.errors import logger
+from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import MeshPlacement, Placement
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.progress import progress
 from jax_pretrain_data._src.transforms import SequenceLayout
 
 

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from jax_pretrain_data._src.cli import costs, recipe, recipe_tables
 from jax_pretrain_data._src.cli.terminal import print_table
-from jax_pretrain_data._src.errors import printable
+from jax_pretrain_data._src.core.errors import printable
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run

@@ -5,7 +5,7 @@ from typing import Any
 import jinja2
 
 from jax_pretrain_data._src.cli.show import captioned_segments, row_title
-from jax_pretrain_data._src.errors import printable
+from jax_pretrain_data._src.core.errors import printable
 
 _HEAD = """\
 <!doctype html>

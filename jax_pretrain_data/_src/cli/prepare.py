@@ -11,8 +11,9 @@ import numpy as np
 from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import print_lines, print_table
-from jax_pretrain_data._src.cores import usable_cores
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.cores import usable_cores
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.formats import Megatron
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
@@ -23,7 +24,6 @@ from jax_pretrain_data._src.prepare.processes import Processes
 from jax_pretrain_data._src.prepare.ray_cluster import RayCluster
 from jax_pretrain_data._src.prepare.run import list_pending, prepare, prepare_share
 from jax_pretrain_data._src.prepare.tasks import Runner
-from jax_pretrain_data._src.progress import progress
 
 _CHUNK_TOKENS = 1 << 22
 

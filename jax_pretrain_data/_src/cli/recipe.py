@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up
+from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings

@@ -13,13 +13,13 @@ from rich.console import Console
 from rich.text import Text
 
 from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.errors import ConfigError, import_extra, printable
+from jax_pretrain_data._src.core.errors import ConfigError, import_extra, printable
+from jax_pretrain_data._src.core.spec import ALWAYS_PRESENT, Batch, Spec
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.rows import Span
-from jax_pretrain_data._src.spec import ALWAYS_PRESENT, Batch, Spec
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.transforms.image import slots
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from jax_pretrain_data._src.errors import logger, printable
+from jax_pretrain_data._src.core.errors import logger, printable
 
 
 def make_console() -> Console:

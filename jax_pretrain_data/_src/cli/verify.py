@@ -8,16 +8,16 @@ from rich.console import Console
 
 from jax_pretrain_data._src import transforms
 from jax_pretrain_data._src.cli.terminal import print_lines, without_warnings
-from jax_pretrain_data._src.data.bad_records import BadRecords
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.corpus.bad_records import BadRecords
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import NothingToValidate, Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.progress import progress
 
 _ONE_PASS = {"shuffle": False, "epochs": 1, "bad_records": "mask", "remainder": "pad", "stages": ()}
 _ONE_PASS |= dict.fromkeys(("steps", "tokens", "weights", "accumulation_steps", "micro_batch"))

@@ -7,32 +7,32 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.data import preprocess
-from jax_pretrain_data._src.data.content_hash import ContentRule
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.listing import ForEachShard, Listing
-from jax_pretrain_data._src.data.partitions import with_partitions
-from jax_pretrain_data._src.data.records import Records
-from jax_pretrain_data._src.data.shard_records import ShardRecords, list_records
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.data.tokens.cached import CachedTokens, token_caches
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.data.tokens.manifest import token_artifacts
-from jax_pretrain_data._src.data.tokens.ranges import IndexedTokens, TokenRangeShard
-from jax_pretrain_data._src.data.tokens.shards import TokenShard
-from jax_pretrain_data._src.errors import ConfigError, keys_of_run, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, keys_of_run, quoted
+from jax_pretrain_data._src.core.named_classes import code_of, make_named
+from jax_pretrain_data._src.core.options import LOCATION, OPAQUE
+from jax_pretrain_data._src.corpus import preprocess
+from jax_pretrain_data._src.corpus.content_hash import ContentRule
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.listing import ForEachShard, Listing
+from jax_pretrain_data._src.corpus.partitions import with_partitions
+from jax_pretrain_data._src.corpus.records import Records
+from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.tokens.cached import CachedTokens, token_caches
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.corpus.tokens.manifest import token_artifacts
+from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens, TokenRangeShard
+from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
+from jax_pretrain_data._src.derived import Artifact, Entry
 from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
-from jax_pretrain_data._src.named_classes import code_of, make_named
-from jax_pretrain_data._src.options import LOCATION, OPAQUE
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
 from jax_pretrain_data._src.sources.keys import Packing
-from jax_pretrain_data._src.storage.cache import Artifact, Entry
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix, splits

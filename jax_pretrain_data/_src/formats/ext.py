@@ -5,14 +5,14 @@ Our formats import them from here, since the public module imports this package.
 
 from collections.abc import Callable
 
-from jax_pretrain_data._src.checks import report
-from jax_pretrain_data._src.data.shards import Scanned, Shard
-from jax_pretrain_data._src.data.tokens.ranges import TokenRangeShard
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core.checks import report
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core.options import LOCATION, Paths
+from jax_pretrain_data._src.corpus.shards import Scanned, Shard
+from jax_pretrain_data._src.corpus.tokens.ranges import TokenRangeShard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.folder_shard import FolderShard
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
-from jax_pretrain_data._src.options import LOCATION, Paths
 from jax_pretrain_data._src.storage import paths
 from jax_pretrain_data._src.storage.contents.compression import open_decompressed
 from jax_pretrain_data._src.storage.contents.decoding import open_text

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.listing import Listing
-from jax_pretrain_data._src.data.records import Collection, Records
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, run_error
-from jax_pretrain_data._src.options import LOCATION, Count, Fraction, Paths, Positive, Size
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, run_error
+from jax_pretrain_data._src.core.options import LOCATION, Count, Fraction, Paths, Positive, Size
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.records import Collection, Records
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.packing.artifacts import SourceArtifacts, StageLengths
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.storage.cache import Artifact
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.data.content_hash import ContentRule, hash_of_texts
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.errors import BadContent, DataError
+from jax_pretrain_data._src.core.errors import BadContent, DataError
+from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_texts
+from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.formats.random_access import NumberedShard
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File, MemoryFile, digest

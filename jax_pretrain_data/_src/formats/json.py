@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from jax_pretrain_data._src.data.shards import Scanned, Shard
-from jax_pretrain_data._src.errors import BadContent, DataError, quoted
+from jax_pretrain_data._src.core.errors import BadContent, DataError, quoted
+from jax_pretrain_data._src.corpus.shards import Scanned, Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lines import LineShard, too_large
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text

@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Self, TextIO
 
-from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.data import shards
-from jax_pretrain_data._src.data.shards import Chunk, Scanned, Shard, in_chunks
-from jax_pretrain_data._src.errors import BadContent, DataError
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.errors import BadContent, DataError
+from jax_pretrain_data._src.corpus import shards
+from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard, in_chunks
 from jax_pretrain_data._src.storage.contents.decoding import Text, open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.seekable import open_ranges

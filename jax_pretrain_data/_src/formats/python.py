@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any, cast
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.exclude_lists import Given
-from jax_pretrain_data._src.errors import ConfigError, quoted
-from jax_pretrain_data._src.options import NOT_IN_STATE, OPAQUE
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.options import NOT_IN_STATE, OPAQUE
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.exclude_lists import Given
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.packing.source import is_indexable, object_artifacts, open_object
-from jax_pretrain_data._src.storage.cache import Artifact
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

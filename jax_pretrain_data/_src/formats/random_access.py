@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import (
+from jax_pretrain_data._src.core.errors import BadContent, DataError
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shards import (
     CHUNK_BYTES,
     CHUNK_RECORDS,
     NumberedRecords,
@@ -15,8 +16,7 @@ from jax_pretrain_data._src.data.shards import (
     Shard,
     split_bytes,
 )
-from jax_pretrain_data._src.errors import BadContent, DataError
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
+from jax_pretrain_data._src.derived import Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.data.shards import Chunk, Scanned, Shard
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lines import LineShard, line_blocks, too_large
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text

@@ -10,11 +10,11 @@ from fractions import Fraction
 from typing import Any
 
 from jax_pretrain_data._src import formats, transforms
-from jax_pretrain_data._src.data.preprocess import RecordTransform
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.named_classes import classes
+from jax_pretrain_data._src.core.options import Options
+from jax_pretrain_data._src.corpus.preprocess import RecordTransform
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.named_classes import classes
-from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.order.mixture import lowest_terms
 from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.order.weights import Weights, members, one_line, shared_out, with_zeros

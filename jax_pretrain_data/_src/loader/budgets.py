@@ -5,8 +5,8 @@ import decimal
 import math
 from collections.abc import Callable, Sequence
 
-from jax_pretrain_data._src.checks import Checks
-from jax_pretrain_data._src.errors import ConfigError, logger, quoted
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.errors import ConfigError, logger, quoted
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period, Schedule
 from jax_pretrain_data._src.order.weights import members

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up, groups
-from jax_pretrain_data._src.data.exclude_hashes import NO_HASH, record_hashes
-from jax_pretrain_data._src.data.exclude_lists import no_file, no_record, two_files
-from jax_pretrain_data._src.data.origins import tidy
-from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.core.counting import divide_up, groups
+from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.corpus.exclude_hashes import NO_HASH, record_hashes
+from jax_pretrain_data._src.corpus.exclude_lists import no_file, no_record, two_files
+from jax_pretrain_data._src.corpus.origins import tidy
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period
 from jax_pretrain_data._src.order.windows import draws_of

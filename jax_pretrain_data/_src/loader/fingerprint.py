@@ -4,9 +4,9 @@ import functools
 import json
 from typing import Any
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import DataError
-from jax_pretrain_data._src.kernels.random import ORDER_VERSION
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.random import ORDER_VERSION
+from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.packing.source import Source

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.loader.advice import Advice, Change
 from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.storage.file import digest

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Options
 from jax_pretrain_data._src.loader.devices import our_own_programs
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.storage.file import digest
 
 # These say where data is, or how fast to read it. The tokenizer and the sources count by their contents.

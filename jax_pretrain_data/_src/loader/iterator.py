@@ -11,7 +11,7 @@ from typing import Any
 import grain
 import jax
 
-from jax_pretrain_data._src.cores import usable_cores
+from jax_pretrain_data._src.core.cores import usable_cores
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.nodes import Element
 

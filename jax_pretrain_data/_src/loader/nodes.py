@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import grain
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.random import fold_members
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.random import fold_members
+from jax_pretrain_data._src.core.spec import ALWAYS_PRESENT, FILLER, ROW_KEYS, Batch, Spec, standard
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.vocabulary import IdChecks
 from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.packed import in_groups
 from jax_pretrain_data._src.packing.rows import Picks, Rows
-from jax_pretrain_data._src.spec import ALWAYS_PRESENT, FILLER, ROW_KEYS, Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.watchdog import current_step
 from jax_pretrain_data._src.transforms.base import Bound

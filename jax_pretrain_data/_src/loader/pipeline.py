@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError, DataError, prefixed
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
+from jax_pretrain_data._src.core.spec import ROW_KEYS, Batch, Spec
 from jax_pretrain_data._src.loader.devices import DeviceProgram
 from jax_pretrain_data._src.loader.nodes import (
     Element,
@@ -24,7 +25,6 @@ from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.running_order import Listed, in_running_order
 from jax_pretrain_data._src.order.schedule import Period
 from jax_pretrain_data._src.order.stream import Drawn
-from jax_pretrain_data._src.spec import ROW_KEYS, Batch, Spec
 from jax_pretrain_data._src.transforms import Convention, NextToken
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext
 from jax_pretrain_data._src.transforms.finish import Finish

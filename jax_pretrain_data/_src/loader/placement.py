@@ -9,11 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.spec import Batch, Spec
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.stages import BatchShape
-from jax_pretrain_data._src.spec import Batch, Spec
 
 TokenAxes = Mapping[str, int | None]
 

@@ -7,10 +7,11 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jax_pretrain_data._src.checks import Checks
-from jax_pretrain_data._src.data.bad_records import BadRecords
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of, logger
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger
+from jax_pretrain_data._src.corpus.bad_records import BadRecords
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.derived import Artifact, NotBuilt, only_reading, open_cache
 from jax_pretrain_data._src.loader.budgets import check_max_epochs, check_restarts, warn_if_max_length_is_idle
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.settings import Settings
@@ -22,7 +23,6 @@ from jax_pretrain_data._src.order.stream import Balance, Stream
 from jax_pretrain_data._src.order.token_blocks import geometry_of
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows, Span
 from jax_pretrain_data._src.packing.source import list_artifacts, open_rows, with_any_rows
-from jax_pretrain_data._src.storage.cache import Artifact, NotBuilt, only_reading, open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.overlap import map_overlapping
 from jax_pretrain_data._src.storage.paths.locations import place_of

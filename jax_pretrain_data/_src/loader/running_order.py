@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.random import make_key
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.named_classes import stored_name
+from jax_pretrain_data._src.core.random import make_key
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.named_classes import stored_name
 from jax_pretrain_data._src.transforms.base import BatchTransform
 from jax_pretrain_data._src.transforms.grain_map import GrainMap
 

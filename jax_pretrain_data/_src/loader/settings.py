@@ -10,10 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import grain
 import pydantic
 
-from jax_pretrain_data._src.checks import Check, parse_allow
-from jax_pretrain_data._src.data.preprocess import RecordTransform
-from jax_pretrain_data._src.errors import ConfigError, prefixed, quoted
-from jax_pretrain_data._src.options import (
+from jax_pretrain_data._src.core.checks import Check, parse_allow
+from jax_pretrain_data._src.core.errors import ConfigError, prefixed, quoted
+from jax_pretrain_data._src.core.options import (
     OPAQUE,
     WRITTEN_COUNT,
     Options,
@@ -23,6 +22,8 @@ from jax_pretrain_data._src.options import (
     Size,
     VocabSize,
 )
+from jax_pretrain_data._src.corpus.preprocess import RecordTransform
+from jax_pretrain_data._src.derived import CacheMode
 from jax_pretrain_data._src.order.stages import BatchShape, Stage
 from jax_pretrain_data._src.order.weights import (
     Weights,
@@ -34,7 +35,6 @@ from jax_pretrain_data._src.order.weights import (
 )
 from jax_pretrain_data._src.packing.source import Source, is_indexable
 from jax_pretrain_data._src.sources.keys import Packing, RowKeys
-from jax_pretrain_data._src.storage.cache import CacheMode
 from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.transforms.base import BatchTransform
 

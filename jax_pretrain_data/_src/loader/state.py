@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.loader.advice import Advice
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint, as_json
 from jax_pretrain_data._src.loader.history import History

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Mapping
 
-from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.core.spec import Batch
+from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.order.schedule import Period, Schedule
 from jax_pretrain_data._src.order.weights import groups_in_use
 from jax_pretrain_data._src.packing.rows import IdleRows, Picks, Rows
-from jax_pretrain_data._src.spec import Batch
 
 
 class UnopenedRows(IdleRows):

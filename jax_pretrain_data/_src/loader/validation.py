@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, ClassVar
 
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.source import Source

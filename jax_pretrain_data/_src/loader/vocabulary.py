@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.data.documents import Tokens
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.errors import DataError, run_error
+from jax_pretrain_data._src.core.errors import DataError, run_error
+from jax_pretrain_data._src.core.options import Options
+from jax_pretrain_data._src.core.spec import FOLLOWING, LABELS, Batch
+from jax_pretrain_data._src.corpus.documents import Tokens
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.running_order import Listed
-from jax_pretrain_data._src.options import Options
 from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
-from jax_pretrain_data._src.spec import FOLLOWING, LABELS, Batch
 from jax_pretrain_data._src.text.id_columns import UNLABELLED
 from jax_pretrain_data._src.text.stored_ids import check_labels
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.kernels import mix
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.order import mixture_kernels as mix
 
 Shares = dict[str, int] | list[str]  # weights in lowest terms, or sources to read one after another
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.order.cursors import Cursors
 from jax_pretrain_data._src.order.mixture import Chained, Interleaved, lowest_terms
 from jax_pretrain_data._src.order.stages import BatchShape, Stage

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.random import shuffled_rows
+from jax_pretrain_data._src.core.random import shuffled_rows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 
 

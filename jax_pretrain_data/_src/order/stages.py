@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Annotated, NamedTuple
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import WRITTEN_COUNT, Count, Options, Size
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import WRITTEN_COUNT, Count, Options, Size
 from jax_pretrain_data._src.order.weights import Weights
 
 

@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import groups
-from jax_pretrain_data._src.kernels.balance import balance
+from jax_pretrain_data._src.core.counting import groups
+from jax_pretrain_data._src.core.spec import FILLER
+from jax_pretrain_data._src.order.balance import balance
 from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.order.shuffle import Order
 from jax_pretrain_data._src.order.token_blocks import order_without_locality
 from jax_pretrain_data._src.order.windows import order_of
 from jax_pretrain_data._src.packing.rows import Picks, Rows
-from jax_pretrain_data._src.spec import FILLER
 
 
 class Drawn(NamedTuple):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.token_blocks import rows_in_blocks
 from jax_pretrain_data._src.order.shuffle import Order
+from jax_pretrain_data._src.order.token_block_kernels import rows_in_blocks
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 
 _WINDOWS = 100  # It decides the order, so it can never change.

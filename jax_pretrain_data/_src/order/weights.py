@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import pydantic
 import yaml
 
-from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 
 # Integers stay integers: a state's error messages give exact weights, which floats could not hold.
 Weights = dict[str, Annotated[int, pydantic.Field(ge=0)] | Annotated[float, pydantic.Field(ge=0)]]

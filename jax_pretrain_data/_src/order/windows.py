@@ -5,13 +5,13 @@ import functools
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up, groups, running_total
-from jax_pretrain_data._src.data.selection import Locality
-from jax_pretrain_data._src.kernels.random import permutation
-from jax_pretrain_data._src.kernels.token_blocks import draws_in_blocks
-from jax_pretrain_data._src.kernels.windows import draws_in_windows, first_draws, pick_rows, window_of
+from jax_pretrain_data._src.core.counting import divide_up, groups, running_total
+from jax_pretrain_data._src.core.random import permutation
+from jax_pretrain_data._src.corpus.selection import Locality
 from jax_pretrain_data._src.order.shuffle import Order
+from jax_pretrain_data._src.order.token_block_kernels import draws_in_blocks
 from jax_pretrain_data._src.order.token_blocks import geometry_of, order_without_locality
+from jax_pretrain_data._src.order.window_kernels import draws_in_windows, first_draws, pick_rows, window_of
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 
 

@@ -5,19 +5,19 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax_pretrain_data._src.data.listing import BYTES_A_RECORD, ForEachShard, Listing
-from jax_pretrain_data._src.data.selecting.choice import Choice
-from jax_pretrain_data._src.data.selecting.kept import BYTES_A_JUDGED_RECORD, Kept
-from jax_pretrain_data._src.data.selecting.subset import choose
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.errors import keys_of_run
-from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES
+from jax_pretrain_data._src.core.errors import keys_of_run
+from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, ForEachShard, Listing
+from jax_pretrain_data._src.corpus.selecting.choice import Choice
+from jax_pretrain_data._src.corpus.selecting.kept import BYTES_A_JUDGED_RECORD, Kept
+from jax_pretrain_data._src.corpus.selecting.subset import choose
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.derived import Artifact, Entry, Part, Scope
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import make_plan
+from jax_pretrain_data._src.packing.piece_tables import PIECE_BYTES
 from jax_pretrain_data._src.packing.unpacked import Unpacked
-from jax_pretrain_data._src.storage.cache import Artifact, Entry, Part, Scope
 
 # The lengths of rows that a run's stages give a source, each with a scope that names its stage in errors.
 StageLengths = Mapping[int, Scope]

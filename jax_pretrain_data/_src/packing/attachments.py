@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.documents import Documents, Tokens
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.piece_tables import Rule, place_listed_pieces
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import IGNORE, Batch, Field, Spec
+from jax_pretrain_data._src.corpus.documents import Documents, Tokens
 from jax_pretrain_data._src.packing.overlong import Overlong, Placer, Survey
+from jax_pretrain_data._src.packing.piece_tables import Rule, place_listed_pieces
 from jax_pretrain_data._src.packing.plan import Segments
-from jax_pretrain_data._src.spec import IGNORE, Batch, Field, Spec
 
 _COUNTED_AT_ONCE, _READ_AT_ONCE = 1 << 16, 64  # records
 

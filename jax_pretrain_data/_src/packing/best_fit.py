@@ -11,25 +11,25 @@ from typing import Any, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.kernels.addresses import addresses_of
-from jax_pretrain_data._src.kernels.random import ORDER_VERSION, permutation
-from jax_pretrain_data._src.kernels.window_plans import locate_rows, plan_window
+from jax_pretrain_data._src.core.addresses import addresses_of
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.random import ORDER_VERSION, permutation
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.packing.overlong import Overlong, Survey
 from jax_pretrain_data._src.packing.piece_table import PartBuilder, PartEntries, PieceTable
 from jax_pretrain_data._src.packing.plan import FindSegments, Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.storage.cache import EntryWriter
+from jax_pretrain_data._src.packing.window_plans import locate_rows, plan_window
 from jax_pretrain_data._src.storage.gather import Upcoming
 
 _WINDOWS_KEPT = 4  # for each lane
 
 
 class BestFit(Plan):
-    """Its entry holds an array for each window (`kernels/window_plans.py`), read when it is reached."""
+    """Its entry holds an array for each window (`packing/window_plans.py`), read when it is reached."""
 
     is_joinable = True
 

@@ -5,16 +5,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, cast
 
-from jax_pretrain_data._src.data import exclude_lists
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.records import Records
-from jax_pretrain_data._src.data.selecting import conditions
-from jax_pretrain_data._src.data.selecting.choice import Choice, Lengths
-from jax_pretrain_data._src.data.selecting.subset import choose
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import ConfigError, quoted
-from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Fraction, Share
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.options import LOCATION, NOT_IN_STATE, OPAQUE, Fraction, Share
+from jax_pretrain_data._src.corpus import exclude_lists
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.records import Records
+from jax_pretrain_data._src.corpus.selecting import conditions
+from jax_pretrain_data._src.corpus.selecting.choice import Choice, Lengths
+from jax_pretrain_data._src.corpus.selecting.subset import choose
+from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.packing.source import Source
 
 

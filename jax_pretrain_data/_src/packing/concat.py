@@ -5,11 +5,11 @@ from typing import Self
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.kernels.pack import concat_runs
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.packing.pack import concat_runs
 from jax_pretrain_data._src.packing.plan import FindSegments, Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 

@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up, running_total
-from jax_pretrain_data._src.data.records import Collection
-from jax_pretrain_data._src.kernels.best_fit import bins_of_ranks
-from jax_pretrain_data._src.kernels.piece_tables import PIECE_VALUES
-from jax_pretrain_data._src.kernels.window_plans import moves_in
+from jax_pretrain_data._src.core.counting import divide_up, running_total
+from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.packing.best_fit import BestFit
+from jax_pretrain_data._src.packing.best_fit_kernels import bins_of_ranks
 from jax_pretrain_data._src.packing.concat import Concat
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.piece_table import BuiltStretch
+from jax_pretrain_data._src.packing.piece_tables import PIECE_VALUES
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
+from jax_pretrain_data._src.packing.window_plans import moves_in
 
 # From some epochs to the epoch and number of each row that holds a record in them. One may come twice.
 Holders = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]

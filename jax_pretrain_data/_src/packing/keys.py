@@ -3,10 +3,10 @@
 import dataclasses
 from typing import ClassVar, Literal, Self
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import Options, Size, TokenId
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Options, Size, TokenId
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.packing.attachments import Attachment
 
 _NOT_FOR_CONCAT = ("max_segments", "overlong")

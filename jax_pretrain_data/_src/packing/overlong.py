@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.length_index import Pieces
-from jax_pretrain_data._src.errors import ConfigError, logger
-from jax_pretrain_data._src.kernels.piece_tables import Rule, place_pieces
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError, logger
+from jax_pretrain_data._src.core.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.length_index import Pieces
+from jax_pretrain_data._src.packing.piece_tables import Rule, place_pieces
 from jax_pretrain_data._src.packing.plan import Segments
-from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
 
 _TOKENS_AT_ONCE = 1 << 20
 

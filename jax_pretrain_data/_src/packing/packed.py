@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.length_index import HISTOGRAM_TOPS
-from jax_pretrain_data._src.data.selection import Locality, Selection
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import SEGMENT_KEYS, Batch, Spec
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.length_index import HISTOGRAM_TOPS
+from jax_pretrain_data._src.corpus.selection import Locality, Selection
 from jax_pretrain_data._src.packing.attachments import SizedAttachment, SlotLimit
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.concat import Concat
@@ -24,7 +25,6 @@ from jax_pretrain_data._src.packing.plan import JoinedPlans, Plan
 from jax_pretrain_data._src.packing.rows import Picks, Reader, Rows, Span
 from jax_pretrain_data._src.packing.unpacked import Unpacked
 from jax_pretrain_data._src.packing.writer import CausalWriter, Writer
-from jax_pretrain_data._src.spec import SEGMENT_KEYS, Batch, Spec
 from jax_pretrain_data._src.storage.gather import Upcoming
 
 # A host that reads whole windows fetches the rows of all the hosts in its lane.

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.kernels.piece_tables import PIECE_BYTES, PIECE_VALUES, Rule, unpack_pieces
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
+from jax_pretrain_data._src.derived import Entry, EntryWriter, Part, Table, TablePart, table_parts
 from jax_pretrain_data._src.packing.overlong import Overlong
+from jax_pretrain_data._src.packing.piece_tables import PIECE_BYTES, PIECE_VALUES, Rule, unpack_pieces
 from jax_pretrain_data._src.packing.plan import Segments
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter, Part, Table, TablePart, table_parts
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 
 _PIECES_A_PART = 1 << 23  # The parts' keys hold it, since it decides what each has.

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents, Tokens, bases_of
-from jax_pretrain_data._src.data.length_index import Pieces
-from jax_pretrain_data._src.data.selection import Selection
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents, Tokens, bases_of
+from jax_pretrain_data._src.corpus.length_index import Pieces
+from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.storage.gather import Upcoming
 

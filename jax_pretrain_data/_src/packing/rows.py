@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.selection import Locality
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.spec import FOLLOWING, Batch, Spec
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import FOLLOWING, Batch, Spec
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.selection import Locality
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,24 +9,24 @@ from typing import Annotated, Any
 
 import pydantic
 
-from jax_pretrain_data._src.checks import Check, parse_allow
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.exclude_lists import Given
-from jax_pretrain_data._src.data.listing import BYTES_A_RECORD, Listing
-from jax_pretrain_data._src.data.python import PythonDocuments, PythonRecords
-from jax_pretrain_data._src.data.selecting.choice import Choice
-from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut, content_rule
-from jax_pretrain_data._src.data.selecting.subset import choose
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import DataError, keys_of_run
-from jax_pretrain_data._src.named_classes import stored_name
-from jax_pretrain_data._src.options import LOCATION, NOT_IN_STATE, OPAQUE, Options
+from jax_pretrain_data._src.core.checks import Check, parse_allow
+from jax_pretrain_data._src.core.errors import DataError, keys_of_run
+from jax_pretrain_data._src.core.named_classes import stored_name
+from jax_pretrain_data._src.core.options import LOCATION, NOT_IN_STATE, OPAQUE, Options
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.exclude_lists import Given
+from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, Listing
+from jax_pretrain_data._src.corpus.python import PythonDocuments, PythonRecords
+from jax_pretrain_data._src.corpus.selecting.choice import Choice
+from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut, content_rule
+from jax_pretrain_data._src.corpus.selecting.subset import choose
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.derived import Artifact, open_cache
 from jax_pretrain_data._src.packing.artifacts import SourceArtifacts, StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import pack
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows
-from jax_pretrain_data._src.storage.cache import Artifact, open_cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.locations import locations, place_of
 from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint

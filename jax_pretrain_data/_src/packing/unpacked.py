@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents, Tokens
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import logger
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import logger
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents, Tokens
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.derived import Entry, EntryWriter
 from jax_pretrain_data._src.packing.overlong import Overlong, Survey
 from jax_pretrain_data._src.packing.piece_table import PartBuilder, PartEntries, PieceTable
 from jax_pretrain_data._src.packing.plan import Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
 
 
 class Unpacked(Plan):

@@ -4,17 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.documents import Tokens
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels import pack
-from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
-from jax_pretrain_data._src.kernels.random import fold_each
-from jax_pretrain_data._src.kernels.targets import as_target
-from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
-from jax_pretrain_data._src.packing.plan import SegmentReader, Segments
-from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.random import fold_each
+from jax_pretrain_data._src.core.spec import (
     FOLLOWING,
     IGNORE,
     LABELS,
@@ -30,6 +24,12 @@ from jax_pretrain_data._src.spec import (
     is_private,
     standard,
 )
+from jax_pretrain_data._src.corpus.documents import Tokens
+from jax_pretrain_data._src.packing import pack
+from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
+from jax_pretrain_data._src.packing.plan import SegmentReader, Segments
+from jax_pretrain_data._src.packing.rows import Picks
+from jax_pretrain_data._src.packing.targets import as_target
 
 _CAUSAL_FIELDS = ("input_ids", "segment_ids", "positions", "targets", "loss_weights")
 _BLANK = -1  # in place of the start of an excluded record's piece
@@ -199,7 +199,7 @@ def _write_causal_rows(
     continues: bool,
     out: tuple[np.ndarray, ...],
 ) -> int:
-    """Writes `_CAUSAL_FIELDS` for rows as `kernels/pack.py` lists them. Returns the largest id or target.
+    """Writes `_CAUSAL_FIELDS` for rows as `packing/pack.py` lists them. Returns the largest id or target.
 
     A negative id counts as unsigned, and so as 2**31 or more.
 

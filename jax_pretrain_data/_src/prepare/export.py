@@ -13,23 +13,23 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of
+from jax_pretrain_data._src.core.options import LOCATION
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.derived import noting_keys
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared.description import VERSION, Description
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, Prepared, path_in_source
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.vocabulary import vocab_size_of
-from jax_pretrain_data._src.options import LOCATION
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.prepare.export_config import exported_config
 from jax_pretrain_data._src.prepare.export_description import describe, made_from
 from jax_pretrain_data._src.prepare.export_folder import ExportFolder, belongs_to_another, refuse_inside
 from jax_pretrain_data._src.prepare.run import prepare
 from jax_pretrain_data._src.prepare.tasks import Runner
-from jax_pretrain_data._src.storage.cache import noting_keys
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.paths.locations import absolute
 

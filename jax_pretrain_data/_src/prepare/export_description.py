@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 from typing import Any, cast
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.file_hashes import read_whole
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.file_hashes import read_whole
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.derived import Entry
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared.description import (
     FORM_KEYS,
@@ -20,7 +21,6 @@ from jax_pretrain_data._src.formats.prepared.description import (
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, path_in_source
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.prepare.export_withheld import cells_without, tokens_without
-from jax_pretrain_data._src.storage.cache import Entry
 from jax_pretrain_data._src.storage.file import digest
 
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.prepared.description import NAME, Description, read_contents
 from jax_pretrain_data._src.formats.prepared.source import path_in_source
 from jax_pretrain_data._src.loader.settings import Settings

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.cached_columns import CachedColumns
-from jax_pretrain_data._src.data.cells import FAILS, PASSES, Cells
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.records import Collection
-from jax_pretrain_data._src.data.selecting.choice import Choice
-from jax_pretrain_data._src.data.tokens.bad_lists import BadList, BadListWriter
-from jax_pretrain_data._src.data.tokens.shards import TokenShard
-from jax_pretrain_data._src.data.tokens.writer import table_of
-from jax_pretrain_data._src.spec import is_private
-from jax_pretrain_data._src.storage.cache import Entry, EntryWriter
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.spec import is_private
+from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
+from jax_pretrain_data._src.corpus.cells import FAILS, PASSES, Cells
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.records import Collection
+from jax_pretrain_data._src.corpus.selecting.choice import Choice
+from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList, BadListWriter
+from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
+from jax_pretrain_data._src.corpus.tokens.writer import table_of
+from jax_pretrain_data._src.derived import Entry, EntryWriter
 
 _BYTES_AT_ONCE = 16 << 20
 

@@ -11,7 +11,7 @@ import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
-from jax_pretrain_data._src.errors import import_extra, quoted, run_error
+from jax_pretrain_data._src.core.errors import import_extra, quoted, run_error
 from jax_pretrain_data._src.prepare.tasks import Runner, Task
 from jax_pretrain_data._src.prepare.version import version
 

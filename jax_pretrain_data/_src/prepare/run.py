@@ -5,17 +5,17 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.listing import ForEachShard
-from jax_pretrain_data._src.data.selecting.holdout import NoneHeldOut
-from jax_pretrain_data._src.errors import ConfigError, DataError, logger
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.listing import ForEachShard
+from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut
+from jax_pretrain_data._src.derived import Artifact, NotBuilt, only_reading
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run, run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
 from jax_pretrain_data._src.prepare.tasks import Runner, Workers, in_tasks, sharing
-from jax_pretrain_data._src.storage.cache import Artifact, NotBuilt, only_reading
 from jax_pretrain_data._src.storage.cache_errors import CacheError
 
 _ERRORS_OF_A_SOURCE = (ConfigError, DataError, OSError)

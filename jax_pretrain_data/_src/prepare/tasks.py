@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jax_pretrain_data._src.cores import share_cores_with_other_workers
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, DataError, logger, run_error
+from jax_pretrain_data._src.core.cores import share_cores_with_other_workers
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger, run_error
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.derived import Artifact, Cache, Part, other_data
 from jax_pretrain_data._src.loader.run import run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import Artifact, Cache, Part, other_data
 from jax_pretrain_data._src.storage.cache_errors import explaining_write_failures
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 

@@ -12,20 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import Parts
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.file_hashes import hash_files, read_whole
-from jax_pretrain_data._src.data.image_paths import ImagePaths
-from jax_pretrain_data._src.data.preprocess import Preprocessing
-from jax_pretrain_data._src.data.shard_records import ShardRecords, by_number
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.data.tokens.manifest import describe_each
-from jax_pretrain_data._src.data.tokens.shards import TokenShard
-from jax_pretrain_data._src.errors import DataError
-from jax_pretrain_data._src.kernels.compile import kernel
-from jax_pretrain_data._src.packing.attachments import RowContents, SizedAttachment
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.counting import Parts
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.spec import (
     IMAGE_COUNT,
     IMAGE_MARKS,
     IMAGE_OWNERS,
@@ -35,7 +25,17 @@ from jax_pretrain_data._src.spec import (
     Spec,
     standard,
 )
-from jax_pretrain_data._src.storage.cache import Artifact, Part
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.file_hashes import hash_files, read_whole
+from jax_pretrain_data._src.corpus.image_paths import ImagePaths
+from jax_pretrain_data._src.corpus.preprocess import Preprocessing
+from jax_pretrain_data._src.corpus.shard_records import ShardRecords, by_number
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.tokens.manifest import describe_each
+from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
+from jax_pretrain_data._src.derived import Artifact, Part
+from jax_pretrain_data._src.packing.attachments import RowContents, SizedAttachment
 from jax_pretrain_data._src.text.columns import Columns
 from jax_pretrain_data._src.text.images import images_of
 

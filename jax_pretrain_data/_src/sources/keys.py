@@ -5,17 +5,17 @@ from typing import Annotated, Any, ClassVar
 
 import pydantic
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import OPAQUE, Options
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import OPAQUE, Options
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.attachments import Attachment
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.packing.source import Source, list_artifacts, open_rows
 from jax_pretrain_data._src.sources.images import Images
-from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.text.reading import ImageTokens, Reading
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 

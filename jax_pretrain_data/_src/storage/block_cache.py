@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
-from jax_pretrain_data._src.cores import usable_cores
-from jax_pretrain_data._src.counting import divide_up
+from jax_pretrain_data._src.core.cores import usable_cores
+from jax_pretrain_data._src.core.counting import divide_up
 
 Key = TypeVar("Key", bound=Hashable)
 Block = TypeVar("Block")

@@ -11,7 +11,7 @@ import weakref
 import numpy as np
 import numpy.typing as npt
 
-from jax_pretrain_data._src.counting import divide_up
+from jax_pretrain_data._src.core.counting import divide_up
 
 _ALIGNMENT = 64  # what JAX's CPU backend needs to use the memory without a copy
 _SMALLEST = 1 << 16  # the allocator recycles anything smaller by itself

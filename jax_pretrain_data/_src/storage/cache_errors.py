@@ -5,7 +5,7 @@ import errno
 import os
 from collections.abc import Iterator
 
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError
 
 CLAIM, CONFIG = "export.json", "config.yaml"  # the first file of an export, and the last
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

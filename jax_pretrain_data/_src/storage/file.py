@@ -11,8 +11,8 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import DataError
-from jax_pretrain_data._src.kernels.ranges import copy_ranges, total_within
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.ranges import copy_ranges, total_within
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.seekable import open_ranges
 

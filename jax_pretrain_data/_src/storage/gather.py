@@ -11,10 +11,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import groups, running_total
-from jax_pretrain_data._src.errors import DataError
-from jax_pretrain_data._src.kernels import ranges
-from jax_pretrain_data._src.kernels.compile import brief_kernel
+from jax_pretrain_data._src.core import ranges
+from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.counting import groups, running_total
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File

@@ -9,9 +9,9 @@ import sys
 import numba
 import numpy as np
 
-from jax_pretrain_data._src.kernels.addresses import array_at
-from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
-from jax_pretrain_data._src.kernels.ranges import copy
+from jax_pretrain_data._src.core.addresses import array_at
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.ranges import copy
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.overlap import THREADS, call_helpers, map_overlapping

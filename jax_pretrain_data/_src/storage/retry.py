@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from jax_pretrain_data._src.errors import logger
+from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.storage.watchdog import watched
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import Options, Paths
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Options, Paths
 
 SCHEMES = ("s3", "gs", "az")
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import brief_kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel
 
 
 class Spans(NamedTuple):

@@ -9,7 +9,7 @@ import time
 import weakref
 from typing import Any
 
-from jax_pretrain_data._src.errors import logger
+from jax_pretrain_data._src.core.errors import logger
 
 _INTERVAL = 0.25
 

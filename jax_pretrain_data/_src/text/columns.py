@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted, suggest
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, suggest
 from jax_pretrain_data._src.text.id_columns import ID_COLUMNS
 from jax_pretrain_data._src.text.kept import without_kept
 from jax_pretrain_data._src.text.messages import MEDIA

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.text.columns import Record, columns_line, roles
 from jax_pretrain_data._src.text.conversation import Conversation, as_content
 from jax_pretrain_data._src.text.limits import check_nesting

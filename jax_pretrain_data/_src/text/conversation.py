@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.text.limits import MAX_MESSAGES
 from jax_pretrain_data._src.text.messages import Message, Turn, read_turn, simple_turns, spells_messages
 from jax_pretrain_data._src.text.values import as_list, as_structure, as_text, is_text, parsed

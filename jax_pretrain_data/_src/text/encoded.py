@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.checks import Check
-from jax_pretrain_data._src.errors import BadContent
-from jax_pretrain_data._src.spec import IGNORE, fill_of
+from jax_pretrain_data._src.core.checks import Check
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.spec import IGNORE, fill_of
 
 _NOTHING: Mapping[str, np.ndarray] = MappingProxyType({})
 

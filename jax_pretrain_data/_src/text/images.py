@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.text.columns import IMAGE_COLUMNS, Columns, Content, Record, candidates, recognise
 from jax_pretrain_data._src.text.conversation import completion_as_messages
 from jax_pretrain_data._src.text.kept import without_kept

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text import limits
 
 _PIECE = 1 << 20

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted
-from jax_pretrain_data._src.spec import STANDARD, is_private
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted
+from jax_pretrain_data._src.core.spec import STANDARD, is_private
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.id_columns import READ_ID_COLUMNS
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 
 MAX_RECORD_BYTES = 256 << 20
 # A value that is stored in two or three bytes takes 8 to 40 once parsed, and a list, mapping or string more.

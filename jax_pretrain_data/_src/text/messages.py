@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.values import as_list, is_empty, parsed
 

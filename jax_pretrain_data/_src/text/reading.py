@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import Options, Size
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Options, Size
 
 TrainOn = Literal["assistant", "last"]
 

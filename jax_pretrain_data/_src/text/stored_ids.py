@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.checks import Checks
-from jax_pretrain_data._src.errors import BadContent, quoted
-from jax_pretrain_data._src.spec import IGNORE
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.errors import BadContent, quoted
+from jax_pretrain_data._src.core.spec import IGNORE
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.text.arrow_cells import is_list_of_numbers
 from jax_pretrain_data._src.text.encoded import Encoded

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.json_values import parse_json
 from jax_pretrain_data._src.text.limits import check_nesting

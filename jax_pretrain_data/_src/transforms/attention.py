@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
 
 
 def attention_mask(

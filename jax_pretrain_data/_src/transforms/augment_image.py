@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.errors import ConfigError, quoted
-from jax_pretrain_data._src.spec import Batch, Spec
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.spec import Batch, Spec
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext
 from jax_pretrain_data._src.transforms.image import operations, resample, slots
 from jax_pretrain_data._src.transforms.image.policies import ColorJitter, RandAugment, TrivialAugmentWide

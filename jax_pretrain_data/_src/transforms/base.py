@@ -8,15 +8,15 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from jax_pretrain_data._src.checks import Checks
-from jax_pretrain_data._src.data.bad_records import BadRecords
-from jax_pretrain_data._src.errors import BadContent
-from jax_pretrain_data._src.kernels.draws import draws
-from jax_pretrain_data._src.kernels.random import make_key
-from jax_pretrain_data._src.options import Options
-from jax_pretrain_data._src.spec import LOCATIONS, ROW_KEYS, Batch, Objective, Spec
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.options import Options
+from jax_pretrain_data._src.core.random import make_key
+from jax_pretrain_data._src.core.spec import LOCATIONS, ROW_KEYS, Batch, Objective, Spec
+from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+from jax_pretrain_data._src.transforms.draws import draws
 
 Apply = Callable[[dict[str, Any]], Mapping[str, Any]]
 

@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.data.image_paths import MissingImage, stored_image
-from jax_pretrain_data._src.errors import BadContent, ConfigError
-from jax_pretrain_data._src.options import Fraction, Positive
-from jax_pretrain_data._src.spec import IMAGE_OWNERS, LOCATIONS, Axis, Batch, Spec, standard
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError
+from jax_pretrain_data._src.core.options import Fraction, Positive
+from jax_pretrain_data._src.core.spec import IMAGE_OWNERS, LOCATIONS, Axis, Batch, Spec, standard
+from jax_pretrain_data._src.corpus.image_paths import MissingImage, stored_image
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext, location_of
 from jax_pretrain_data._src.transforms.image import boxes, resample, slots

@@ -3,9 +3,9 @@
 Our transforms import them from here, since the public module imports this package.
 """
 
-from jax_pretrain_data._src.data.preprocess import RecordTransform
-from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted
-from jax_pretrain_data._src.spec import Field, Spec
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted
+from jax_pretrain_data._src.core.spec import Field, Spec
+from jax_pretrain_data._src.corpus.preprocess import RecordTransform
 from jax_pretrain_data._src.text.encoding.spliced import Spliced, Vocabulary
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
 

@@ -4,8 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError, logger
-from jax_pretrain_data._src.spec import ALWAYS_PRESENT, ROW_KEYS, Batch, Field, Spec, is_private
+from jax_pretrain_data._src.core.errors import ConfigError, logger
+from jax_pretrain_data._src.core.spec import ALWAYS_PRESENT, ROW_KEYS, Batch, Field, Spec, is_private
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
 
 

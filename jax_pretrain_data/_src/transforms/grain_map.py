@@ -7,9 +7,9 @@ from typing import Any
 import grain
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
-from jax_pretrain_data._src.options import OPAQUE
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core.options import OPAQUE
+from jax_pretrain_data._src.core.spec import (
     ALWAYS_PRESENT,
     FOLLOWING,
     LOCATIONS,
@@ -18,8 +18,8 @@ from jax_pretrain_data._src.spec import (
     Spec,
     is_private,
 )
+from jax_pretrain_data._src.core.undeclared import as_numbers, infer_spec, store
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
-from jax_pretrain_data._src.undeclared import as_numbers, infer_spec, store
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

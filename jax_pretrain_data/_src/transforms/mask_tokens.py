@@ -7,13 +7,13 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels import mask
-from jax_pretrain_data._src.options import Size, TokenId
-from jax_pretrain_data._src.spec import FOLLOWING, LABELS, ROW_KEYS, SEGMENT_KEYS, Batch, Spec, standard
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Size, TokenId
+from jax_pretrain_data._src.core.spec import FOLLOWING, LABELS, ROW_KEYS, SEGMENT_KEYS, Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.words import word_traits
+from jax_pretrain_data._src.transforms import mask_kernels as mask
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext
 from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
 from jax_pretrain_data._src.transforms.requirements import require_text_order, require_tokens
@@ -22,7 +22,7 @@ _UNITS = {"token": mask.TOKEN, "word": mask.WORD, "span": mask.SPAN}
 
 
 class _Vocabulary(NamedTuple):
-    traits: np.ndarray  # for each id, the bits of `kernels/mask.py`
+    traits: np.ndarray  # for each id, the bits of `transforms/mask_kernels.py`
     replacements: np.ndarray
     mask_id: int
 

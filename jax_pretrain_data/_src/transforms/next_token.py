@@ -4,9 +4,9 @@ import dataclasses
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.targets import shift_rows
-from jax_pretrain_data._src.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec, standard
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec, standard
+from jax_pretrain_data._src.packing.targets import shift_rows
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext
 from jax_pretrain_data._src.transforms.one_row import MapTransform

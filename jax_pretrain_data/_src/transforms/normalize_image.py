@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import Fraction
-from jax_pretrain_data._src.spec import ROW_KEYS, Spec
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Fraction
+from jax_pretrain_data._src.core.spec import ROW_KEYS, Spec
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
 from jax_pretrain_data._src.transforms.convention import Convention

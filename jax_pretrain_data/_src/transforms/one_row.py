@@ -7,11 +7,11 @@ from typing import Any
 import grain
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, DataError, prefixed
-from jax_pretrain_data._src.kernels.random import fold_each
-from jax_pretrain_data._src.spec import ROW_KEYS, SEGMENT_KEYS
+from jax_pretrain_data._src.core.errors import BadContent, DataError, prefixed
+from jax_pretrain_data._src.core.random import fold_each
+from jax_pretrain_data._src.core.spec import ROW_KEYS, SEGMENT_KEYS
+from jax_pretrain_data._src.core.undeclared import infer_spec, store
 from jax_pretrain_data._src.transforms.base import BatchTransform, TransformContext
-from jax_pretrain_data._src.undeclared import infer_spec, store
 
 _NO_RUN = TransformContext()
 

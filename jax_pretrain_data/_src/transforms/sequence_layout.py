@@ -6,12 +6,16 @@ from typing import Literal
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.layouts import document_zigzag_order, striped_order, zigzag_order
-from jax_pretrain_data._src.options import Size
-from jax_pretrain_data._src.spec import FOLLOWING, Batch, Spec, is_private, standard
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import Size
+from jax_pretrain_data._src.core.spec import FOLLOWING, Batch, Spec, is_private, standard
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext
+from jax_pretrain_data._src.transforms.layout_kernels import (
+    document_zigzag_order,
+    striped_order,
+    zigzag_order,
+)
 from jax_pretrain_data._src.transforms.one_row import MapTransform
 from jax_pretrain_data._src.transforms.requirements import require_tokens
 

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted, run_error
-from jax_pretrain_data._src.options import Size, TokenId
-from jax_pretrain_data._src.spec import Axis, Batch, Spec, standard
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, run_error
+from jax_pretrain_data._src.core.options import Size, TokenId
+from jax_pretrain_data._src.core.spec import Axis, Batch, Spec, standard
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer

@@ -4,11 +4,11 @@ import dataclasses
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.varlen import index_nonzero, index_segments, take_indexed
-from jax_pretrain_data._src.spec import Batch, Spec, standard
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
+from jax_pretrain_data._src.transforms.varlen_kernels import index_nonzero, index_segments, take_indexed
 
 FIELDS = (
     "cu_seqlens",

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from jax_pretrain_data._src.kernels.draws import draws
-from jax_pretrain_data._src.kernels.random import make_key
+from jax_pretrain_data._src.core.random import make_key
+from jax_pretrain_data._src.transforms.draws import draws
 from jax_pretrain_data._src.transforms.image.boxes import RANDOM_BOX_DRAWS, center_box, random_box
 
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)

@@ -6,8 +6,8 @@ import json
 import os
 import re
 
-from jax_pretrain_data._src.errors import ConfigError, DataError
-from jax_pretrain_data._src.options import Paths
+from jax_pretrain_data._src.core.errors import ConfigError, DataError
+from jax_pretrain_data._src.core.options import Paths
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import PathItem, find_files, has_suffix, splits

@@ -15,7 +15,7 @@ import pyarrow
 import pyarrow.ipc
 from pyarrow import types
 
-from jax_pretrain_data._src.kernels.ranges import place_ranges
+from jax_pretrain_data._src.core.ranges import place_ranges
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
 

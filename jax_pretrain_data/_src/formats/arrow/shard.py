@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow
 
-from jax_pretrain_data._src.counting import Parts, divide_up
-from jax_pretrain_data._src.data.cells import Scan, cells_of_batches, split_name
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shard_records import WINDOW_BYTES
-from jax_pretrain_data._src.data.shards import (
+from jax_pretrain_data._src.core.counting import Parts, divide_up
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, split_name
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shard_records import WINDOW_BYTES
+from jax_pretrain_data._src.corpus.shards import (
     CHUNK_BYTES,
     CHUNK_RECORDS,
     Chunk,
@@ -18,11 +19,10 @@ from jax_pretrain_data._src.data.shards import (
     Scanned,
     Shard,
 )
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.arrow.records import may_hold_numbers, records_of
 from jax_pretrain_data._src.formats.arrow.tables import BlockTable, IsUsed, Select, TableFile, open_table
 from jax_pretrain_data._src.storage.block_cache import BlockCache
-from jax_pretrain_data._src.storage.cache import EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
 from jax_pretrain_data._src.text.encoded import Encoded

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.arrow.folders import find_tables
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.storage.filesystem import FileSystem

@@ -12,8 +12,8 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from jax_pretrain_data._src.data.shards import CHUNK_BYTES, CHUNK_RECORDS
-from jax_pretrain_data._src.errors import DataError, printable
+from jax_pretrain_data._src.core.errors import DataError, printable
+from jax_pretrain_data._src.corpus.shards import CHUNK_BYTES, CHUNK_RECORDS
 from jax_pretrain_data._src.formats.arrow.messages import Batches
 from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File

@@ -6,14 +6,14 @@ targets, and the token types as bytes.
 
 A table has a column for each of some blocks, in order: its first record, its number of records and its
 address. Addresses let one call read dozens of blocks, where a call for each would spend its time waiting
-for the GIL. A table keeps its blocks alive (`kernels/addresses.py`).
+for the GIL. A table keeps its blocks alive (`core/addresses.py`).
 """
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.addresses import array_at
-from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
-from jax_pretrain_data._src.spec import IGNORE
+from jax_pretrain_data._src.core.addresses import array_at
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.spec import IGNORE
 
 HEAD = 4
 _WORDS_A_CACHE_LINE = 16

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import deflate
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.formats.bert_hdf5.bert_blocks import join_chunks
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.contents.hdf5 import damaged, open_hdf5

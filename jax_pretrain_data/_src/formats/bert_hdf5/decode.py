@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.formats.bert_hdf5.bert_blocks import HEAD, count_leading, list_labels, spread
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import for_kernels, read_rows
 from jax_pretrain_data._src.formats.bert_hdf5.layouts import (

@@ -6,20 +6,20 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import Parts, running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents, DocumentSpec, Tokens
-from jax_pretrain_data._src.data.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.data.origins import Origins
-from jax_pretrain_data._src.data.page_tables import index_lengths
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.data.selection import Selection
+from jax_pretrain_data._src.core.addresses import addresses_of, holding
+from jax_pretrain_data._src.core.counting import Parts, running_total
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.core.spec import STANDARD
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
+from jax_pretrain_data._src.corpus.origins import Origins
+from jax_pretrain_data._src.corpus.page_tables import index_lengths
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.formats.bert_hdf5 import bert_blocks
 from jax_pretrain_data._src.formats.bert_hdf5.decode import Block, read_block, read_lengths
 from jax_pretrain_data._src.formats.bert_hdf5.index import ShardIndex
-from jax_pretrain_data._src.kernels.addresses import addresses_of, holding
-from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.spec import STANDARD
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File, digest

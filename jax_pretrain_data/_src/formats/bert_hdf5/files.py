@@ -2,8 +2,8 @@
 
 import re
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.options import Paths
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.options import Paths
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files

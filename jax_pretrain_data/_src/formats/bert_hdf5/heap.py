@@ -7,7 +7,7 @@ Index 0 is the free space at the end.
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
 
 _INDICES = 1 << 16
 

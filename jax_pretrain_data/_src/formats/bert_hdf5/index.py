@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.counting import Parts, running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.copies import refuse_copies
-from jax_pretrain_data._src.data.manifest import open_manifest
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.counting import Parts, running_total
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.copies import refuse_copies
+from jax_pretrain_data._src.corpus.manifest import open_manifest
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import Dataset
 from jax_pretrain_data._src.formats.bert_hdf5.layouts import NEXT_SENTENCE, Hdf5Shard, inspect_shard
-from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import EntryWriter
 from jax_pretrain_data._src.storage.file import File, digest
 
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up, running_total
-from jax_pretrain_data._src.errors import DataError, quoted
+from jax_pretrain_data._src.core.counting import divide_up, running_total
+from jax_pretrain_data._src.core.errors import DataError, quoted
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import Dataset, describe
 from jax_pretrain_data._src.formats.bert_hdf5.ragged import read_counts
 from jax_pretrain_data._src.storage.contents.hdf5 import damaged, open_hdf5

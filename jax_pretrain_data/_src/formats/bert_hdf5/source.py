@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.documents import Documents
-from jax_pretrain_data._src.data.listing import Listing
-from jax_pretrain_data._src.data.selection import Selection
-from jax_pretrain_data._src.errors import ConfigError, keys_of_run
+from jax_pretrain_data._src.core.errors import ConfigError, keys_of_run
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.bert_hdf5.documents import BertDocuments
 from jax_pretrain_data._src.formats.bert_hdf5.files import find_shards
 from jax_pretrain_data._src.formats.bert_hdf5.writer import RecordRowWriter, WholeRecordWriter
@@ -18,7 +19,6 @@ from jax_pretrain_data._src.packing.packed import PackedRows, make_plan
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.packing.writer import Writer
 from jax_pretrain_data._src.sources.keys import Packing
-from jax_pretrain_data._src.storage.cache import Artifact
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from jax_pretrain_data._src.core.random import fold_each
+from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, SEGMENT_KEYS, Batch
 from jax_pretrain_data._src.formats.bert_hdf5 import bert_blocks
 from jax_pretrain_data._src.formats.bert_hdf5.documents import BertDocuments
-from jax_pretrain_data._src.kernels.random import fold_each
 from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.packing.writer import Writer
-from jax_pretrain_data._src.spec import FOLLOWING, IGNORE, SEGMENT_KEYS, Batch
 
 
 class RecordRowWriter(Writer):

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.formats.image_folder.listing import Part, names_outside
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.splits import mentions_a_split, splits_among

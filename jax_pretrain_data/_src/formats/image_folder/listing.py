@@ -6,8 +6,8 @@ import os
 import re
 from collections.abc import Collection, Iterator
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import ConfigError, DataError
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import ConfigError, DataError
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files
 from jax_pretrain_data._src.storage.paths.splits import report_two_splits, split_named, splits_among

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.data.shards import Scanned, Shard
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shards import Scanned, Shard
 from jax_pretrain_data._src.formats.arrow.source import Arrow
 from jax_pretrain_data._src.formats.csv.source import Csv
 from jax_pretrain_data._src.formats.image_folder.listing import Part, names_outside

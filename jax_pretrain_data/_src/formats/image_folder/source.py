@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import DerivedShard, Shard
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shards import DerivedShard, Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.folder_shard import FolderShard
 from jax_pretrain_data._src.formats.image_folder import classes, listing

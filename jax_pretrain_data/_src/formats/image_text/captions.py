@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted, suggest
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted, suggest
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text import limits

@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from jax_pretrain_data._src.errors import BadContent, import_extra, quoted
+from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
 
 # A row's bytes run up to the next row, so they include blank lines and the byte-order marks of joined files.
 _AFTER_BASE64 = b'" \r\n' + codecs.BOM_UTF8

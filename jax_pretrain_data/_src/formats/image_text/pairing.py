@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.storage.file import File
 
 _SIDE_WORD = re.compile(

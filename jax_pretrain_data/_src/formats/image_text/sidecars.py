@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import DataError, quoted
+from jax_pretrain_data._src.core.errors import DataError, quoted
 from jax_pretrain_data._src.storage.contents.decoding import open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem

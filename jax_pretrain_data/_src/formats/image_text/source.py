@@ -8,21 +8,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.data.cached_columns import CachedColumns
-from jax_pretrain_data._src.data.content_hash import UNREADABLE, ContentRule, hash_of_texts
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.listing import Listing
-from jax_pretrain_data._src.data.shard_records import ShardRecords, list_records
-from jax_pretrain_data._src.data.shards import NumberedRecords, Shard
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core.options import LOCATION, Paths, Size
+from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
+from jax_pretrain_data._src.corpus.content_hash import UNREADABLE, ContentRule, hash_of_texts
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
+from jax_pretrain_data._src.corpus.shards import NumberedRecords, Shard
 from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.image_text import sidecars
 from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES, Captions, read_templates
 from jax_pretrain_data._src.formats.image_text.cells import image_cells, text_cells
 from jax_pretrain_data._src.formats.image_text.pairing import pair_by_name
 from jax_pretrain_data._src.formats.image_text.tsv import Tsv, TsvFiles
-from jax_pretrain_data._src.options import LOCATION, Paths, Size
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix

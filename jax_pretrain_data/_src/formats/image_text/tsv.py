@@ -8,14 +8,14 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.file_hashes import hash_files
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.errors import DataError, logger
+from jax_pretrain_data._src.core.errors import DataError, logger
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.file_hashes import hash_files
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.image_text import sidecars
 from jax_pretrain_data._src.formats.lines import is_plain_utf8
-from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import EntryWriter
 from jax_pretrain_data._src.storage.contents.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, import_extra
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.errors import BadContent, import_extra
 from jax_pretrain_data._src.text import limits
 
 # By a value's first byte: the width of the size that follows it, the other bytes that do, and its kind.

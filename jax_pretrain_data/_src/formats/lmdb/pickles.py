@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, quoted
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.text import limits
 
 # Each opcode's argument: its size, or one of pickletools' negative codes for a variable size.

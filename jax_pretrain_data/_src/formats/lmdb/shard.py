@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import CHUNK_BYTES, CHUNK_RECORDS, NumberedRecords, Scanned, Shard
-from jax_pretrain_data._src.errors import DataError, quoted
+from jax_pretrain_data._src.core.errors import DataError, quoted
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shards import CHUNK_BYTES, CHUNK_RECORDS, NumberedRecords, Scanned, Shard
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.lmdb.tree import Tree
 from jax_pretrain_data._src.formats.lmdb.values import decode, decode_with_size
 from jax_pretrain_data._src.formats.random_access import CachedRanges, read_each
-from jax_pretrain_data._src.storage.cache import EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
 

@@ -8,8 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jax_pretrain_data._src.data.shards import Shard
-from jax_pretrain_data._src.errors import (
+from jax_pretrain_data._src.core.errors import (
     BadContent,
     ConfigError,
     DataError,
@@ -17,6 +16,7 @@ from jax_pretrain_data._src.errors import (
     import_extra,
     quoted,
 )
+from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lmdb.shard import LmdbShard
 from jax_pretrain_data._src.formats.lmdb.values import decode

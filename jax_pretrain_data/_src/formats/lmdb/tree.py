@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.data.shards import split_bytes
-from jax_pretrain_data._src.errors import DataError, quoted
+from jax_pretrain_data._src.core.errors import DataError, quoted
+from jax_pretrain_data._src.corpus.shards import split_bytes
 from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
 

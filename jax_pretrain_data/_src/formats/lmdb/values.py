@@ -3,7 +3,7 @@
 import io
 from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.formats.lmdb.msgpacks import is_msgpack, unpack
 from jax_pretrain_data._src.formats.lmdb.pickles import unpickle
 from jax_pretrain_data._src.storage.contents.compression import CannotDecompress, decompressed

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_pretrain_data._src.data.context import Context
+from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.formats.megatron.blend_keys import BlendKeys
 from jax_pretrain_data._src.formats.megatron.blend_rows import BlendRows
 from jax_pretrain_data._src.packing.keys import PackingKeys

@@ -7,20 +7,20 @@ from typing import Annotated, Any
 
 import pydantic
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.listing import Listing
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.data.tokens.manifest import list_tokens
-from jax_pretrain_data._src.errors import ConfigError, run_error
+from jax_pretrain_data._src.core.errors import ConfigError, run_error
+from jax_pretrain_data._src.core.options import LOCATION, Count, Positive, Size, TokenId
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.megatron import sizes
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus, open_corpus, prefix_of
 from jax_pretrain_data._src.formats.megatron.index import Plan
-from jax_pretrain_data._src.options import LOCATION, Count, Positive, Size, TokenId
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import OwnOrder
 from jax_pretrain_data._src.packing.source import Source
-from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.storage.paths.locations import absolute
 
 MEGATRON_ORDER = OwnOrder("Megatron's own order", alternative="read its corpora with format megatron")

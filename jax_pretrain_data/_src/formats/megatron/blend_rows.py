@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.length_index import Pieces
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import Batch, Spec, standard
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.length_index import Pieces
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.formats.megatron import gpt_rows, sample_order
 from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, BlendKeys, list_corpora
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus
 from jax_pretrain_data._src.formats.megatron.index import BlendIndex, Found
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span, span_holding
-from jax_pretrain_data._src.spec import Batch, Spec, standard
 
 
 class BlendRows(Rows):

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard
-from jax_pretrain_data._src.errors import ConfigError, DataError
-from jax_pretrain_data._src.options import Paths
+from jax_pretrain_data._src.core.errors import ConfigError, DataError
+from jax_pretrain_data._src.core.options import Paths
+from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard
 from jax_pretrain_data._src.storage.contents.signatures import format_by_name, refuse_other_kind
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
 
 FIELDS = ("input_ids", "targets", "segment_ids", "positions", "loss_weights")
 NO_TOKEN = -1

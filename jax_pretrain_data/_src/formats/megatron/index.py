@@ -15,15 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.megatron import sample_order
 from jax_pretrain_data._src.formats.megatron.sample_order import SAMPLE
 from jax_pretrain_data._src.formats.megatron.sizes import Passes
-from jax_pretrain_data._src.progress import progress
-from jax_pretrain_data._src.storage.cache import EntryWriter
 
 _CHUNK = 1 << 16  # values at a time: few enough to stay in the processor's cache
 _BLOCK = 4096  # items that are looked up together, since steps come in order

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.errors import ConfigError, DataError, keys_of
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of
+from jax_pretrain_data._src.core.options import LOCATION, Size
+from jax_pretrain_data._src.core.spec import Batch, Spec, standard
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
 from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, InMegatronOrder
 from jax_pretrain_data._src.formats.megatron.blend_rows import BlendRows
 from jax_pretrain_data._src.formats.megatron.tables import MISSING, Database, Neighbors
 from jax_pretrain_data._src.formats.megatron.workdir import Workdir
-from jax_pretrain_data._src.kernels import pack
-from jax_pretrain_data._src.options import LOCATION, Size
+from jax_pretrain_data._src.packing import pack
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
-from jax_pretrain_data._src.spec import Batch, Spec, standard
-from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.storage.file import digest
 
 _DATABASE = "db/merged/train.hdf5"

@@ -5,7 +5,7 @@ The shuffled sequences of a corpus, joined, are its *stream*. A sequence's *plac
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 
 # A sample starts `offset` tokens into the sequence at `place`, and touches `count` sequences.
 SAMPLE = np.dtype([("place", "<i8"), ("offset", "<i4"), ("count", "<i4")])

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import divide_up
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
 
 Version = Literal["0.16", "0.10", "2023-02"]
 Part = Literal["train", "valid", "test"]

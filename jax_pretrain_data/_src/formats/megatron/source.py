@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy.typing as npt
 
-from jax_pretrain_data._src.data.shards import Shard
+from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.megatron.corpus import find_corpora
 from jax_pretrain_data._src.formats.megatron.writer import write_corpus

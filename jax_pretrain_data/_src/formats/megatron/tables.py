@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import Parts
-from jax_pretrain_data._src.data.length_index import Pieces
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.counting import Parts
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.corpus.length_index import Pieces
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.storage.contents.hdf5 import open_hdf5
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem

@@ -9,7 +9,7 @@ import operator
 import os
 from typing import Any
 
-from jax_pretrain_data._src.errors import ConfigError, DataError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, quoted
 from jax_pretrain_data._src.formats.megatron import sizes
 from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus, prefix_of

@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 import numpy.typing as npt
 
-from jax_pretrain_data._src.errors import ConfigError, DataError, already_exists, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, already_exists, quoted
 from jax_pretrain_data._src.formats.megatron.corpus import DTYPES, HEADER, MAGIC, prefix_of
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 

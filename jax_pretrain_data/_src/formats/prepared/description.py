@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.storage.file import File, digest
 
 NAME, VERSION = "source.json", 2

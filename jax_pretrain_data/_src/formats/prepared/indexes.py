@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jax_pretrain_data._src.derived import FORMAT, Build, Cache, Entry
+from jax_pretrain_data._src.derived.exported import ExportedEntry
 from jax_pretrain_data._src.formats.prepared.description import Description
-from jax_pretrain_data._src.storage.cache import FORMAT, Build, Cache, Entry
-from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
 from jax_pretrain_data._src.storage.file import File
 
 

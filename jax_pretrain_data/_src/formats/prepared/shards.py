@@ -11,22 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.data.cached_columns import CachedColumns
-from jax_pretrain_data._src.data.content_hash import ContentRule, hash_of_ids
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.origins import Origins
-from jax_pretrain_data._src.data.records import Location
-from jax_pretrain_data._src.data.shard_origins import ShardOrigins
-from jax_pretrain_data._src.data.tokens.bad_lists import BadList
-from jax_pretrain_data._src.data.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.data.tokens.shards import Facts, Form, TokenShard, lengths_in
-from jax_pretrain_data._src.data.tokens.writer import table_of
-from jax_pretrain_data._src.errors import ConfigError
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
+from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_ids
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.origins import Origins
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shard_origins import ShardOrigins
+from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
+from jax_pretrain_data._src.corpus.tokens.writer import table_of
+from jax_pretrain_data._src.derived import BuildId, Cache, Entry
+from jax_pretrain_data._src.derived.exported import ExportedEntry
 from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, SHARD_DEFAULTS, Description
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
-from jax_pretrain_data._src.storage.cache import BuildId, Cache, Entry
-from jax_pretrain_data._src.storage.cache.exported import ExportedEntry
 from jax_pretrain_data._src.storage.file import File, MemoryFile
 
 _NO_BYTES = np.zeros(0, np.uint8)

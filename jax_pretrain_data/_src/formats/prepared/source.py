@@ -6,23 +6,23 @@ import os
 from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
-from jax_pretrain_data._src.checks import Checks
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.listing import Listing
-from jax_pretrain_data._src.data.tokens.manifest import list_tokens
-from jax_pretrain_data._src.errors import ConfigError, DataError, run_error
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, run_error
+from jax_pretrain_data._src.core.options import OPAQUE
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.file_source import FileSource, packing_required
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.formats.prepared.description import NAME, Description, read_contents
 from jax_pretrain_data._src.formats.prepared.indexes import CacheWithIndexes
 from jax_pretrain_data._src.formats.prepared.shards import ExportedDocuments, ExportedShard
-from jax_pretrain_data._src.options import OPAQUE
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.storage.cache import Artifact
 from jax_pretrain_data._src.storage.cache_errors import CONFIG
 from jax_pretrain_data._src.storage.file import File, digest
 

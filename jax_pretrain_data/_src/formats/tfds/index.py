@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import split_bytes
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shards import split_bytes
+from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.tf_example.tfrecord import HEADER, ranges, verified
-from jax_pretrain_data._src.storage.cache import EntryWriter
 from jax_pretrain_data._src.storage.file import File
 
 

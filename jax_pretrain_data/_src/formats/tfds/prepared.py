@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.data.context import Context
-from jax_pretrain_data._src.data.shards import NumberedRecords, Scanned, Shard
-from jax_pretrain_data._src.errors import BadContent, ConfigError, DataError
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError
+from jax_pretrain_data._src.core.options import LOCATION
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.shards import NumberedRecords, Scanned, Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.tf_example import tfrecord
 from jax_pretrain_data._src.formats.tf_example.array_record import ArrayRecordFile
 from jax_pretrain_data._src.formats.tfds.index import TfRecordIndex
 from jax_pretrain_data._src.formats.tfds.prepared import Prepared, TakenRecords
-from jax_pretrain_data._src.options import LOCATION
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.columns import Record

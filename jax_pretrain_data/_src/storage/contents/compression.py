@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.storage.file import File
 
 SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".lz4", ".gzip")  # the quickest to read come first

@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TextIO
 
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.storage.contents.compression import (
     CannotDecompress,
     cut_off_or_damaged,

@@ -5,7 +5,7 @@ import errno
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from jax_pretrain_data._src.errors import ConfigError, DataError
+from jax_pretrain_data._src.core.errors import ConfigError, DataError
 from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
 

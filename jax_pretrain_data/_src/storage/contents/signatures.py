@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from jax_pretrain_data._src.errors import DataError
+from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.storage.file import File
 
 _POINTER_SIZES = range(32, 1025)  # in bytes

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.errors import DataError, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import DataError, quoted
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically
 from jax_pretrain_data._src.storage.disk.mounts import is_on_network
 from jax_pretrain_data._src.storage.file import File, FileChanged, Listing, Native, Stamp, Traffic, Volume

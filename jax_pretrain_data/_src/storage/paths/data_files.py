@@ -9,8 +9,8 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.storage import leftovers
 from jax_pretrain_data._src.storage.contents import compression
 from jax_pretrain_data._src.storage.contents.signatures import TEXT_FORMATS, format_by_name, main_format

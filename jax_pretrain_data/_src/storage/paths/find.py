@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Callable, Sequence
 
-from jax_pretrain_data._src.errors import ConfigError, logger, quoted
-from jax_pretrain_data._src.options import Paths
+from jax_pretrain_data._src.core.errors import ConfigError, logger, quoted
+from jax_pretrain_data._src.core.options import Paths
 from jax_pretrain_data._src.storage import leftovers
 from jax_pretrain_data._src.storage.contents import compression
 from jax_pretrain_data._src.storage.contents.decoding import open_text

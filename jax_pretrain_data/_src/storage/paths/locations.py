@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jax_pretrain_data._src.options import Options
+from jax_pretrain_data._src.core.options import Options
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.find import expand_list
 

@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.core import checks
 
 _SPELLINGS = {
     "train": "train|training",

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
-from jax_pretrain_data._src.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.storage.file import File, Listing, Traffic, Volume
 from jax_pretrain_data._src.storage.remote.client import Client
 from jax_pretrain_data._src.storage.remote.downloads import Downloads

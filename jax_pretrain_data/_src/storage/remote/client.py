@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jax_pretrain_data._src.errors import ConfigError, import_extra, printable, run_error
+from jax_pretrain_data._src.core.errors import ConfigError, import_extra, printable, run_error
 from jax_pretrain_data._src.storage.overlap import call_helpers
 from jax_pretrain_data._src.storage.remote import credentials, failures
 from jax_pretrain_data._src.storage.remote.throttle import Throttle

@@ -6,7 +6,7 @@ import re
 import urllib.parse
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src.errors import import_extra, run_error
+from jax_pretrain_data._src.core.errors import import_extra, run_error
 from jax_pretrain_data._src.storage.overlap import THREADS
 from jax_pretrain_data._src.storage.remote.endpoints import endpoint_of
 from jax_pretrain_data._src.storage.remote.failures import allow_http_variable

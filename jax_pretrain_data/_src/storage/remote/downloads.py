@@ -16,8 +16,8 @@ from typing import BinaryIO
 
 import deflate
 
-from jax_pretrain_data._src.errors import logger, run_error
-from jax_pretrain_data._src.progress import progress
+from jax_pretrain_data._src.core.errors import logger, run_error
+from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.storage.cache_errors import explaining_write_failures
 from jax_pretrain_data._src.storage.disk.atomic import sweep, write_atomically
 from jax_pretrain_data._src.storage.file import File, digest

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from jax_pretrain_data._src.errors import run_error
+from jax_pretrain_data._src.core.errors import run_error
 from jax_pretrain_data._src.storage.settings import SCHEMES, Storage
 
 

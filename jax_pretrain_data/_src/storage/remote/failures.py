@@ -7,7 +7,7 @@ error code.
 import errno
 import re
 
-from jax_pretrain_data._src.errors import quoted
+from jax_pretrain_data._src.core.errors import quoted
 from jax_pretrain_data._src.storage.retry import Throttled
 
 _STATUS = re.compile(r"status code: (\d{3})([A-Za-z ]*)")

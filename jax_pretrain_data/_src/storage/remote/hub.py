@@ -20,7 +20,7 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
-from jax_pretrain_data._src.errors import ConfigError, logger, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, logger, quoted
 from jax_pretrain_data._src.storage.file import File, Listing, Traffic, Volume
 from jax_pretrain_data._src.storage.keeper import Keeper
 from jax_pretrain_data._src.storage.overlap import call_helpers

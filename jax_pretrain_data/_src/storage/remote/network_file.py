@@ -4,7 +4,7 @@ import abc
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.ranges import copy_ranges
+from jax_pretrain_data._src.core.ranges import copy_ranges
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File, Traffic
 from jax_pretrain_data._src.storage.overlap import map_overlapping

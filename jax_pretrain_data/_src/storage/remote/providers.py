@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src.errors import import_extra, run_error
+from jax_pretrain_data._src.core.errors import import_extra, run_error
 from jax_pretrain_data._src.storage.remote import failures
 
 Provider = Callable[[], Any]

@@ -9,7 +9,7 @@ import dataclasses
 import posixpath
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from jax_pretrain_data._src import checks
+from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.storage import globs
 from jax_pretrain_data._src.storage.file import File, Listing, Volume
 from jax_pretrain_data._src.storage.overlap import map_overlapping

@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text.chat import samples
 from jax_pretrain_data._src.text.chat.samples import ANSWER, QUESTION, RESULT, SYSTEM
 from jax_pretrain_data._src.text.chat.template import GENERATION, Template

@@ -9,7 +9,7 @@ ChatML has these two gaps around an answer. The brackets hold what is trained.
 import functools
 import re
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text.chat import samples
 from jax_pretrain_data._src.text.chat.forms import Forms
 from jax_pretrain_data._src.text.chat.marks import Marked

@@ -11,8 +11,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.text.chat.forms import Forms
 from jax_pretrain_data._src.text.chat.gaps import Gaps
 from jax_pretrain_data._src.text.chat.marks import Field, Marked, Point, moved

@@ -11,8 +11,8 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text.chat.endings import Endings
 from jax_pretrain_data._src.text.chat.gaps import Gaps, ends_in_token
 from jax_pretrain_data._src.text.chat.marks import Point

@@ -10,7 +10,7 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
-from jax_pretrain_data._src.errors import BadContent, ConfigError, quoted, run_error
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, run_error
 from jax_pretrain_data._src.text.chat.sandbox import Sandbox
 from jax_pretrain_data._src.text.controls import SECRET
 

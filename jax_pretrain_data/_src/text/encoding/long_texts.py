@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, quoted
-from jax_pretrain_data._src.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
+from jax_pretrain_data._src.core.errors import BadContent, quoted
+from jax_pretrain_data._src.core.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
 from jax_pretrain_data._src.text import conversation
 from jax_pretrain_data._src.text.columns import (
     ANSWERS,

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.errors import BadContent, quoted, run_error
-from jax_pretrain_data._src.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, quoted, run_error
+from jax_pretrain_data._src.core.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
 from jax_pretrain_data._src.text.encoding.long_texts import encode_if_long
 from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, conversation_of, rendered
 from jax_pretrain_data._src.text.images import Illustrated

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src import checks
-from jax_pretrain_data._src.counting import running_total
-from jax_pretrain_data._src.errors import BadContent, run_error
-from jax_pretrain_data._src.spec import fill_of
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import BadContent, run_error
+from jax_pretrain_data._src.core.spec import fill_of
 from jax_pretrain_data._src.text.columns import (
     Columns,
     Content,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text.encoding.long_texts import encode_if_long
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.values import as_text

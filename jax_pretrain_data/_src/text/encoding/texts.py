@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent
-from jax_pretrain_data._src.spec import IGNORE
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.spec import IGNORE
 from jax_pretrain_data._src.text import conversation
 from jax_pretrain_data._src.text.columns import Content, Record
 from jax_pretrain_data._src.text.content_checks import (

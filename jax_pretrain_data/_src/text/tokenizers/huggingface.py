@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError, logger, run_error
+from jax_pretrain_data._src.core.errors import ConfigError, logger, run_error
 from jax_pretrain_data._src.text.controls import Controls, alias
 from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
 from jax_pretrain_data._src.text.tokenizers.tokenizer_files import DEFINITION

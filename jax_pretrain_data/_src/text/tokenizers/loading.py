@@ -3,7 +3,7 @@
 import os
 import re
 
-from jax_pretrain_data._src.errors import run_error
+from jax_pretrain_data._src.core.errors import run_error
 from jax_pretrain_data._src.storage.contents.signatures import pointer_problem
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.tokenizers.byte_encoder import ByteEncoder

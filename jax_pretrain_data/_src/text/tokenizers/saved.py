@@ -6,7 +6,7 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-from jax_pretrain_data._src.errors import quoted, run_error
+from jax_pretrain_data._src.core.errors import quoted, run_error
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.tokenizers.encoder import ROLES, Encoder

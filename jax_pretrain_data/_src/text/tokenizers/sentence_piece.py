@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.cores import usable_cores
-from jax_pretrain_data._src.errors import ConfigError, import_extra, quoted, run_error
+from jax_pretrain_data._src.core.cores import usable_cores
+from jax_pretrain_data._src.core.errors import ConfigError, import_extra, quoted, run_error
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import ALIAS, Controls, alias
 from jax_pretrain_data._src.text.tokenizers.encoder import ROLES

@@ -6,8 +6,8 @@ from typing import Any
 
 import pydantic
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.options import LOCATION, Options, TokenId
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.options import LOCATION, Options, TokenId
 from jax_pretrain_data._src.text.conversation import RESERVED_VARIABLES
 
 

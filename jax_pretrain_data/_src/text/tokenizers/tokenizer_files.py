@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from jax_pretrain_data._src.errors import ConfigError, logger, run_error
+from jax_pretrain_data._src.core.errors import ConfigError, logger, run_error
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 
 DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"

@@ -9,8 +9,10 @@ import unicodedata
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.mask import JOINS_NEXT, JOINS_PREVIOUS
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+
+# Bits of an id's traits. Without them, every token is a word of its own.
+JOINS_PREVIOUS, JOINS_NEXT = 2, 4
 
 
 def word_traits(encoder: Encoder) -> np.ndarray:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import (
     IGNORE,
     PER_TOKEN,
     Batch,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jax_pretrain_data._src.spec import Batch, Field
+from jax_pretrain_data._src.core.spec import Batch, Field
 
 
 class Conversion(NamedTuple):

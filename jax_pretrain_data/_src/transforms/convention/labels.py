@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import ConfigError
-from jax_pretrain_data._src.kernels.ignore_values import where_trained
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import (
     Batch,
 )
 from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.transforms.convention.ignore_values import where_trained
 
 
 def labels(batch: Batch, ignore: int, of: str = "targets") -> np.ndarray:

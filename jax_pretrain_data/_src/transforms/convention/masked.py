@@ -9,8 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.varlen import index_nonzero, take_indexed
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.spec import (
     IGNORE,
     PER_TOKEN,
     Batch,
@@ -22,6 +21,7 @@ from jax_pretrain_data._src.transforms import varlen
 from jax_pretrain_data._src.transforms.base import TransformContext
 from jax_pretrain_data._src.transforms.convention.conversion import Conversion
 from jax_pretrain_data._src.transforms.convention.labels import labels
+from jax_pretrain_data._src.transforms.varlen_kernels import index_nonzero, take_indexed
 
 _PADDLE_MULTIPLE = 8
 _PADDLE_BLOCKED = np.float32(-1e9)

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Literal
 
-from jax_pretrain_data._src.errors import ConfigError, prefixed
-from jax_pretrain_data._src.spec import (
+from jax_pretrain_data._src.core.errors import ConfigError, prefixed
+from jax_pretrain_data._src.core.spec import (
     Batch,
     Objective,
     Spec,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, import_extra, quoted
+from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
 from jax_pretrain_data._src.transforms.image import boxes, jpeg, jpeg2000, png, samples
 from jax_pretrain_data._src.transforms.image.exif import exif_orientation
 from jax_pretrain_data._src.transforms.image.identify import as_bad_content, identify, is_tiff

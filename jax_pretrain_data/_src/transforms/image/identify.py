@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jax_pretrain_data._src.errors import BadContent, import_extra, quoted
+from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
 from jax_pretrain_data._src.storage.contents.signatures import pointer_problem
 from jax_pretrain_data._src.transforms.image import jpeg, png
 

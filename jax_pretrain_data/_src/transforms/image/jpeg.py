@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, import_extra
+from jax_pretrain_data._src.core.errors import BadContent, import_extra
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.image.exif import ORIENTATION_TAG
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
 
 _LEVELS = np.arange(256)
 _LEVELS.flags.writeable = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent, import_extra, quoted
+from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
 from jax_pretrain_data._src.transforms.image import deep, jpeg, jpeg2000, png, samples
 from jax_pretrain_data._src.transforms.image.alpha import on_white, opacity_of
 from jax_pretrain_data._src.transforms.image.exif import exif_orientation

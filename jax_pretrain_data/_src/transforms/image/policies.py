@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jax_pretrain_data._src.errors import ConfigError, quoted, suggest
+from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 
 Step = tuple[str, float]  # an operation and its amount
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.transforms.image.boxes import Box
 from jax_pretrain_data._src.transforms.image.vectors import BITS, RUN, TILE, prefetch, transpose_tile, weigh
 

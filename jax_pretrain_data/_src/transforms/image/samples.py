@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 
 _BITS, PHOTOMETRY, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
 _TIFF_KINDS = {1: "unsigned", 2: "signed", 3: "floating-point"}

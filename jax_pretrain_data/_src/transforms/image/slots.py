@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec
+from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec
 
 
 def has_slots(spec: Spec) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 from PIL import Image, TiffImagePlugin
 
-from jax_pretrain_data._src.errors import BadContent, quoted
+from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.transforms.image import samples
 from jax_pretrain_data._src.transforms.image.exif import ORIENTATION_TAG, exif_orientation
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from jax_pretrain_data._src.errors import BadContent
+from jax_pretrain_data._src.core.errors import BadContent
 
 ValueRange = tuple[float, float] | Literal["auto"]
 

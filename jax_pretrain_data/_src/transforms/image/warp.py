@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jax_pretrain_data._src.kernels.compile import kernel
+from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.transforms.image.resample import BILINEAR, NEAREST
 
 # (a, b, c, d, e, f): the result at (x, y) is the source at (a x + b y + c, d x + e y + f).

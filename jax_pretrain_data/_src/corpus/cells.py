@@ -1,0 +1,177 @@
+"""The values of the columns that `where` compares."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError
+from jax_pretrain_data._src.text.arrow_cells import as_written
+
+if TYPE_CHECKING:
+    import pyarrow
+
+ABSENT, BAD = -1, -2  # the codes of a record without a value, and of one that cannot be read
+PASSES, FAILS = -3, -4  # those of a record whose cell an export withholds, by what `where` made of it
+_RECORDS_A_CHUNK, _BYTES_A_CHUNK = 1 << 16, 16 << 20
+
+
+class Cells(NamedTuple):
+    """One column of consecutive records."""
+
+    codes: np.ndarray  # int32: each record's place in `values`, or ABSENT or BAD
+    # Numbers of one type, or else distinct JSON values, of which a list holds the name of any other type.
+    values: np.ndarray | list[Any]
+
+
+Scan = Iterable[Sequence[Cells]]  # for each chunk of records, the cells of each column
+
+
+def cells_of_records(records: Iterable[Any], names: Sequence[str]) -> Scan:
+    rows: list[list[Any]] = []
+    bad: list[int] = []
+    size = 0
+    for record in records:
+        if isinstance(record, BadContent):
+            bad.append(len(rows))
+        rows.append(row := [_comparable(_value_at(record, name)) for name in names])
+        size += sum(len(value) for value in row if type(value) is str)
+        if len(rows) == _RECORDS_A_CHUNK or size >= _BYTES_A_CHUNK:
+            yield _columns(rows, bad)
+            rows, bad, size = [], [], 0
+    if rows:
+        yield _columns(rows, bad)
+
+
+def _columns(rows: list[list[Any]], bad: list[int]) -> list[Cells]:
+    columns = [_cells(column) for column in zip(*rows, strict=True)]
+    for cells in columns:
+        cells.codes[bad] = BAD
+    return columns
+
+
+def filled(cells: Cells, value: Any) -> Cells:
+    """`cells` with `value` for the records that have none."""
+    if value is None or not (is_absent := cells.codes == ABSENT).any():
+        return cells
+    values = cells.values if isinstance(cells.values, list) else cells.values.tolist()
+    return Cells(np.where(is_absent, np.int32(len(values)), cells.codes), [*values, value])
+
+
+def split_name(name: str, has: Callable[[str], bool]) -> tuple[str, str] | None:
+    """The longest start of a dotted name that is a column, and the rest.
+
+    >>> split_name("meta.v1.score", {"meta", "meta.v1"}.__contains__)
+    ('meta.v1', 'score')
+    """
+    start = name
+    while start and not has(start):
+        start = start.rpartition(".")[0]
+    return (start, name[len(start) + 1 :]) if start else None
+
+
+def _value_at(value: Any, name: str) -> Any:
+    while name:
+        if type(value) is dict and name in value:
+            return value[name]
+        if not isinstance(value, Mapping) or not (found := split_name(name, value.__contains__)):
+            return None
+        value, name = value[found[0]], found[1]
+    return value
+
+
+def _comparable(value: Any) -> Any:
+    """None, a text, a number, a boolean, or the name of another type in a tuple."""
+    if isinstance(value, np.ndarray) and value.size == 1:  # as a tf.train.Example holds a number
+        value = value.reshape(-1)[0]
+    if isinstance(value, float | np.floating):
+        if value != value:  # Tables write NaN where a number is missing.
+            return None
+        return value if isinstance(value, np.float16 | np.float32) else float(value)
+    if isinstance(value, np.bool_ | np.integer | np.str_):
+        return value.item()
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value if isinstance(value, str | int | None) else (type(value).__name__,)
+
+
+def _cells(column: Sequence[Any]) -> Cells:
+    present = [value for value in column if value is not None]
+    types = set(map(type, present))
+    if types <= {int, float} and all(abs(value) <= 2**53 for value in present if type(value) is int):
+        numbers = np.array(present, np.float64)
+    elif types in ({np.float16}, {np.float32}):
+        numbers = np.array(present)
+    else:
+        distinct: dict[tuple[type, Any], int] = {}  # by type too, since True equals 1
+        codes = [
+            ABSENT if one is None else distinct.setdefault((type(one), one), len(distinct)) for one in column
+        ]
+        values = [one.item() if isinstance(one, np.generic) else one for _, one in distinct]
+        return Cells(np.array(codes, np.int32), values)
+    return _numbers(np.array([value is not None for value in column]), numbers)
+
+
+def _numbers(is_present: np.ndarray, numbers: np.ndarray) -> Cells:
+    return Cells(np.where(is_present, is_present.cumsum(dtype=np.int32) - 1, ABSENT), numbers)
+
+
+def cells_of_batches(batches: Iterable["pyarrow.RecordBatch"], names: Sequence[str]) -> Scan:
+    """The same for Arrow's columns, with no Python for each record."""
+    waiting, count, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        count, size = count + batch.num_rows, size + batch.nbytes
+        if count >= _RECORDS_A_CHUNK or size >= _BYTES_A_CHUNK:
+            yield [_arrow_cells(waiting, count, name) for name in names]
+            waiting, count, size = [], 0, 0
+    if count:
+        yield [_arrow_cells(waiting, count, name) for name in names]
+
+
+def _arrow_cells(batches: list["pyarrow.RecordBatch"], count: int, name: str) -> Cells:
+    import pyarrow
+    import pyarrow.compute
+    from pyarrow import types
+
+    if not (found := split_name(name, batches[0].schema.names.__contains__)):
+        return Cells(np.full(count, ABSENT, np.int32), [])
+    column, rest = pyarrow.chunked_array([batch[found[0]] for batch in batches]), found[1]
+    while rest and types.is_struct(kind := column.type):
+        if not (found := split_name(rest, [field.name for field in kind].__contains__)):
+            return Cells(np.full(count, ABSENT, np.int32), [])
+        column, rest = pyarrow.compute.struct_field(column, [found[0]]), found[1]
+    if types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    kind = column.type
+    if not rest and (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
+        is_present = ~column.is_null(nan_is_null=True).to_numpy()
+        numbers = column.filter(is_present).to_numpy()
+        return _numbers(
+            is_present, numbers.astype(f"<{numbers.dtype.kind}8") if types.is_integer(kind) else numbers
+        )
+    if not rest and (types.is_string(kind) or types.is_large_string(kind)):
+        coded = column.cast(pyarrow.large_binary()).combine_chunks().dictionary_encode()
+        texts = list(map(_comparable, coded.dictionary.to_pylist()))
+        return Cells(coded.indices.fill_null(ABSENT).to_numpy(), texts)
+    return _cells([_comparable(_nested(cell, rest)) for cell in column])
+
+
+def _nested(cell: "pyarrow.Scalar", name: str) -> Any:
+    try:
+        return _value_at(as_written(cell.as_py(), cell.type), name)
+    except (BadContent, ValueError, OverflowError):  # Its record is a bad one.
+        return None
+
+
+def dotted_names(record: Any, depth: int = 4) -> Iterator[str]:
+    """Those by which `where` reaches a record's values."""
+    for name, value in record.items() if isinstance(record, Mapping) else ():
+        if isinstance(value, Mapping) and depth:
+            yield from (f"{name}.{inner}" for inner in dotted_names(value, depth - 1))
+        else:
+            yield str(name)
+
+
+def no_columns() -> ConfigError:
+    return ConfigError("where: these files hold only token ids, and no columns. Use `sample` or `lengths`.")

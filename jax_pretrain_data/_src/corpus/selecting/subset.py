@@ -1,0 +1,263 @@
+"""A subset: what is left of a source's stored records after the keys that select and exclude.
+
+Selecting removes records and numbers the rest from 0, so nothing later knows of the others. Excluding removes
+none, so no row moves: a read says which of its records are excluded, and their part of a row is blanked.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+
+from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.search import last_at_most
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents, InPlace, Tokens, bases_of
+from jax_pretrain_data._src.corpus.exclude_lists import Given
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
+from jax_pretrain_data._src.corpus.origins import Origins
+from jax_pretrain_data._src.corpus.records import Collection, Location, Records
+from jax_pretrain_data._src.corpus.selecting.choice import Choice
+from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut
+from jax_pretrain_data._src.corpus.selecting.kept import Kept, KeptTable
+from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.storage.gather import Upcoming
+from jax_pretrain_data._src.text.columns import Record
+
+ReadCheck = Callable[[np.ndarray], None]  # takes the stored numbers of selected records before they are read
+Stored = TypeVar("Stored", bound=Collection)
+
+
+def choose(
+    stored: Records | Documents,
+    selection: Selection,
+    choice: Choice,
+    exclude: Given | None,
+    context: Context,
+    check: ReadCheck | None = None,
+) -> tuple[Any, Selection]:
+    """What is left of the `selection` of `stored`: records of records, and documents of documents."""
+    if context.is_validation and not context.holdout:
+        raise NoneHeldOut
+    excluded = stored.withheld
+    if exclude:
+        listed = context.exclude_lists.records(exclude, stored, context.name, context.cache)
+        excluded = np.union1d(excluded, listed) if len(excluded) else listed
+    table = None
+    if choice.applies_to(stored, context):
+        kept = Kept(stored, selection.records, choice, context)
+        if not kept.counts.any():
+            raise NoneHeldOut
+        table = KeptTable.of(kept)
+        selection = selection.narrowed_to(len(table))
+    elif not len(excluded):
+        return stored, selection
+    if isinstance(stored, Records):
+        return RecordSubset(stored, table, excluded, check), selection
+    return DocumentSubset(stored, table, excluded, check, kept.load_index() if table else None), selection
+
+
+class Excluded(BadContent):
+    """Stands for an excluded record. Its row is emptied as a masked one is, but it is no fault."""
+
+
+class Subset(Collection, Generic[Stored]):
+    """Maps its own record numbers to stored ones.
+
+    Args:
+        stored: All the source's records.
+        table: The selected records, or None if all are.
+        excluded: The stored numbers of the excluded records, ascending.
+        check: What to call before selected records are read.
+    """
+
+    def __init__(
+        self, stored: Stored, table: KeptTable | None, excluded: np.ndarray, check: ReadCheck | None
+    ) -> None:
+        self._stored, self._table, self._check = stored, table, check if table else None
+        self._excluded = _NumberSet(excluded, len(stored))
+
+    def __len__(self) -> int:
+        return len(self._table or self._stored)
+
+    @property
+    def stored(self) -> Any:
+        return self._stored
+
+    @property
+    def excluded(self) -> np.ndarray:
+        return self._excluded.members
+
+    def numbers_of(self, stored: np.ndarray) -> np.ndarray:
+        return self._table.kept_among(stored) if self._table else stored
+
+    def _stored_numbers(self, records: np.ndarray) -> np.ndarray:
+        return self._table.stored_records(records) if self._table else records
+
+    def locate(self, record: int) -> Location:
+        return self._stored.locate(self._table.stored_record(record) if self._table else record)
+
+    @property
+    def identity(self) -> str:
+        return self._stored.identity
+
+    @property
+    def content_hash(self) -> str | None:
+        return self._stored.content_hash
+
+    @property
+    def cache_key(self) -> str:
+        return digest([kept.key for kept in self._table.several]) if self._table else self._stored.cache_key
+
+    @property
+    def origins(self) -> Origins:
+        return self._stored.origins
+
+    @property
+    def blocks(self) -> np.ndarray | None:
+        return _kept(self._table).blocks if self._table else self._stored.blocks
+
+    def will_read(self, upcoming: Upcoming) -> None:
+        if self._table:
+            kept = _kept(self._table)
+            self._table.will_read(upcoming)
+            upcoming = upcoming._replace(
+                records=self._table.stored_records(upcoming.records),
+                block_records=upcoming.block_records * len(kept.records) / len(self),
+            )
+        self._stored.will_read(upcoming)
+
+
+class RecordSubset(Subset[Records], Records):
+    """A subset of records. An excluded one is never read."""
+
+    def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        stored = self._stored_numbers(records)
+        if self._check:
+            self._check(stored)
+        if (excluded := self._excluded.places_in(stored)) is None:
+            return self._stored.read(stored)
+        found = list(self._stored.read(np.delete(stored, excluded)))
+        for place in excluded.tolist():
+            found.insert(place, Excluded())
+        return found
+
+
+class DocumentSubset(Subset[Documents], Documents):
+    """A subset of documents. Excluded ones are read too, so that the others can still be read in place.
+
+    `lengths` are those of the documents in `table`, if there is one.
+    """
+
+    def __init__(
+        self,
+        stored: Documents,
+        table: KeptTable | None,
+        excluded: np.ndarray,
+        check: ReadCheck | None,
+        lengths: LengthIndex | None,
+    ) -> None:
+        super().__init__(stored, table, excluded, check)
+        self._lengths = lengths
+        self.spec = dataclasses.replace(
+            stored.spec,
+            has_excluded_records=len(excluded) > 0,
+            lengths_are_costly=stored.spec.lengths_are_costly and not table,
+        )
+
+    @property
+    def lengths(self) -> LengthIndex:
+        return self._stored.lengths if self._lengths is None else self._lengths
+
+    def _stored_pieces(self, pieces: Pieces) -> Pieces:
+        stored = self._table.stored_pieces(pieces) if self._table else pieces
+        if self._check:
+            self._check(stored.records)
+        return stored
+
+    def read(self, pieces: Pieces) -> Tokens:
+        stored = self._stored_pieces(pieces)
+        return self._stored.read(stored)._replace(excluded=self._excluded.places_in(stored.records))
+
+    def in_place(self, pieces: Pieces) -> InPlace:
+        stored = self._stored_pieces(pieces)
+        return self._stored.in_place(stored)._replace(excluded=self._excluded.places_in(stored.records))
+
+    def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
+        return self._stored.record_values(name, self._stored_numbers(records))
+
+    def attached(self, name: str, records: np.ndarray) -> list[Any]:
+        return self._stored.attached(name, self._stored_numbers(records))
+
+    def unused_columns(self) -> list[str]:
+        compared = [f"{name}." for name in _kept(self._table).choice.names] if self._table else []
+        return [
+            column
+            for column in self._stored.unused_columns()
+            if not any(name.startswith(f"{column}.") for name in compared)
+        ]
+
+    def will_read(self, upcoming: Upcoming) -> None:
+        if self._lengths is not None:
+            self._lengths.will_read(upcoming)
+        super().will_read(upcoming)
+
+    @property
+    def join_key(self) -> Hashable:
+        key = self._stored.join_key
+        return key and (key, bool(self._table), self.spec.has_excluded_records)
+
+    @classmethod
+    def joined(cls, several: Sequence[Self]) -> Self:
+        stored = [subset.stored for subset in several]
+        bases, table, lengths = bases_of(stored), None, None
+        if selected := [_kept(subset._table) for subset in several if subset._table]:
+            table = KeptTable(selected, bases)
+            lengths = LengthIndex.joined([subset.lengths for subset in several])
+        excluded = [first + subset.excluded for first, subset in zip(bases[:, 0], several, strict=True)]
+        return cls(stored[0].joined(stored), table, np.concatenate(excluded), None, lengths)
+
+
+def _kept(table: KeptTable) -> Kept:
+    """The selection behind the table of a single source."""
+    (kept,) = table.several
+    return kept
+
+
+class _NumberSet:
+    """Some of the numbers below `stop`. Finding one takes the same time however many there are."""
+
+    def __init__(self, members: np.ndarray, stop: int) -> None:
+        self.members, self._shift = members, (stop // (2 * len(members) + 1)).bit_length()
+        bounds = np.arange((stop >> self._shift) + 2) << self._shift
+        self._directory = members.searchsorted(bounds).astype(np.uint32)
+
+    def places_in(self, numbers: np.ndarray) -> np.ndarray | None:
+        """The indices of the members among `numbers`, or None if the set is empty."""
+        if not len(self.members):
+            return None
+        return _places_among(self.members, self._directory, self._shift, numbers)
+
+
+@brief_kernel
+def _places_among(members: np.ndarray, directory: np.ndarray, shift: int, records: np.ndarray) -> np.ndarray:
+    """The places of those `records` that are among the ascending `members`.
+
+    `directory[n]` counts the members below `n << shift`, which spares a search most of its cache misses.
+    """
+    bounds = np.empty((len(records), 3), np.int64)  # then the first member between them
+    for i in range(len(records)):  # In loops without branches, the loads overlap.
+        bounds[i, 0], bounds[i, 1] = directory[records[i] >> shift], directory[(records[i] >> shift) + 1]
+    for i in range(len(records)):
+        bounds[i, 2] = members[min(bounds[i, 0], len(members) - 1)]
+    places, count = np.empty(len(records), np.int64), 0
+    for i in range(len(records)):
+        places[count], nearest = i, bounds[i, 2]
+        if bounds[i, 1] - bounds[i, 0] > 1:
+            near = members[bounds[i, 0] : bounds[i, 1]]
+            nearest = near[last_at_most(near, records[i])]
+        count += nearest == records[i]
+    return places[:count]

@@ -1,0 +1,198 @@
+"""The documents of a source's token shards: files of ids, or our own token caches."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, Self
+
+import numpy as np
+
+from jax_pretrain_data._src.core.counting import Parts
+from jax_pretrain_data._src.core.errors import DataError, quoted
+from jax_pretrain_data._src.core.spec import is_private
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, InPlace, Tokens
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
+from jax_pretrain_data._src.corpus.origins import Origins
+from jax_pretrain_data._src.corpus.records import Collection, Location
+from jax_pretrain_data._src.corpus.shard_origins import ShardOrigins
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.tokens.manifest import Described, open_token_shards
+from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
+from jax_pretrain_data._src.corpus.tokens.store import TokenStore
+from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.storage.gather import Upcoming
+
+
+class Originals(Protocol):
+    """The records that cached tokens were made from. Their attachments stay there, and are read again."""
+
+    @property
+    def records(self) -> Collection: ...
+
+    def attached(self, name: str, records: np.ndarray, files: Parts) -> list[Any]:
+        """As `Documents.attached`. `files` says which file holds each record."""
+
+
+class ShardDocuments(Documents):
+    def __init__(
+        self,
+        shards: Sequence[TokenShard],
+        stored: Sequence[Shard],
+        context: Context,
+        described: Described | None = None,
+        open_originals: Callable[[], Originals] | None = None,
+    ) -> None:
+        """`stored` has the format's own shard for each of `shards`."""
+        self.shards, self.stored_shards, self._context = shards, stored, context
+        self._described = described or open_token_shards(shards, context)
+        self.parts = Parts([shard.facts.record_count for shard in shards])
+        store = self._store = TokenStore(shards, self.lengths.first_tokens, context.files)
+        record_fields = sorted({name for form in store.forms for name in form.record_fields})
+        if mixed := {*store.token_fields} & {*record_fields}:
+            raise _list_and_number(min(mixed), shards)
+        holds_documents = all(form.holds_documents for form in store.forms)
+        self.spec = DocumentSpec(
+            has_labels=store.has_labels,
+            has_own_targets=any(form.has_own_targets for form in store.forms),
+            token_fields={name: store.field_types[name] for name in store.token_fields},
+            record_fields={name: store.field_types[name] for name in record_fields},
+            end_tokens=context.encoder.end_tokens if context.encoder and holds_documents else None,
+            is_in_place=store.is_in_place,
+        )
+        # A record that `preprocess` dropped has no tokens, and a subset leaves it out.
+        self.has_dropped_records = any(form.has_dropped_records for form in store.forms)
+        self._has_bad_records = any(shard.facts.bad_count for shard in shards)
+        self._originals = open_originals() if open_originals and self.spec.attachments else None
+        if self._originals:  # Attachments are far more costly to read at random than tokens are.
+            self.default_window = self._originals.records.default_window
+
+    @property
+    def blocks(self) -> np.ndarray | None:
+        return self._originals.records.blocks if self._originals else None
+
+    def will_read(self, upcoming: Upcoming) -> None:
+        self.lengths.will_read(upcoming)
+        self._store.will_read(upcoming, tokens_per_record=self.lengths.token_count / len(self))
+        if self._originals:
+            self._originals.records.will_read(upcoming)
+
+    def attached(self, name: str, records: np.ndarray) -> list[Any]:
+        assert self._originals
+        return self._originals.attached(name, records, self.parts)
+
+    @property
+    def join_key(self) -> Hashable:
+        if (spec := self.spec).record_fields:
+            return None
+        stored = frozenset(
+            (form.dtype, form.columns, form.has_labels, form.has_gaps, form.has_mask)
+            for form in self._store.forms
+        )
+        return (
+            stored,
+            self._store.is_cached,
+            spec.has_own_targets,
+            spec.end_tokens,
+            *spec.token_fields.items(),
+        )
+
+    @classmethod
+    def joined(cls, several: Sequence[Self]) -> Self:
+        described = Described(
+            LengthIndex.joined([one.lengths for one in several]),
+            digest([one.identity for one in several]),
+            digest([one.cache_key for one in several]),
+        )
+        return cls(
+            [shard for one in several for shard in one.shards],
+            [shard for one in several for shard in one.stored_shards],
+            several[0]._context,
+            described,
+        )
+
+    def __len__(self) -> int:
+        return self.parts.total
+
+    @property
+    def lengths(self) -> LengthIndex:
+        return self._described.lengths
+
+    @property
+    def identity(self) -> str:
+        return self._described.identity
+
+    @property
+    def content_hash(self) -> str | None:
+        return self._described.content_hash
+
+    @property
+    def cache_key(self) -> str:
+        return self._described.cache_key
+
+    @functools.cached_property
+    def origins(self) -> Origins:
+        return ShardOrigins(self.stored_shards, self.parts)
+
+    def are_dropped(self, records: range, lengths: np.ndarray) -> np.ndarray:
+        """Whether `preprocess` dropped each of these records, which have those lengths."""
+        is_dropped, empty = np.zeros(len(records), bool), np.flatnonzero(lengths == 0)
+        for file, where, within in self.parts.split(records.start + empty):
+            if (shard := self.shards[file]).facts.form.has_dropped_records:
+                is_dropped[empty[where]] = ~shard.is_bad(within)
+        return is_dropped
+
+    def locate(self, record: int) -> Location:
+        shard, within = self.parts.find(record)
+        return self.shards[shard].locate(within)
+
+    def unused_columns(self) -> list[str]:
+        return self.shards[0].unused_columns()
+
+    def in_place(self, pieces: Pieces) -> InPlace:
+        return self._store.in_place(pieces)
+
+    def read(self, pieces: Pieces) -> Tokens:
+        records, (bounds, columns) = pieces.records, self._store.read(pieces)
+        ids, labels = columns.pop("input_ids"), columns.pop("labels", None)
+        is_checked = self._store.is_cached or ids.dtype == np.uint16 or not len(ids)
+        if not is_checked and (ids.min() < 0 or ids.max() >= 2**31):
+            raise self._not_a_token(ids, records, bounds)
+        per_piece = {
+            name: self.record_values(name, records)
+            for name in self.spec.record_fields
+            if not is_private(name)
+        }
+        return Tokens(ids, bounds, labels, self._bad(records, bounds), columns, per_piece)
+
+    def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
+        values = np.empty(len(records), self.spec.record_fields[name])
+        for file, where, within in self.parts.split(records):
+            values[where] = self.shards[file].record_field(name, within)
+        return values
+
+    def _bad(self, records: np.ndarray, bounds: np.ndarray) -> np.ndarray | None:
+        """A bad record has no tokens, so most rows need no look at the lists of them."""
+        if not self._has_bad_records or (lengths := np.diff(bounds)).all():
+            return None
+        bad, empty = np.zeros(len(records), bool), np.flatnonzero(lengths == 0)
+        for file, where, within in self.parts.split(records[empty]):
+            bad[empty[where]] = self.shards[file].is_bad(within)
+        return bad
+
+    def _not_a_token(self, ids: np.ndarray, records: np.ndarray, bounds: np.ndarray) -> DataError:
+        at = int(np.argmax((ids < 0) | (ids >= 2**31)))
+        location = self.locate(int(records[bounds.searchsorted(at, side="right") - 1]))
+        return DataError(
+            f"{location}: it holds {ids[at]}, but token ids lie in [0, 2**31). The file is damaged, "
+            "or was written with too narrow a type. Write it again."
+        )
+
+
+def _list_and_number(column: str, shards: Sequence[TokenShard]) -> DataError:
+    with_list = next(one for one in shards if column in one.facts.form.token_fields)
+    with_number = next(one for one in shards if column in one.facts.form.record_fields)
+    where = "others" if with_number is with_list else with_number.file.path
+    return DataError(
+        f"{with_list.file.path}: the kept column {quoted(column)} is a list in some records, and a number in "
+        f"{where}. Make it one or the other."
+    )

@@ -1,0 +1,212 @@
+"""Reads pieces of tokens from the shards of one source, or of several, in one gather."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.counting import groups, running_total
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.ranges import place_ranges
+from jax_pretrain_data._src.core.search import last_at_most
+from jax_pretrain_data._src.core.spec import IGNORE, fill_of
+from jax_pretrain_data._src.corpus.documents import InPlace
+from jax_pretrain_data._src.corpus.length_index import Pieces
+from jax_pretrain_data._src.corpus.tokens.labels import unfold_column, unfold_labels
+from jax_pretrain_data._src.corpus.tokens.shards import Form, TokenShard
+from jax_pretrain_data._src.derived import Entry
+from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.gather import Gather, StreamGather, Upcoming
+from jax_pretrain_data._src.text.kept import widest
+
+
+class TokenStore:
+    """Either all of the shards are token caches, or none is."""
+
+    def __init__(self, shards: Sequence[TokenShard], first_tokens: np.ndarray, files: FileSystem) -> None:
+        self.forms = list(dict.fromkeys(shard.facts.form for shard in shards))
+        numbers = {form: number for number, form in enumerate(self.forms)}
+        self._first_tokens = first_tokens
+        self._form_of = np.array([numbers[shard.facts.form] for shard in shards])
+        self._widths = np.array([form.width for form in self.forms])[self._form_of]
+        self.has_labels = any(form.has_labels or form.has_mask for form in self.forms)
+        self.token_fields = tuple(sorted({name for form in self.forms for name in form.token_fields}))
+        self.field_types = {
+            name: widest(
+                form.type_of(name) for form in self.forms if name in (*form.columns, *form.record_fields)
+            )
+            for form in self.forms
+            for name in (*form.token_fields, *form.record_fields)
+        }
+        common = np.result_type(*(form.dtype for form in self.forms))
+        self._like = np.zeros(0, np.int64 if common.kind == "f" else common)  # as for uint64 beside int32
+        self.is_cached = shards[0].entry is not None
+        self.is_in_place = (
+            not (self.is_cached or self.has_labels) and len(self.forms) == 1 and self._like.itemsize <= 4
+        )
+        self._tokens_at = np.array([shard.facts.tokens_at for shard in shards])
+        self._gaps = _Gaps(shards, files) if any(form.has_gaps for form in self.forms) else None
+        self._masks = _Masks(shards, files) if any(form.has_mask for form in self.forms) else None
+
+        def entry_of(number: int) -> Entry:
+            entry = shards[number].entry
+            assert entry is not None
+            return entry
+
+        def file_of(number: int) -> File:
+            return shards[number].tokens_file()
+
+        self._gather = (
+            StreamGather(len(shards), entry_of, file_of, files)
+            if self.is_cached
+            else Gather(len(shards), file_of, files)
+        )
+
+    def will_read(self, upcoming: Upcoming, tokens_per_record: float) -> None:
+        self._gather.will_read(upcoming, tokens_per_record * max(form.width for form in self.forms))
+
+    def _locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        bounds, files, offsets, sizes = _locate_pieces(
+            self._first_tokens, self._widths, self._tokens_at, pieces.firsts, pieces.counts
+        )
+        if self._gaps:
+            self._gaps.correct(offsets, files, pieces, self._widths)
+        return bounds, files, offsets, sizes
+
+    def in_place(self, pieces: Pieces) -> InPlace:
+        assert isinstance(self._gather, Gather), "checksums lie between the ids of a token cache"
+        bounds, *ranges = self._locate(pieces)
+        buffer, starts = self._gather.read(*ranges)
+        width = self._like.itemsize
+        if self._gaps and (starts % width).any():  # Records overlap, and no one array has the ids of both.
+            return InPlace(self._gather.read_joined(*ranges).view(self._like.dtype), bounds[:-1], bounds)
+        return InPlace(buffer.view(self._like.dtype), starts // width, bounds)
+
+    def read(self, pieces: Pieces) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The bounds of the pieces once joined; and `input_ids`, with any `labels` and `token_fields`."""
+        bounds, files, offsets, sizes = self._locate(pieces)
+        columns = self._columns(pieces, bounds, files, offsets, sizes)
+        if self._masks:
+            firsts = pieces.firsts - self._first_tokens[files]
+            trained = self._masks.read(files, firsts, pieces.counts, bounds)
+            columns["labels"] = np.where(trained, columns["input_ids"].astype(np.int32), np.int32(IGNORE))
+        return bounds, columns
+
+    def _columns(
+        self, pieces: Pieces, bounds: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        if len(self.forms) == 1:
+            return _decoded(self._gather.read_joined(files, offsets, sizes), self.forms[0])
+        total = int(bounds[-1])
+        columns = {"input_ids": buffers.empty((total,), self._like.dtype)}
+        columns |= {name: np.full(total, fill_of(name), self.field_types[name]) for name in self.token_fields}
+        if self.has_labels:
+            columns["labels"] = buffers.empty((total,), np.int32)
+        for form, own in groups(self._form_of[files]):
+            joined = self._gather.read_joined(files[own], offsets[own], sizes[own])
+            stored = _decoded(joined, self.forms[form])
+            if self.has_labels:
+                stored.setdefault("labels", stored["input_ids"])
+            for name, values in stored.items():
+                place_ranges(values, bounds[own], pieces.counts[own], columns[name])
+        return columns
+
+
+@brief_kernel
+def _locate_pieces(
+    first_tokens: np.ndarray,
+    widths: np.ndarray,
+    tokens_at: np.ndarray,
+    firsts: np.ndarray,
+    counts: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The pieces' bounds once they are joined, and the file, byte offset and size of each.
+
+    Args:
+        first_tokens: The bounds of the files.
+        widths: For each file, the bytes that it stores for a token.
+        tokens_at: For each file, the offset of its first token.
+
+    >>> found = _locate_pieces(*map(np.array, ([0, 3, 9], [2, 4], [128, 0], [6, 0], [3, 2])))
+    >>> [part.tolist() for part in found]
+    [[0, 3, 5], [1, 0], [12, 128], [12, 4]]
+    """
+    bounds, files = np.zeros(len(firsts) + 1, np.int64), np.empty(len(firsts), np.int64)
+    offsets, sizes = np.empty(len(firsts), np.int64), np.empty(len(firsts), np.int64)
+    for piece in range(len(firsts)):
+        file = files[piece] = last_at_most(first_tokens[:-1], firsts[piece])
+        offsets[piece] = tokens_at[file] + (firsts[piece] - first_tokens[file]) * widths[file]
+        sizes[piece], bounds[piece + 1] = counts[piece] * widths[file], bounds[piece] + counts[piece]
+    return bounds, files, offsets, sizes
+
+
+class _Gaps:
+    """Finds the records of the shards in which they lie apart."""
+
+    def __init__(self, shards: Sequence[TokenShard], files: FileSystem) -> None:
+        self._has_gaps = np.array([shard.facts.form.has_gaps for shard in shards])
+        self._first_records = running_total([shard.facts.record_count for shard in shards])
+        self._offsets = StreamGather(
+            len(shards),
+            lambda one: shards[one].ranges_entry(),
+            lambda one: shards[one].lengths_file(),
+            files,
+        )
+
+    def correct(self, offsets: np.ndarray, files: np.ndarray, pieces: Pieces, widths: np.ndarray) -> None:
+        apart = np.flatnonzero(self._has_gaps[files] & (pieces.counts > 0))
+        files = files[apart]
+        places = 8 * (pieces.records[apart] - self._first_records[files])
+        starts = self._offsets.read_joined(files, places, np.full_like(places, 8)).view(np.int64)
+        offsets[apart] = starts + pieces.starts[apart] * widths[files]
+
+
+class _Masks:
+    """Says which tokens are trained. In a shard without a mask, all are."""
+
+    def __init__(self, shards: Sequence[TokenShard], files: FileSystem) -> None:
+        self._shards = shards
+        self._has_mask = np.array([shard.facts.form.has_mask for shard in shards])
+        self._mask_at = np.array([shard.facts.mask_at for shard in shards])
+        self._gather = Gather(len(shards), lambda number: shards[number].mask_file(), files)
+
+    def read(
+        self, files: np.ndarray, firsts: np.ndarray, counts: np.ndarray, bounds: np.ndarray
+    ) -> np.ndarray:
+        """For `counts[i]` tokens from token `firsts[i]` of shard `files[i]`, which `bounds` join."""
+        own, trained = np.flatnonzero(self._has_mask[files]), np.ones(bounds[-1], np.uint8)
+        stored = self._gather.read_joined(files[own], (self._mask_at[files] + firsts)[own], counts[own])
+        place_ranges(stored, bounds[own], counts[own], trained)
+        if stored.max(initial=0) > 1:
+            at = int(trained.argmax())
+            mask = self._shards[files[bounds.searchsorted(at, side="right") - 1]].mask_file()
+            raise DataError(
+                f"{mask.path}: it holds {trained[at]}, but a mask has only 0 and 1. Check that it is one."
+            )
+        return trained.view(bool)
+
+
+def _decoded(stored: np.ndarray, form: Form) -> dict[str, np.ndarray]:
+    values = stored.view(form.dtype)
+    if len(form.columns) > 1:
+        return _in_columns(values.reshape(-1, len(form.columns)), form)
+    if not form.has_labels:
+        return {"input_ids": values}
+    labels = buffers.empty(values.shape, np.int32)
+    unfold_labels(values, IGNORE, labels)
+    return {"input_ids": values, "labels": labels}
+
+
+def _in_columns(table: np.ndarray, form: Form) -> dict[str, np.ndarray]:
+    """Further fields stay where they lie, since the writer copies them anyway."""
+    columns = dict(zip(form.columns, table.T, strict=True))
+    for name in form.token_fields:
+        dtype = form.type_of(name)
+        columns[name] = columns[name] != 0 if dtype.kind == "b" else columns[name].view(dtype)
+    if "labels" in columns:
+        return columns | {name: columns[name].copy() for name in ("input_ids", "labels")}
+    ids, labels = (buffers.empty((len(table),), np.int32) for _ in range(2))
+    unfold_column(table, IGNORE, ids, labels)
+    return columns | {"input_ids": ids} | ({"labels": labels} if form.has_labels else {})

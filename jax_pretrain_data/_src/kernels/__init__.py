@@ -1,1 +1,0 @@
-"""Pure array functions: no I/O, no JAX. Numba checks no bounds, so callers validate first."""
