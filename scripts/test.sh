@@ -10,7 +10,7 @@ lint-imports --no-logo
 parallel=(--numprocesses=auto --maxprocesses=4 --dist=loadgroup)
 if [ $# = 0 ]; then
   # Kernels do not check their indices, so a wrong one can pass a test. These tests reach nearly every kernel.
-  NUMBA_BOUNDSCHECK=1 pytest "${parallel[@]}" --ignore=tests/core/test_machine_code.py \
+  NUMBA_BOUNDSCHECK=1 pytest "${parallel[@]}" --ignore=tests/core/test_compiling.py \
     tests/{core,order,packing,transforms} tests/formats/{bert_hdf5,megatron,test_lmdb.py} \
     tests/loader/test_dropping.py \
     tests/corpus/test_paging.py tests/corpus/selecting/test_oracle.py

@@ -1,10 +1,10 @@
-"""Arithmetic on counts, and on things that are numbered across several parts."""
+"""Arithmetic on counts, and on items that are numbered consecutively across several files or sources."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from jax_pretrain_data._src.core.search import is_uniform
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 
 
 def divide_up(count: int, size: int) -> int:
@@ -27,6 +27,22 @@ def running_total(counts: Sequence[int] | np.ndarray) -> np.ndarray:
     return bounds
 
 
+@kernel
+def last_at_most(values: np.ndarray, value: int) -> int:
+    """The index of the last of the ascending `values` that is at most `value`."""
+    low, span = 0, len(values)
+    while span > 1:
+        half = span // 2
+        low += half * (values[low + half] <= value)
+        span -= half
+    return low
+
+
+@brief_kernel
+def _is_uniform(keys: np.ndarray) -> bool:
+    return keys.min() == keys.max()
+
+
 def groups(keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """Each distinct key with the positions that hold it.
 
@@ -35,7 +51,7 @@ def groups(keys: np.ndarray) -> list[tuple[int, np.ndarray]]:
     """
     if not len(keys):
         return []
-    if is_uniform(keys):
+    if _is_uniform(keys):
         return [(int(keys[0]), np.arange(len(keys)))]
     order = keys.argsort(kind="stable")
     ordered = keys[order]

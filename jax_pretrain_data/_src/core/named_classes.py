@@ -1,4 +1,7 @@
-"""From `format: name` or `kind: name` to an object. A name with a dot is an import path."""
+"""Makes the source or transform that a config names with `format:` or `kind:`.
+
+A plain name is one of our classes in snake case. A name with a dot is the import path of a user's class.
+"""
 
 import importlib
 import inspect
@@ -76,7 +79,7 @@ def _imported(path: str, bases: Mapping[str, type]) -> type:
         ) from error
     found = getattr(module, class_name, None)
     if found is None:
-        names = [name for name, one in vars(module).items() if isinstance(one, type)]
+        names = [name for name, member in vars(module).items() if isinstance(member, type)]
         raise ConfigError(f"{module_name} has no {class_name}. {suggest(class_name, names)}")
     if not isinstance(found, type) or not issubclass(found, tuple(bases.values())):
         raise ConfigError(f"{path} must be a subclass of {' or '.join(bases)}, but is not.")
@@ -87,8 +90,8 @@ def _imported(path: str, bases: Mapping[str, type]) -> type:
 
 def code_of(cls: type) -> list[str]:
     """For a cache key: the source text of a class and its bases, but for ours and Grain's."""
-    outside = [one for one in cls.__mro__ if one.__module__.partition(".")[0] not in _VERSIONED_PACKAGES]
-    return [_source_text(one) for one in outside]
+    outside = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _VERSIONED_PACKAGES]
+    return [_source_text(base) for base in outside]
 
 
 _VERSIONED_PACKAGES = ("jax_pretrain_data", "grain", "abc", "builtins", "typing")
@@ -98,8 +101,9 @@ def _source_text(cls: type) -> str:
     try:
         return inspect.getsource(cls)
     except (OSError, TypeError):  # as in a notebook. Its compiled methods still show most edits.
-        methods = [one.__code__ for one in vars(cls).values() if inspect.isfunction(one)]
+        methods = [member.__code__ for member in vars(cls).values() if inspect.isfunction(member)]
         constants = [
-            [one for one in code.co_consts if isinstance(one, str | bytes | int | float)] for code in methods
+            [value for value in code.co_consts if isinstance(value, str | bytes | int | float)]
+            for code in methods
         ]
         return repr([[code.co_code, code.co_names] for code in methods] + constants)

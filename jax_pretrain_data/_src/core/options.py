@@ -32,7 +32,8 @@ _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 
 
 def _written_count(value: Any) -> Any:
-    """
+    """A count from its short spellings.
+
     >>> _written_count("1.5B"), _written_count(3e11)
     (1500000000, 300000000000)
     """

@@ -54,7 +54,7 @@ def fold_each(key: np.uint64, epochs: np.ndarray, indices: np.ndarray) -> np.nda
 def fold_members(
     keys: np.ndarray, members: np.ndarray, epochs: np.ndarray, indices: np.ndarray
 ) -> np.ndarray:
-    """The same, where each index belongs to one of several keys."""
+    """One key for each (epoch, index), where `members` says which of `keys` each is derived from."""
     folded = np.empty(len(indices), np.uint64)
     for i in range(len(indices)):
         folded[i] = fold(fold(keys[members[i]], epochs[i]), indices[i])

@@ -3,8 +3,8 @@
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.random import fold
-from jax_pretrain_data._src.core.search import last_at_most
 
 # Small pages let a read verify just the bytes around it, so opening a large cache reads nothing.
 PAGE = 512

@@ -1,4 +1,8 @@
-"""What a row holds. `docs/fields.md` describes the standard fields."""
+"""The spec says what a row holds: each field's type, axes and fill value.
+
+A source declares a spec and each transform derives the next, so a batch's shapes are known before any data is
+read. `docs/fields.md` describes the standard fields.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -152,7 +156,7 @@ class Spec:
         """A `ConfigError` unless rows have these fields."""
         for name in names:
             if name not in self.fields:
-                present = ", ".join(one for one in self.fields if not is_private(one))
+                present = ", ".join(field for field in self.fields if not is_private(field))
                 raise ConfigError(f"kind: it needs the field {name!r}, but rows have {present}. {fix}")
 
     def with_fields(self, fields: Mapping[str, Field]) -> "Spec":
@@ -162,7 +166,8 @@ class Spec:
         )
 
     def without(self, *names: str) -> "Spec":
-        return dataclasses.replace(self, fields={n: one for n, one in self.fields.items() if n not in names})
+        fields = {name: field for name, field in self.fields.items() if name not in names}
+        return dataclasses.replace(self, fields=fields)
 
     def resized(self, length: int | None, max_segments: int | None) -> "Spec":
         """A spec for fields of other sizes. Those that it has keep their shapes."""
@@ -179,4 +184,7 @@ class Spec:
 
     def _filled(self, rows: int) -> Batch:
         """A batch of rows without data."""
-        return {n: np.full((rows, *self.shape(n)), one.fill, one.dtype) for n, one in self.fields.items()}
+        return {
+            name: np.full((rows, *self.shape(name)), field.fill, field.dtype)
+            for name, field in self.fields.items()
+        }

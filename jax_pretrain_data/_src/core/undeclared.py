@@ -1,6 +1,6 @@
-"""Values that come without a spec: the columns of records, and what a plain Grain `Map` gives.
+"""Turns values that come without a spec into fields: records' columns, and the output of a plain Grain `Map`.
 
-Only here is anything told from a name or a shape.
+The spec is inferred from one row, and later rows must fit it. No other module guesses from names or shapes.
 """
 
 import dataclasses

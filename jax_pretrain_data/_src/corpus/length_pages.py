@@ -10,8 +10,8 @@ import numpy as np
 
 from jax_pretrain_data._src.core.addresses import array_at
 from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.ranges import copy
-from jax_pretrain_data._src.core.search import last_at_most
 
 # The rows of the table of files, whose last column holds only the totals of the first two. A file has PAGE
 # records a page. STARTS is the address of its pages' running total of tokens, and CHECKSUMS that of their

@@ -16,8 +16,8 @@ import numpy as np
 
 from jax_pretrain_data._src.core.addresses import array_at
 from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.random import fold
-from jax_pretrain_data._src.core.search import last_at_most
 from jax_pretrain_data._src.packing.best_fit_kernels import MOVE_COLUMNS, best_fit, count_items, write_ranks
 from jax_pretrain_data._src.packing.piece_tables import PIECE_BYTES
 

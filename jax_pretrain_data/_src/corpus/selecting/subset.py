@@ -11,8 +11,8 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.search import last_at_most
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, InPlace, Tokens, bases_of
 from jax_pretrain_data._src.corpus.exclude_lists import Given

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import brief_kernel
-from jax_pretrain_data._src.core.counting import groups, running_total
+from jax_pretrain_data._src.core.counting import groups, last_at_most, running_total
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.ranges import place_ranges
-from jax_pretrain_data._src.core.search import last_at_most
 from jax_pretrain_data._src.core.spec import IGNORE, fill_of
 from jax_pretrain_data._src.corpus.documents import InPlace
 from jax_pretrain_data._src.corpus.length_index import Pieces
