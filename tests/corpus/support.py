@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus import page_tables
 from jax_pretrain_data._src.corpus.selecting import kept
 from jax_pretrain_data._src.corpus.tokens import manifest as token_manifest
-from jax_pretrain_data._src.derived import folder as cache_folder
 from jax_pretrain_data._src.packing import piece_table
 from tests.support import assert_same_batch, write_corpus
 
@@ -23,7 +23,7 @@ def as_if_large(page=4, pieces_a_part=16):
         patch.setattr(token_manifest, "_SHARDS_A_SUMMARY", 2)
         patch.setattr(piece_table, "_PIECES_A_PART", pieces_a_part)
         patch.setattr(kept, "_RECORDS_A_PART", pieces_a_part)
-        patch.setattr(cache_folder, "_LARGEST_KEPT", -1)
+        patch.setattr(LIMITS, "entry_bytes_in_memory", -1)
         yield
 
 

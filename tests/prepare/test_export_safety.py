@@ -14,7 +14,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.corpus.tokens import cached
 from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.derived import folder as cache_folder
+from jax_pretrain_data._src.derived import cache as cache_folder
 from jax_pretrain_data._src.prepare import export_withheld
 from jax_pretrain_data._src.prepare.export_folder import ExportFolder
 from tests.prepare.support import entries_in

@@ -21,7 +21,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.derived import folder as cache_folder
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.storage import native_reads
 from jax_pretrain_data._src.storage.disk import atomic
 from jax_pretrain_data._src.storage.disk.files import LocalFile
@@ -284,7 +284,7 @@ def test_a_rival_may_replace_entries_before_any_read(method, largest_kept, mode,
         read(file, *arguments)
 
     with as_if_large(), monkeypatch.context() as patch:
-        patch.setattr(cache_folder, "_LARGEST_KEPT", largest_kept)
+        patch.setattr(LIMITS, "entry_bytes_in_memory", largest_kept)
         undisturbed = loader(sources, method, cache_dir=tmp_path / "cache")
         expected = [undisturbed.batch(step) for step in range(4)]
         patch.setattr(LocalFile, "_read", read_after_rival)

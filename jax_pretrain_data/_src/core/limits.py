@@ -10,6 +10,7 @@ class Limits:
     # Storage
 
     # Derived data
+    entry_bytes_in_memory: int = 4 << 20  # the largest stream or paged array that is read whole and held
 
     # Text
 

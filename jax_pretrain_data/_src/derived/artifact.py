@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 from jax_pretrain_data._src.core.errors import run_error
-from jax_pretrain_data._src.derived.builder import NotBuilt, only_reading
-from jax_pretrain_data._src.derived.entry import Entry
+from jax_pretrain_data._src.derived.cache import Entry, NotBuilt, only_reading
 from jax_pretrain_data._src.storage.overlap import map_overlapping
 
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -20,9 +19,9 @@ Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 class Part(NamedTuple):
     """A share of an artifact that any machine can build on its own."""
 
-    argument: Any  # says which, such as a shard's number
+    argument: Any  # says which part, such as a shard's number
     size: int  # about how many bytes building it goes through
-    key: str | None = None  # its entry's, by which a worker checks that it sees the same data
+    key: str | None = None  # its entry's key, by which a worker checks that it sees the same data
 
 
 class Artifact:
@@ -64,13 +63,14 @@ class Artifact:
         return [parts]
 
     def build(self, parts: Sequence[Part]) -> int:
-        """It is safe to repeat. Returns how many tokens it made, for the progress bar."""
+        """Builds the parts that are missing. Returns how many tokens it made, for the progress bar."""
         with self._in_scopes():
             return self._build(parts)
 
     def _build(self, parts: Sequence[Part]) -> int:
         for part in parts:
-            self._ensure(part)
+            if entry := self._checked_entry(part):
+                entry.ensure()
         return 0
 
     def _if_missing(self, part: Part) -> Part | None:
@@ -80,10 +80,6 @@ class Artifact:
         except NotBuilt:
             return part
         return part._replace(key=entry.key) if entry and not entry.find() else None
-
-    def _ensure(self, part: Part) -> None:
-        if entry := self._checked_entry(part):
-            entry.ensure()
 
     def _checked_entry(self, part: Part) -> Entry | None:
         entry = self._entry(part.argument)

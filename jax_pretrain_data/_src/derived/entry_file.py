@@ -1,13 +1,14 @@
 """The file format of one cache entry.
 
-    stream     checksummed pages (`core/ranges.py`), read by range and verified as they are read
-    arrays     each aligned to 64 bytes, read and verified whole
-    tables     arrays that grow with the data, in checksummed pages like the stream's
-    footer     JSON: the key, the origin, the builder's notes, what checks found, and each array's type,
-               shape, place and CRC-32
-    trailer    the footer's size and CRC-32, and a magic number
+    stream        bytes in pages, which are read by range
+    arrays        each aligned to 64 bytes, and read and verified whole
+    paged arrays  arrays that grow with the data, in pages like the stream's
+    footer        JSON: the key, the origin, the builder's notes, what checks found, and each array's type,
+                  shape, place and CRC-32
+    trailer       the footer's size and CRC-32, and a magic number
 
-An entry is one file so that a single rename or upload publishes it.
+A page is 504 bytes of payload, *sealed* with an 8-byte checksum. So a read verifies just the bytes around it,
+and opening a large entry reads only the footer. An entry is one file, so one rename or upload publishes it.
 """
 
 import contextlib
@@ -17,22 +18,25 @@ import json
 import struct
 import tempfile
 from collections.abc import Collection, Iterable
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, Self
 
 import deflate
 import numpy as np
 
-from jax_pretrain_data._src.core import ranges
 from jax_pretrain_data._src.core.checks import Findings
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.random import make_key
+from jax_pretrain_data._src.core.random import fold, make_key
+from jax_pretrain_data._src.core.ranges import copy, total_within
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File, digest
 
+PAGE = 512
+PAYLOAD = PAGE - 8
 _MAGIC = b"JPDCACHE"
 _TRAILER = struct.Struct("<QI8s")
-_CHUNK = 4096 * ranges.PAYLOAD  # 2 MiB when sealed. Writes of half or of four times that were slower.
+_CHUNK = 4096 * PAYLOAD  # 2 MiB when sealed. Writes of half or of four times that were slower.
 
 
 class EntryWriter:
@@ -41,10 +45,10 @@ class EntryWriter:
     def __init__(self, out: BinaryIO, key: str, scratch: str | None, cleanup: contextlib.ExitStack) -> None:
         self._out, self._key, self._scratch, self._cleanup = out, key, scratch, cleanup
         self._pending, self._stream_hash = bytearray(), hashlib.sha256()
-        self._pages = self._stream_size = self._end = 0
+        self._pages = self.stream_size = self._end = 0
         self._arrays: dict[str, np.ndarray] = {}
         self._spools: dict[str, tuple[np.dtype, IO[bytes]]] = {}
-        self._table_names: set[str] = set()
+        self._paged_names: set[str] = set()
 
     def write(self, data: bytes | np.ndarray) -> None:
         """Extends the stream."""
@@ -53,12 +57,8 @@ class EntryWriter:
             self._pending += added[start : start + _CHUNK]
             if len(self._pending) >= _CHUNK:
                 self._seal(_CHUNK)
-        self._stream_size += len(added)
+        self.stream_size += len(added)
         self._stream_hash.update(added)
-
-    @property
-    def stream_size(self) -> int:
-        return self._stream_size
 
     def add(self, name: str, array: np.ndarray) -> None:
         """Stores an array that is already in memory. It must not change afterwards."""
@@ -74,13 +74,13 @@ class EntryWriter:
         spool.write(_bytes_of(chunk.astype(dtype, casting="safe", copy=False)).data)
 
     def append_to_table(self, name: str, chunk: np.ndarray) -> None:
-        """The same for values that are read a few at a time, with `Entry.take`."""
-        self._table_names.add(name)
+        """`append` to a paged array, whose values are read a few at a time with `Entry.take`."""
+        self._paged_names.add(name)
         self.append(name, chunk)
 
     def finish(self, notes: dict[str, Any], origin: str, findings: Findings) -> None:
         self._seal(len(self._pending))
-        self._end = self._pages * ranges.PAGE
+        self._end = self._pages * PAGE
         arrays = {
             name: self._write_array([_bytes_of(array).data], array.dtype, array.shape)
             for name, array in self._arrays.items()
@@ -89,14 +89,14 @@ class EntryWriter:
             shape = (spool.tell() // dtype.itemsize,)
             spool.seek(0)
             chunks = iter(functools.partial(spool.read, _CHUNK), b"")
-            table = name if name in self._table_names else None
-            arrays[name] = self._write_array(chunks, dtype, shape, table)
+            page_key = make_key(self._key, name) if name in self._paged_names else None
+            arrays[name] = self._write_array(chunks, dtype, shape, page_key)
         contents = {
             "key": self._key,
             "origin": origin,
             "notes": notes,
             "findings": dict(sorted(findings.items())),
-            "stream": self._stream_size,
+            "stream": self.stream_size,
             "stream_hash": self._stream_hash.hexdigest()[:32],
             "arrays": arrays,
         }
@@ -105,25 +105,29 @@ class EntryWriter:
 
     def _seal(self, size: int) -> None:
         payload = np.frombuffer(self._pending[:size], np.uint8)
-        pages = ranges.seal_pages(payload, make_key(self._key), self._pages)
+        pages = _seal_pages(payload, make_key(self._key), self._pages)
         self._out.write(pages.data)
-        self._pages += len(pages) // ranges.PAGE
+        self._pages += len(pages) // PAGE
         del self._pending[:size]
 
     def _write_array(
-        self, chunks: Iterable[Any], dtype: np.dtype, shape: tuple[int, ...], table: str | None = None
+        self,
+        chunks: Iterable[Any],
+        dtype: np.dtype,
+        shape: tuple[int, ...],
+        page_key: np.uint64 | None = None,
     ) -> dict[str, Any]:
         self._end += self._out.write(bytes(-self._end % 64))
         offset, size, crc = self._end, 0, 0
         for chunk in chunks:
             crc, stored = deflate.crc32(chunk, crc), chunk
-            if table:
+            if page_key is not None:
                 payload = np.frombuffer(bytearray(chunk), np.uint8)
-                stored = ranges.seal_pages(payload, make_key(self._key, table), size // ranges.PAYLOAD).data
+                stored = _seal_pages(payload, page_key, size // PAYLOAD).data
             self._end += self._out.write(stored)
             size += len(chunk)
         place = {"dtype": dtype.str, "shape": shape, "offset": offset, "size": size, "crc": crc}
-        return place | ({"is_table": True} if table else {})
+        return place | ({} if page_key is None else {"is_table": True})
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
@@ -161,15 +165,12 @@ class EntryReader:
         place = self._arrays[name]
         return place["size"] // np.dtype(place["dtype"]).itemsize
 
-    def checksum(self, name: str) -> int:
-        return self._arrays[name]["crc"]
-
     def paged_bytes(self, name: str) -> int | None:
-        """A table's size, or None for an array."""
+        """The size of a paged array, or None for another."""
         return self._arrays[name]["size"] if self._arrays[name].get("is_table") else None
 
     def take(self, name: str, firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Runs of a table's values, joined."""
+        """Runs of a paged array's values, joined."""
         place = self._arrays[name]
         width, key = np.dtype(place["dtype"]).itemsize, make_key(self._key, name)
         stored = self._unseal(place["offset"], place["size"], key, firsts * width, counts * width)
@@ -179,7 +180,7 @@ class EntryReader:
         place = self._arrays[name]
         if place.get("is_table"):
             return self.take(name, np.zeros(1, np.int64), np.array([self.count(name)]))
-        data = np.empty(place["size"], np.uint8)  # It may be kept for long, so it is not from the pool.
+        data = np.empty(place["size"], np.uint8)  # Not from the pool, since it may live long.
         if place["size"]:
             self.file._fetch(np.array([place["offset"]]), np.array([place["size"]]), data)
         data.flags.writeable = False
@@ -187,11 +188,13 @@ class EntryReader:
             raise self._damaged()
         return data.view(place["dtype"]).reshape(place["shape"])
 
-    def verify(self) -> None:
+    def verified(self) -> Self:
+        """This reader, once it has read the whole entry."""
         for start in range(0, self.stream_size, 8 * _CHUNK):
             self.read_ranges(np.array([start]), np.array([min(8 * _CHUNK, self.stream_size - start)]))
         for name in self._arrays:
             self.array(name)
+        return self
 
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         return self._unseal(0, self.stream_size, make_key(self._key), offsets, sizes)
@@ -199,16 +202,80 @@ class EntryReader:
     def _unseal(
         self, start: int, size: int, key: np.uint64, offsets: np.ndarray, sizes: np.ndarray
     ) -> np.ndarray:
-        total = ranges.total_within(offsets, sizes, size)
+        total = total_within(offsets, sizes, size)
         if total < 0:
             raise self._damaged()
-        page_offsets, page_sizes = ranges.covering_pages(offsets, sizes)
+        page_offsets, page_sizes = covering_pages(offsets, sizes)
         pages = self.file.read_ranges(start + page_offsets, page_sizes)
         starts, keys = running_total(page_sizes), np.full(len(offsets), key)
         out = buffers.empty((total,), np.uint8)
-        if not ranges.unseal_pages(pages, starts, keys, offsets, sizes, out):
+        if not unseal_pages(pages, starts, keys, offsets, sizes, out):
             raise self._damaged()
         return out
 
     def _damaged(self) -> DataError:
         return DataError(f"{self.file.path}: this cache file is damaged. Delete it, and it is built again.")
+
+
+def sealed_size(payload: int) -> int:
+    """The size of the pages that hold so many bytes."""
+    return (payload + PAYLOAD - 1) // PAYLOAD * PAGE
+
+
+@kernel
+def _checksum(words: np.ndarray, key: np.uint64, page: int) -> np.uint64:
+    """A sum with distinct odd weights: it sees any changed word and any swap of two."""
+    total = fold(key, page)
+    for i in range(PAYLOAD // 4):
+        total += np.uint64(words[i]) * np.uint64(np.uint32((2 * i + 1) * 0x9E3779B1))
+    return total
+
+
+@kernel
+def _seal_pages(payload: np.ndarray, key: np.uint64, first_page: int) -> np.ndarray:
+    """Cuts `payload` into pages, each ending in a checksum of its bytes, its number and `key`."""
+    count = (len(payload) + PAYLOAD - 1) // PAYLOAD
+    pages = np.zeros(count * PAGE, np.uint8)
+    words, sums = pages.view(np.uint32), pages.view(np.uint64)
+    for page in range(count):
+        piece = payload[page * PAYLOAD : (page + 1) * PAYLOAD]
+        copy(piece, pages[page * PAGE : page * PAGE + len(piece)])
+        sums[(page + 1) * (PAGE // 8) - 1] = _checksum(words[page * (PAGE // 4) :], key, first_page + page)
+    return pages
+
+
+@brief_kernel
+def covering_pages(offsets: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The stored byte ranges of the pages that hold each range of the payload."""
+    stored_offsets, stored_sizes = np.zeros(len(offsets), np.int64), np.zeros(len(offsets), np.int64)
+    for i in range(len(offsets)):
+        if sizes[i]:
+            stored_offsets[i] = offsets[i] // PAYLOAD * PAGE
+            stored_sizes[i] = ((offsets[i] + sizes[i] - 1) // PAYLOAD + 1) * PAGE - stored_offsets[i]
+    return stored_offsets, stored_sizes
+
+
+@kernel
+def unseal_pages(
+    pages: np.ndarray,
+    starts: np.ndarray,
+    keys: np.ndarray,
+    offsets: np.ndarray,
+    sizes: np.ndarray,
+    out: np.ndarray,
+) -> bool:
+    """Joins ranges of the payload in `out`. False if a page is damaged.
+
+    Args:
+        pages: Whole pages, among which each range's `covering_pages` begin at its byte of `starts`.
+    """
+    words, sums, at = pages.view(np.uint32), pages.view(np.uint64), 0
+    for i in range(len(offsets)):
+        start, page, skip, left = starts[i], offsets[i] // PAYLOAD, offsets[i] % PAYLOAD, sizes[i]
+        while left:
+            if sums[(start + PAYLOAD) // 8] != _checksum(words[start // 4 :], keys[i], page):
+                return False
+            count = min(left, PAYLOAD - skip)
+            copy(pages[start + skip :], out[at : at + count])
+            start, page, skip, left, at = start + PAGE, page + 1, 0, left - count, at + count
+    return True

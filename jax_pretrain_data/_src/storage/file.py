@@ -215,3 +215,16 @@ class Volume(abc.ABC):
 
     @abc.abstractmethod
     def write(self, path: str, *, overwrite: bool) -> contextlib.AbstractContextManager[BinaryIO]: ...
+
+
+class Memo:
+    """Where answers that take many requests are remembered. This base, for files without a cache, forgets."""
+
+    is_personal = True  # whether it is in the home folder, which each host may have for itself
+
+    def remember(self, kind: str, key: Any, make: Callable[[], bytes | None], *, of: str) -> bytes | None:
+        """What was first made for `key`, or else what `make` gives now. None is never remembered."""
+        return make()
+
+    def keep(self, *arguments: Any, **keys: Any) -> bytes | None:
+        return self.remember(*arguments, **keys)

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO
 
 from jax_pretrain_data._src.storage.disk.files import Disk
-from jax_pretrain_data._src.storage.file import File, Traffic, Volume
-from jax_pretrain_data._src.storage.keeper import Keeper
+from jax_pretrain_data._src.storage.file import File, Memo, Traffic, Volume
 from jax_pretrain_data._src.storage.leftovers import is_never_data
 from jax_pretrain_data._src.storage.overlap import Item, Result, map_overlapping
 from jax_pretrain_data._src.storage.remote.bucket import Bucket, bucket_of
@@ -30,7 +29,11 @@ class FileSystem:
         self._buckets: dict[str, Bucket] = {}
         self._repositories: dict[str, Repository] = {}
         self._listed: dict[str, Folder] = {}
-        self.keeper = Keeper()
+        self.memo = Memo()
+
+    @property
+    def keeper(self) -> Memo:
+        return self.memo
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_listed": {}}
@@ -87,7 +90,7 @@ class FileSystem:
         if len(groups) <= _JUDGED_AT_EACH_START:
             return self.map(judge, groups)
         key = [[(file.path, file.size, file.version) for file in group] for group in groups]
-        kept = self.keeper.keep(
+        kept = self.memo.remember(
             kind, key, lambda: json.dumps(self.map(judge, groups)).encode(), of=groups[0][0].path
         )
         return json.loads(kept or "")
@@ -112,7 +115,7 @@ class FileSystem:
             return self._disk
         if url := repository_of(path):
             if url not in self._repositories:
-                repository = Repository(url, self.options, self.traffic, self.local_cache, self.keeper)
+                repository = Repository(url, self.options, self.traffic, self.local_cache, self.memo)
                 self._repositories.setdefault(url, repository)
             return self._repositories[url]
         if (url := bucket_of(path)) not in self._buckets:

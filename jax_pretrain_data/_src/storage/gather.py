@@ -5,16 +5,14 @@ all their files are local (`native_reads.py`). Otherwise, or if that fails, each
 concurrently if they wait for a network, and retries or names the cause.
 """
 
-import contextlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core import ranges
 from jax_pretrain_data._src.core.compiling import brief_kernel
-from jax_pretrain_data._src.core.counting import groups, running_total
-from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.counting import groups
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File
@@ -148,49 +146,3 @@ class _ChunkCache:
         loaded = map_overlapping(lambda number: self._cache.get([(file, number)])[0], numbers)
         chunks = dict(zip(numbers, loaded, strict=True))
         np.concatenate([chunks[number][start:stop] for number, start, stop in slices], out=out)
-
-
-class Stream(Protocol):
-    """Bytes that a cache entry stores at the start of its file, in pages with checksums."""
-
-    @property
-    def page_key(self) -> np.uint64:
-        """The salt of its checksums."""
-
-    def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Reads on its own, and finds or builds its file again if that is lost or damaged."""
-
-
-class StreamGather:
-    """A gather from the streams of cache entries, which verifies every page that it reads."""
-
-    def __init__(
-        self,
-        count: int,
-        stream: Callable[[int], Stream],
-        open_file: Callable[[int], File],
-        file_system: FileSystem,
-    ) -> None:
-        keys = self._keys = np.zeros(count, np.uint64)
-
-        def open_with_key(number: int) -> File:
-            keys[number] = stream(number).page_key
-            return open_file(number)
-
-        self._stream, self._pages = stream, Gather(count, open_with_key, file_system)
-
-    def read_joined(self, streams: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        joined = buffers.empty((int(sizes.sum()),), np.uint8)
-        with contextlib.suppress(DataError, FileNotFoundError):
-            pages, starts = self._pages.read(streams, *ranges.covering_pages(offsets, sizes))
-            if ranges.unseal_pages(pages, starts, self._keys[streams], offsets, sizes, joined):
-                return joined
-        bounds = running_total(sizes)
-        for number, own in groups(streams):
-            repaired = self._stream(number).read_ranges(offsets[own], sizes[own])
-            ranges.place_ranges(repaired, bounds[own], sizes[own], joined)
-        self._pages.forget(streams)
-        return joined
-
-    def will_read(self, upcoming: Upcoming, bytes_per_record: float) -> None:
-        self._pages.will_read(upcoming, bytes_per_record)

@@ -13,7 +13,6 @@ import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up, running_total
 from jax_pretrain_data._src.core.progress import progress
-from jax_pretrain_data._src.core.ranges import sealed_size
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
@@ -28,6 +27,7 @@ from jax_pretrain_data._src.derived import (
     EntryWriter,
     Part,
     Table,
+    sealed_size,
     table_parts,
 )
 from jax_pretrain_data._src.storage.file import File

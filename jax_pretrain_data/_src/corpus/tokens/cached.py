@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.ranges import sealed_size
 from jax_pretrain_data._src.core.spec import IMAGE_COUNT
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
@@ -20,7 +19,7 @@ from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList
 from jax_pretrain_data._src.corpus.tokens.parts import JoinedParts, write_part
 from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.corpus.tokens.writer import TokenWriter, Width, table_of
-from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part
+from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part, sealed_size
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 

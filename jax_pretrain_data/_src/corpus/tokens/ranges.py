@@ -8,14 +8,13 @@ import numpy as np
 
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent, DataError
-from jax_pretrain_data._src.core.ranges import sealed_size
 from jax_pretrain_data._src.corpus.cells import Scan, no_columns
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.shards import DerivedShard, Scanned, Shard
 from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
-from jax_pretrain_data._src.derived import Entry, EntryWriter
+from jax_pretrain_data._src.derived import Entry, EntryWriter, sealed_size
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE

@@ -13,11 +13,11 @@ from jax_pretrain_data._src.corpus.documents import InPlace
 from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.corpus.tokens.labels import unfold_column, unfold_labels
 from jax_pretrain_data._src.corpus.tokens.shards import Form, TokenShard
-from jax_pretrain_data._src.derived import Entry
+from jax_pretrain_data._src.derived import Entry, StreamGather
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.gather import Gather, StreamGather, Upcoming
+from jax_pretrain_data._src.storage.gather import Gather, Upcoming
 from jax_pretrain_data._src.text.kept import widest
 
 

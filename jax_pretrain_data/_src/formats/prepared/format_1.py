@@ -7,7 +7,7 @@ from typing import Any
 
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.derived import Cache
-from jax_pretrain_data._src.derived.exported import ExportedEntry
+from jax_pretrain_data._src.derived.cache import ExportedEntry
 from jax_pretrain_data._src.formats.prepared.description import CONFIG_HEADER, Description, named_paths
 from jax_pretrain_data._src.storage.cache_errors import CLAIM, CONFIG
 from jax_pretrain_data._src.storage.file import File, digest

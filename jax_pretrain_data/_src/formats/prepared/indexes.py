@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_pretrain_data._src.derived import FORMAT, Build, Cache, Entry
-from jax_pretrain_data._src.derived.exported import ExportedEntry
+from jax_pretrain_data._src.derived.cache import ExportedEntry
 from jax_pretrain_data._src.formats.prepared.description import Description
 from jax_pretrain_data._src.storage.file import File
 

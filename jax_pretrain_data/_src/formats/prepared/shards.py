@@ -24,7 +24,7 @@ from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.corpus.tokens.writer import table_of
 from jax_pretrain_data._src.derived import BuildId, Cache, Entry
-from jax_pretrain_data._src.derived.exported import ExportedEntry
+from jax_pretrain_data._src.derived.cache import ExportedEntry
 from jax_pretrain_data._src.formats.prepared.description import FORM_KEYS, SHARD_DEFAULTS, Description
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
 from jax_pretrain_data._src.storage.file import File, MemoryFile

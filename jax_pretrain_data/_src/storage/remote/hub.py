@@ -21,8 +21,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
 from jax_pretrain_data._src.core.errors import ConfigError, logger, quoted
-from jax_pretrain_data._src.storage.file import File, Listing, Traffic, Volume
-from jax_pretrain_data._src.storage.keeper import Keeper
+from jax_pretrain_data._src.storage.file import File, Listing, Memo, Traffic, Volume
 from jax_pretrain_data._src.storage.overlap import call_helpers
 from jax_pretrain_data._src.storage.remote.downloads import Downloads
 from jax_pretrain_data._src.storage.remote.network_file import NetworkFile
@@ -60,15 +59,13 @@ def repository_of(path: str) -> str | None:
 class Repository(Volume):
     """One commit of one repository. A key is a path inside it, such as `data/a.txt`."""
 
-    def __init__(
-        self, url: str, options: Storage, traffic: Traffic, local_cache: str, keeper: Keeper
-    ) -> None:
+    def __init__(self, url: str, options: Storage, traffic: Traffic, local_cache: str, memo: Memo) -> None:
         found = _REPOSITORY.match(url)
         assert found
         self._url, self._name = url, found["name"]
         self._type = "dataset" if found["kind"] == "datasets" else "model"
         self._revision = urllib.parse.unquote(found["revision"] or "main")
-        self._options, self._traffic, self._keeper = options, traffic, keeper
+        self._options, self._traffic, self._memo = options, traffic, memo
         self._downloads = Downloads(os.path.join(local_cache, "downloads"), options.download_gigabytes)
         self._answers: dict[str | None, Any] = {}  # each top-level folder's tree, and under None the commit
         self._signed_urls: dict[str, str] = {}  # by key
@@ -141,7 +138,7 @@ class Repository(Volume):
         def resolve() -> str:
             ask = functools.partial(self._ask, request)
             # Hosts that each stored a branch in their own home would come to hold different commits of it.
-            commit = ask() if self._keeper.is_personal else self._stored("hub-commit", [self._revision], ask)
+            commit = ask() if self._memo.is_personal else self._stored("hub-commit", [self._revision], ask)
             logger.info("%s is read at commit %s.", self._url, commit)
             return commit
 
@@ -210,7 +207,7 @@ class Repository(Volume):
     def _stored(self, kind: str, question: list[str], ask: Callable[[], Any]) -> Any:
         """The answer that the cache holds, which is `ask()` the first time."""
         cache_key = [f"{self._type}s", self._name, *question]
-        stored = self._keeper.keep(kind, cache_key, lambda: json.dumps(ask()).encode(), of=self._url)
+        stored = self._memo.remember(kind, cache_key, lambda: json.dumps(ask()).encode(), of=self._url)
         return json.loads(stored or "")
 
 
