@@ -6,7 +6,7 @@ from jax_pretrain_data._src.dataset import Loader
 from jax_pretrain_data._src.loader.datasets import Batches
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import MicroBatch
-from jax_pretrain_data._src.order.stages import Stage
+from jax_pretrain_data._src.order.schedule import Stage
 from jax_pretrain_data._src.packing.rows import Span
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.settings import Storage

@@ -17,7 +17,7 @@ from jax_pretrain_data._src.derived import CacheMode
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.loader.settings import MicroBatch, Settings, with_zero_weights
-from jax_pretrain_data._src.order.stages import Stage
+from jax_pretrain_data._src.order.schedule import Stage
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.contents.signatures import format_by_name

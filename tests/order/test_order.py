@@ -11,14 +11,14 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.selection import Locality, Selection
-from jax_pretrain_data._src.order.windows import order_of
+from jax_pretrain_data._src.order.shuffle import order_of
 from tests.support import assert_same_batch, host_rows, joined, numbered_documents, write_corpus
 
 
 class Blocks:
     """As much of `Rows` as an order asks for."""
 
-    own_order = None
+    own_order = token_blocks = None
 
     def __init__(self, sizes, window, lanes=1, **context):
         self.locality = Locality(running_total(sizes), window, lanes)

@@ -120,20 +120,6 @@ def permute_each(indices: np.ndarray, size: int, key: np.uint64, epochs: np.ndar
     return out
 
 
-@brief_kernel
-def shuffled_rows(
-    draws: np.ndarray, members: np.ndarray, sizes: np.ndarray, keys: np.ndarray, shuffles: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The epoch and row of each draw, from a source with that member's size and key."""
-    epochs, rows = np.empty(len(draws), np.int64), np.empty(len(draws), np.int64)
-    for i in range(len(draws)):
-        size = sizes[members[i]]
-        epochs[i], rows[i] = divmod(draws[i], size)
-        if shuffles:
-            rows[i] = permute(rows[i], size, fold(keys[members[i]], epochs[i]))
-    return epochs, rows
-
-
 def permutation(size: int, key: np.uint64, epoch: int = 0) -> np.ndarray:
     """A whole permutation of `range(size)`.
 

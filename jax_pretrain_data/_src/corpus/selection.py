@@ -13,7 +13,7 @@ _MOST_BLOCKS = 1 << 20  # Each epoch holds its order of the blocks in memory.
 
 
 class Locality(NamedTuple):
-    """How to shuffle rows that are slow to read at random (`order/windows.py`)."""
+    """How to shuffle rows that are slow to read at random (`order/shuffle.py`)."""
 
     blocks: np.ndarray  # row numbers from 0 to the row count that bound the runs to keep together
     window: int  # how many rows each lane mixes at once

@@ -13,7 +13,7 @@ from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import Placement, TokenAxes, split_accumulation
 from jax_pretrain_data._src.loader.run import Run
-from jax_pretrain_data._src.order.stages import BatchShape
+from jax_pretrain_data._src.order.schedule import BatchShape
 
 if TYPE_CHECKING:
     import torch

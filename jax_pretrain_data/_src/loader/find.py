@@ -13,7 +13,6 @@ from jax_pretrain_data._src.corpus.exclude_lists import no_file, no_record, two_
 from jax_pretrain_data._src.corpus.origins import tidy
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period
-from jax_pretrain_data._src.order.windows import draws_of
 from jax_pretrain_data._src.packing.inverse import holders, records_of
 from jax_pretrain_data._src.packing.rows import Rows
 
@@ -48,7 +47,7 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
             if first_draw < stop_draw:
                 rows = run.sources_at[period.length][number]
                 epochs = np.arange(first_draw // len(rows), divide_up(stop_draw, len(rows)))
-                draws = draws_of(rows, *holders_at(period.length)(epochs))
+                draws = run.streams[period.length].orders[number].draws_of(*holders_at(period.length)(epochs))
                 in_period = draws[(first_draw <= draws) & (draws < stop_draw)]
                 places.update(_places(run, period, number, in_period, last))
     return Found(path, stored, bool(records), stop, sorted(places))

@@ -13,7 +13,7 @@ from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.core.spec import Batch, Spec
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.order.stages import BatchShape
+from jax_pretrain_data._src.order.schedule import BatchShape
 
 TokenAxes = Mapping[str, int | None]
 

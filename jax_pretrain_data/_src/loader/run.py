@@ -17,10 +17,9 @@ from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.state import Checkpoints
 from jax_pretrain_data._src.loader.unopened import Unopened, UnopenedRows
-from jax_pretrain_data._src.order.schedule import Schedule
-from jax_pretrain_data._src.order.stages import BatchShape
+from jax_pretrain_data._src.order.schedule import BatchShape, Schedule
+from jax_pretrain_data._src.order.shuffle import geometry_of
 from jax_pretrain_data._src.order.stream import Balance, Stream
-from jax_pretrain_data._src.order.token_blocks import geometry_of
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows, Span
 from jax_pretrain_data._src.packing.source import list_artifacts, open_rows, with_any_rows
 from jax_pretrain_data._src.storage.filesystem import FileSystem

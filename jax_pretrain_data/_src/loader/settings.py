@@ -24,7 +24,7 @@ from jax_pretrain_data._src.core.options import (
 )
 from jax_pretrain_data._src.corpus.preprocess import RecordTransform
 from jax_pretrain_data._src.derived import CacheMode
-from jax_pretrain_data._src.order.stages import BatchShape, Stage
+from jax_pretrain_data._src.order.schedule import BatchShape, Stage
 from jax_pretrain_data._src.order.weights import (
     Weights,
     groups_in_use,

@@ -1,1 +1,1 @@
-"""From a step to the rows of its batch, by arithmetic alone. `docs/architecture.md` has the glossary."""
+"""From a step to the rows of its batch, by arithmetic alone: no data is read here."""

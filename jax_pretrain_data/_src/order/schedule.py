@@ -1,24 +1,110 @@
-"""From a step to its rows' sources and draws, by arithmetic on the stages."""
+"""The schedule, which finds any step's rows by arithmetic on the stages.
+
+A run is one stream of rows, and a row's *position* is its place in that stream. Each stage starts a *period*:
+steps with one batch size, length and mixture. A period knows its first position and how far each source had
+got by then, so no step depends on replaying an earlier one.
+"""
 
 import bisect
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Annotated, NamedTuple, Self
 
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.order.cursors import Cursors
+from jax_pretrain_data._src.core.options import WRITTEN_COUNT, Count, Options, Size
 from jax_pretrain_data._src.order.mixture import Chained, Interleaved, lowest_terms
-from jax_pretrain_data._src.order.stages import BatchShape, Stage
-from jax_pretrain_data._src.order.token_blocks import Geometry
+from jax_pretrain_data._src.order.shuffle import Geometry
 from jax_pretrain_data._src.order.weights import Weights, shared_out
 
 MAX_POSITION = 2**53
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Stage(Options):
+    """A change from `step` on. What it leaves out stays as it was.
+
+    Attributes:
+        step: The first step that it affects.
+        tokens: In place of `step`: how many the batches before it hold at least, such as `"300B"`.
+        batch_size: The new number of rows a step.
+        length: The new number of tokens a row.
+        accumulation_steps: The new leading axis of every field.
+        weights: The new shares, which must cover every source that had one. Each carries on where it was.
+        skip: How many batches, of the new size, to jump over once.
+    """
+
+    step: Count | None = None
+    tokens: Annotated[Count, WRITTEN_COUNT] | None = None
+    batch_size: Size | None = None
+    length: Size | None = None
+    accumulation_steps: Size | None = None
+    weights: Weights | None = None
+    skip: Count = 0
+
+    def _validate(self) -> None:
+        if self.step is None and self.tokens is None:
+            raise ConfigError("step: this key is required, or `tokens` in its place. Add one.")
+        if self.step is not None and self.tokens is not None:
+            raise ConfigError("tokens: it says when the stage starts, as `step` does. Keep one of the two.")
+
+    @property
+    def _is_at_start(self) -> bool:
+        return not (self.step or self.tokens)
+
+
+class BatchShape(NamedTuple):
+    rows: int
+    accumulation_steps: int | None
+
+    def after(self, stage: Stage) -> "BatchShape":
+        return BatchShape(stage.batch_size or self.rows, stage.accumulation_steps or self.accumulation_steps)
+
+
+class Cursors(NamedTuple):
+    """How far each source has got, in rows of the length at which it was last in the mixture."""
+
+    lengths: np.ndarray  # that length, or -1 if it has not been in any
+    sizes: np.ndarray  # of an epoch
+    windows: np.ndarray  # as in `Geometry`
+    draws: np.ndarray
+    given: np.ndarray  # rows of any length, not counting those that a change of length skipped
+
+    @classmethod
+    def at_start(cls, sources: int) -> Self:
+        return cls(*(np.full(sources, value, np.int64) for value in (-1, 1, 1, 0, 0)))
+
+    @property
+    def epochs(self) -> np.ndarray:
+        return self.draws / self.sizes
+
+    def advanced(self, sources: np.ndarray, counts: np.ndarray) -> Self:
+        more = np.zeros_like(self.draws)
+        more[sources] = counts
+        return self._replace(draws=self.draws + more, given=self.given + more)
+
+    def at_length(self, length: int, sources: np.ndarray, geometries: Sequence[Geometry]) -> Self:
+        """The cursors once `sources` have this length. A source that changes skips the rest of its window.
+
+        >>> first = np.array([0])
+        >>> short = Cursors.at_start(1).at_length(4, first, [Geometry(size=800, window=8)])
+        >>> short.advanced(first, np.array([11])).at_length(8, first, [Geometry(400, 4)]).draws.tolist()
+        [8]
+        """
+        lengths, sizes, windows = self.lengths.copy(), self.sizes.copy(), self.windows.copy()
+        lengths[sources] = length
+        sizes[sources], windows[sources] = np.array(geometries)[:, :2].T
+        epochs, places = np.divmod(self.draws, self.sizes)
+        windows_begun = (places + self.windows - 1) // self.windows
+        moved = epochs * sizes + np.minimum(windows_begun * windows, sizes)
+        draws = np.where(lengths == self.lengths, self.draws, moved)
+        return self._replace(lengths=lengths, sizes=sizes, windows=windows, draws=draws)
+
+
 @dataclasses.dataclass(frozen=True)
-class StartedMixture:
+class Mixture:
     """A mixture that starts at `position`, with the sources at `cursors`."""
 
     rule: Interleaved | Chained
@@ -31,7 +117,7 @@ class StartedMixture:
         return sources, self.cursors.draws[sources] + draws
 
     def positions_of(self, source: int, draws: np.ndarray, stop: int) -> np.ndarray:
-        """Where it deals these draws of a source, which it must do before position `stop`."""
+        """The positions of these draws of a source, which must all lie before position `stop`."""
         index = self.rule.sources.tolist().index(source)
         own_draws = draws - self.cursors.draws[source]
         return self.position + self.rule.positions_of(index, own_draws, stop - self.position)
@@ -46,12 +132,12 @@ class Period:
 
     step: int
     position: int  # of its first row, after the skip
-    tokens: int  # the places in the batches before it
+    tokens: int  # in the batches before it, counting padding
     skip: int
     shape: BatchShape
     length: int  # 0 if rows are not of tokens
     weights_stage: int | None  # the stage whose weights hold, or None for the run's
-    mixture: StartedMixture
+    mixture: Mixture
 
     def position_of(self, step: int) -> int:
         return self.position + (step - self.step) * self.shape.rows
@@ -69,7 +155,7 @@ class Schedule:
 
     Args:
         repeats: The `repeat` of every source, in the order written.
-        geometries: For each length, those of the sources that are drawn from at it.
+        geometries: For each length, the geometry of each source that is drawn from at that length.
     """
 
     def __init__(
@@ -92,14 +178,14 @@ class Schedule:
         self._numbers = {name: number for number, name in enumerate(repeats)}
         self._weights = {None: weights} | {number: stage.weights for number, stage in enumerate(stages)}
         self.sizes = {  # the rows of an epoch with their repeats, at each length
-            length: {name: size_with(repeats[name], one.size) for name, one in drawn.items()}
+            length: {name: size_with(repeats[name], geometry.size) for name, geometry in drawn.items()}
             for length, drawn in geometries.items()
         }
         self.periods: list[Period] = []
         if not stages or not stages[0]._is_at_start:
-            self._add_period(Stage(step=0), 0, shape)
+            self.periods.append(self._next_period(Stage(step=0), 0, shape))
         for number, stage in enumerate(stages):
-            self._add_period(stage, number, self.periods[-1].shape if self.periods else shape)
+            self.periods.append(self._next_period(stage, number, shape))
         self._first_steps = [period.step for period in self.periods]
         # The position after the last row.
         self.end = epochs * sum(self.sizes[length].values()) if epochs else None
@@ -110,28 +196,19 @@ class Schedule:
         ]
         self.steps = min(filter(None, ends), default=None)
 
-    def _add_period(self, stage: Stage, number: int, shape_before: BatchShape) -> None:
-        shape = shape_before.after(stage)
+    def _next_period(self, stage: Stage, number: int, first_shape: BatchShape) -> Period:
         before = self.periods[-1] if self.periods else None
-        if before:
-            step = _first_step(stage, number, before)
-            position, tokens = before.position_of(step), before.tokens_before(step)
-            length = stage.length or before.length
-            weights_stage = number if stage.weights else before.weights_stage
-        else:
-            step = position = tokens = 0
-            length = stage.length or self.packing_length
-            weights_stage = number if stage.weights else None
+        step = _first_step(stage, number, before) if before else 0
+        position, tokens = (before.position_of(step), before.tokens_before(step)) if before else (0, 0)
+        shape = (before.shape if before else first_shape).after(stage)
+        length = stage.length or (before.length if before else self.packing_length)
+        weights_stage = number if stage.weights else before.weights_stage if before else None
         if (first_position := position + stage.skip * shape.rows) >= MAX_POSITION:
             raise ConfigError(f"stages: the one at step {step} lies beyond 2**53 rows. Lower it.")
         mixture = self._mixture(before, position, length, weights_stage)
-        self.periods.append(
-            Period(step, first_position, tokens, stage.skip, shape, length, weights_stage, mixture)
-        )
+        return Period(step, first_position, tokens, stage.skip, shape, length, weights_stage, mixture)
 
-    def _mixture(
-        self, before: Period | None, position: int, length: int, stage: int | None
-    ) -> StartedMixture:
+    def _mixture(self, before: Period | None, position: int, length: int, stage: int | None) -> Mixture:
         if before and (before.length, before.weights_stage) == (length, stage):
             return before.mixture
         weights, sizes = self._weights[stage], self.sizes[length]
@@ -146,7 +223,7 @@ class Schedule:
             rule = Interleaved(shares, self._numbers)
         cursors = before.mixture.before(position) if before else Cursors.at_start(len(self._names))
         geometries = [self._geometries[length][self._names[source]] for source in rule.sources]
-        return StartedMixture(rule, position, cursors.at_length(length, rule.sources, geometries))
+        return Mixture(rule, position, cursors.at_length(length, rule.sources, geometries))
 
     def _steps_with(self, tokens: int) -> int:
         after = bisect.bisect_left(self.periods, tokens, key=lambda period: period.tokens)
@@ -199,7 +276,7 @@ class Schedule:
         return min(position, self.end or MAX_POSITION)
 
     def cursors_after(self, steps: int) -> Cursors:
-        """Where those rows leave each source."""
+        """How far each source has got after the first `steps` steps."""
         mixture = self.period(max(0, steps - 1)).mixture
         return mixture.before(max(mixture.position, self.position_after(steps)))
 
@@ -233,7 +310,7 @@ class Schedule:
 
 
 def size_with(repeat: float, rows: int) -> int:
-    """The size by which a source shares."""
+    """The rows that a source counts as, wherever sizes decide shares."""
     return max(1, round(rows * repeat))
 
 

@@ -1,4 +1,8 @@
-"""Which rows of which sources go where in each batch."""
+"""Joins the schedule, the shuffles and balancing: which row of which source fills each slot of a batch.
+
+A *slot* is a row's place in this host's arrays, and a *pick* is a slot with the epoch and row that fill it.
+`Stream.draw` gives each slot's source and draw, and a `Picker` turns those into picks.
+"""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -9,9 +13,7 @@ from jax_pretrain_data._src.core.counting import groups
 from jax_pretrain_data._src.core.spec import FILLER
 from jax_pretrain_data._src.order.balance import balance
 from jax_pretrain_data._src.order.schedule import Schedule
-from jax_pretrain_data._src.order.shuffle import Order
-from jax_pretrain_data._src.order.token_blocks import order_without_locality
-from jax_pretrain_data._src.order.windows import order_of
+from jax_pretrain_data._src.order.shuffle import Order, order_of
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 
 
@@ -28,13 +30,18 @@ class Balance(NamedTuple):
 
 
 class Picker:
-    """Turns draws into the picks of each reader, given the numbers of its sources and their order."""
+    """Turns draws into picks for readers, each of which builds the rows of one or more sources.
 
-    def __init__(self, sources: Sequence[Sequence[int]], orders: Sequence[Order]) -> None:
+    Args:
+        readers: The numbers of each reader's sources. A source with a `shuffle_window` is read alone.
+        orders: Each reader's order.
+    """
+
+    def __init__(self, readers: Sequence[Sequence[int]], orders: Sequence[Order]) -> None:
         self.orders = orders
         # One more than there are sources, so that `FILLER`, which is -1, finds itself.
-        self._readers, self._members = np.full((2, 1 + sum(map(len, sources))), FILLER)
-        for reader, members in enumerate(sources):
+        self._readers, self._members = np.full((2, 1 + sum(map(len, readers))), FILLER)
+        for reader, members in enumerate(readers):
             self._readers[members], self._members[members] = reader, range(len(members))
 
     def picks(self, drawn: Drawn) -> list[tuple[int, Picks]]:
@@ -47,7 +54,7 @@ class Picker:
 
 
 class Stream:
-    """The batches of the steps that have one length. `epochs` has each source's, if the run sets them."""
+    """The batches of the steps that have one length. `epochs` has each source's count, if any."""
 
     def __init__(
         self,
@@ -57,9 +64,9 @@ class Stream:
         balance: Balance | None,
     ) -> None:
         self._sources, self._schedule, self._balance = sources, schedule, balance
-        self._orders = list(map(order_of, sources, epochs))
-        self._each_alone = self.picker([[number] for number in range(len(sources))])
-        self._lanes = np.array([order.lanes for order in self._orders])
+        self.orders = list(map(order_of, sources, epochs))
+        self._by_source = Picker([[number] for number in range(len(sources))], self.orders)
+        self._lanes = np.array([order.lanes for order in self.orders])
         self._has_lanes = bool(self._lanes.max() > 1)
         self.is_rearranged = balance is not None or self._has_lanes  # Only that needs other hosts' rows.
 
@@ -95,14 +102,12 @@ class Stream:
 
     def picks(self, drawn: Drawn) -> list[tuple[int, Picks]]:
         """The rows that each source has to build."""
-        return self._each_alone.picks(drawn)
+        return self._by_source.picks(drawn)
 
     def picker(self, readers: Sequence[Sequence[int]]) -> Picker:
-        """For readers of these sources. One that has a window is read alone."""
+        """A `Picker` for readers of these sources."""
         orders = [
-            self._orders[members[0]]
-            if len(members) == 1
-            else order_without_locality(*(self._sources[one] for one in members))
+            Order(*(self._sources[source] for source in members)) if members[1:] else self.orders[members[0]]
             for members in readers
         ]
         return Picker(readers, orders)

@@ -1,4 +1,4 @@
-"""The `weights` key, whose names may be patterns, and shares that follow from sizes."""
+"""The `weights` key. A name in it may be a pattern, whose sources share its weight by their sizes."""
 
 import fnmatch
 import functools
@@ -67,7 +67,7 @@ def groups_in_use(weights: Weights | None, names: Collection[str]) -> list[list[
 
 
 def left_out(mixtures: Sequence[Weights | None], names: Collection[str]) -> list[list[str]]:
-    """For a run's `weights` and then each stage's, the sources that it stops or never starts in silence.
+    """For a run's `weights` and then each stage's, the sources that it drops without naming them.
 
     >>> left_out([{"web": 4, "code": 1}, None, {"code": 1}], ["web", "code", "books"])
     [['books'], [], ['web']]
@@ -105,9 +105,9 @@ def shared_out(weights: Weights, names: Collection[str], sizes: Mapping[str, int
         for key, group in members(weights, names).items()
         if weights[key]
     }
-    for_a_row = {key: Fraction(str(weights[key])) / sum(rows.values()) for key, rows in parts.items()}
-    scale = math.lcm(*(weight.denominator for weight in for_a_row.values()))
-    whole = {key: int(weight * scale) for key, weight in for_a_row.items()}
+    per_row = {key: Fraction(str(weights[key])) / sum(rows.values()) for key, rows in parts.items()}
+    scale = math.lcm(*(weight.denominator for weight in per_row.values()))
+    whole = {key: int(weight * scale) for key, weight in per_row.items()}
     return {name: whole[key] * size for key, rows in parts.items() for name, size in rows.items()}
 
 
