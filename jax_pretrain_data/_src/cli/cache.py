@@ -13,7 +13,7 @@ from rich.console import Console
 from jax_pretrain_data._src.cli.terminal import print_lines, print_table, without_warnings
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
 from jax_pretrain_data._src.derived import Cache, EntryReader, noting_keys
-from jax_pretrain_data._src.formats.prepared.description import NAME
+from jax_pretrain_data._src.derived.export_schema import NAME
 from jax_pretrain_data._src.loader.run import run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.prepare.run import prepare

@@ -9,8 +9,8 @@ from jax_pretrain_data._src.formats.json import Json
 from jax_pretrain_data._src.formats.lmdb.source import Lmdb
 from jax_pretrain_data._src.formats.mds.source import Mds
 from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
+from jax_pretrain_data._src.formats.megatron.corpus import Megatron
 from jax_pretrain_data._src.formats.megatron.retro import RetroChunks, RetroSamples
-from jax_pretrain_data._src.formats.megatron.source import Megatron
 from jax_pretrain_data._src.formats.prepared.source import Prepared
 from jax_pretrain_data._src.formats.python import Python
 from jax_pretrain_data._src.formats.text import Text

@@ -18,9 +18,9 @@ from jax_pretrain_data._src.core.options import LOCATION
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived import noting_keys
+from jax_pretrain_data._src.derived.export_schema import VERSION, Description, path_in_source
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.prepared.description import VERSION, Description
-from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, Prepared, path_in_source
+from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, Prepared
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.vocabulary import vocab_size_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from jax_pretrain_data._src.formats.prepared.description import CONFIG_HEADER
+from jax_pretrain_data._src.derived.export_schema import CONFIG_HEADER
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.prepare.export_folder import EXCLUDE_FOLDER, TOKENIZER_FOLDER

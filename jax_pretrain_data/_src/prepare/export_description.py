@@ -11,14 +11,15 @@ from jax_pretrain_data._src.corpus.file_hashes import read_whole
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.derived import Entry
-from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.prepared.description import (
+from jax_pretrain_data._src.derived.export_schema import (
     FORM_KEYS,
     SHARD_DEFAULTS,
     Description,
     named_paths,
+    path_in_source,
 )
-from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY, path_in_source
+from jax_pretrain_data._src.formats.base import Format
+from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.prepare.export_withheld import cells_without, tokens_without
 from jax_pretrain_data._src.storage.file import digest

@@ -10,8 +10,7 @@ from typing import Any
 
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.formats.prepared.description import NAME, Description, read_contents
-from jax_pretrain_data._src.formats.prepared.source import path_in_source
+from jax_pretrain_data._src.derived.export_schema import NAME, Description, path_in_source, read_contents
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.storage.cache_errors import CLAIM, CONFIG, explaining_write_failures
 from jax_pretrain_data._src.storage.file import digest

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.megatron import index
+from jax_pretrain_data._src.formats.megatron import order
 from tests.support import DATA, assert_same_batch, joined, numbered_documents, segments, write_corpus
 
 CASES = {case["name"]: case["source"] for case in json.loads((DATA / "megatron/cases.json").read_text())}
@@ -55,9 +55,8 @@ def test_every_item_is_megatrons(case):
 @pytest.mark.parametrize(
     "case", ["last_epoch_separate", "empty_sequences_both_flags", "no_weights", "v010_blend"]
 )
-def test_the_order_does_not_depend_on_the_pieces_that_the_index_is_built_and_read_in(case, monkeypatch):
-    monkeypatch.setattr(index, "_BLOCK", 5)
-    monkeypatch.setattr(index, "_CHUNK", 7)
+def test_the_order_does_not_depend_on_the_pieces_that_the_index_is_built_and_read_in(case, limits):
+    limits(blend_page_items=5, blend_chunk=7)
     assert_matches(everything(blend(case)), case)
 
 
@@ -65,7 +64,7 @@ def test_the_order_does_not_depend_on_the_pieces_that_the_index_is_built_and_rea
 def test_the_shuffle_is_numpys_legacy_one(size):
     ours, theirs = np.arange(size, dtype=np.int32), np.arange(size, dtype=np.int32)
     our_random, their_random = np.random.RandomState(5), np.random.RandomState(5)
-    index._shuffle_apart(ours, size // 3, our_random, lambda amount: None)
+    order.shuffle_apart(ours, size // 3, our_random)
     their_random.shuffle(theirs[: size // 3])
     their_random.shuffle(theirs[size // 3 :])
     np.testing.assert_array_equal(ours, theirs)
@@ -75,7 +74,7 @@ def test_the_shuffle_is_numpys_legacy_one(size):
 def test_shuffles_of_over_four_billion_values_draw_as_numpy_does():
     random, first, partners = np.random.RandomState(5), 2**32 + 100, []
     while len(partners) < 200:
-        partners += index.next_partners(random, first - len(partners)).tolist()
+        partners += order.next_partners(random, first - len(partners)).tolist()
     # The legacy randint rejects masked words just as the shuffle does.
     assert partners[:200] == np.random.RandomState(5).randint(0, first + 1 - np.arange(200)).tolist()
 

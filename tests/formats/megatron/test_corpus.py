@@ -1,3 +1,4 @@
+import os
 import random
 import struct
 import tracemalloc
@@ -7,7 +8,6 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.megatron import corpus, writer
 from tests.support import DATA, causal_loader, joined, segments, write_corpus
 
 Megatron = jpd.sources.Megatron
@@ -117,8 +117,8 @@ def test_damage_is_explained(damage, message):
         documents("c")
 
 
-def test_offsets_are_checked_across_chunks(monkeypatch):
-    monkeypatch.setattr(corpus, "_CHUNK", 2)
+def test_offsets_are_checked_across_chunks(limits):
+    limits(megatron_index_chunk=2)
     assert documents(write_corpus("c", DOCUMENTS)) == DOCUMENTS
     patch("c.idx", 50 + 16, "<q", 0)
     with pytest.raises(jpd.DataError, match="sequence 2"):
@@ -165,8 +165,8 @@ def test_write_gives_the_bytes_that_megatron_wrote(name):
 
 
 @pytest.mark.parametrize(("last", "size"), [(65_535, 2), (65_536, 4), (2**31 - 1, 4)])
-def test_write_widens_the_type_however_late_an_id_needs_it(last, size, monkeypatch):
-    monkeypatch.setattr(writer, "_CHUNK", 5)
+def test_write_widens_the_type_however_late_an_id_needs_it(last, size, limits):
+    limits(megatron_index_chunk=5)
     written = [*DOCUMENTS * 4, [last], *DOCUMENTS]
     Megatron.write(Path("new/folder/c"), iter(written))
     assert documents("new/folder/c") == written
@@ -179,8 +179,8 @@ def test_write_copies_from_an_array_that_is_reused():
     assert documents("c") == [[1, 1], [2, 2], [3, 3]]
 
 
-def test_write_holds_little_in_memory(monkeypatch):
-    monkeypatch.setattr(writer, "_CHUNK", 1 << 14)
+def test_write_holds_little_in_memory(limits):
+    limits(megatron_index_chunk=1 << 14)
     tracemalloc.start()
     Megatron.write("c", (np.full(4000, number) for number in range(2000)))
     peak = tracemalloc.get_traced_memory()[1]
@@ -229,14 +229,14 @@ def test_a_failed_write_leaves_the_old_corpus_and_nothing_else(written, message)
 
 def test_a_crash_between_the_two_files_leaves_no_pair_that_opens(monkeypatch):
     Megatron.write("c", [[1, 2], [3]])
-    replace = writer.os.replace
+    replace = os.replace
 
     def crash_after_the_tokens(source, target):
         replace(source, target)
         if str(target).endswith(".bin"):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(writer.os, "replace", crash_after_the_tokens)
+    monkeypatch.setattr(os, "replace", crash_after_the_tokens)
     with pytest.raises(KeyboardInterrupt):
         Megatron.write("c", [[4], [5, 6]], overwrite=True)  # The old index would fit these tokens.
     with pytest.raises(jpd.DataError, match="c.idx"):

@@ -1,4 +1,8 @@
-"""`format: retro_chunks` and `format: retro_samples`."""
+"""`format: retro_chunks` and `format: retro_samples`: the two views that Retro takes of a Megatron blend.
+
+The first cuts the blend's samples into chunks, for which Retro searches a database for neighbours. The second
+gives the samples for training, with the neighbours that the search left in a work directory (`workdir.py`).
+"""
 
 import dataclasses
 import functools
@@ -12,18 +16,14 @@ from jax_pretrain_data._src.core.options import LOCATION, Size
 from jax_pretrain_data._src.core.spec import Batch, Spec, standard
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.derived import Artifact
-from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
-from jax_pretrain_data._src.formats.megatron.blend_keys import MEGATRON_ORDER, InMegatronOrder
-from jax_pretrain_data._src.formats.megatron.blend_rows import BlendRows
-from jax_pretrain_data._src.formats.megatron.tables import MISSING, Database, Neighbors
-from jax_pretrain_data._src.formats.megatron.workdir import Workdir
+from jax_pretrain_data._src.formats.megatron.blend import BlendRows, InMegatronOrder, MegatronBlend
+from jax_pretrain_data._src.formats.megatron.order import Samples
+from jax_pretrain_data._src.formats.megatron.workdir import DATABASE, MISSING, Database, Neighbors, Workdir
 from jax_pretrain_data._src.packing import pack
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.storage.file import digest
-
-_DATABASE = "db/merged/train.hdf5"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,17 +56,6 @@ class _RetroSource(InMegatronOrder):
             raise ConfigError("workdir: neighbours are kept in a Retro work directory. Set this key.")
         return Workdir(context.files, os.fspath(self.workdir), self.samples, self.chunk_length)
 
-    def _open_blend(
-        self, context: Context, packing: PackingKeys | None, workdir: Workdir | None
-    ) -> BlendRows:
-        with keys_of("samples"):
-            corpora = self.samples._open_corpora(context, packing)
-        if workdir:
-            workdir.check_corpora(corpora)
-        with keys_of("samples"):
-            # A blend may be longer than was asked for, but Retro finds no neighbours for the excess.
-            return BlendRows(self.samples, corpora, context, limit=self.samples.samples)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RetroChunks(_RetroSource):
@@ -79,11 +68,7 @@ class RetroChunks(_RetroSource):
     """
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        workdir = None if self.workdir is None else self._open_workdir(context)
-        samples = self._open_blend(context, packing, workdir)
-        if workdir and (file := workdir.file(_DATABASE)):
-            Database(file, samples.tokens, self.chunk_length)  # which checks itself against the corpora
-        return ChunkRows(samples, self.chunk_length, workdir.neighbor_dir if workdir else None)
+        return _ChunkRows(self, context, packing)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -109,127 +94,113 @@ class RetroSamples(_RetroSource):
             raise ConfigError("samples.eod: short neighbours are filled with this token. Add its id.")
 
     def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        workdir = self._open_workdir(context)
-        folder, samples = workdir.neighbor_dir, self._open_blend(context, packing, workdir)
-        if not (file := workdir.file(_DATABASE)):
-            raise DataError(f"{workdir.path}: it has no {_DATABASE}. Finish building the database.")
-        database = Database(file, samples.tokens, self.chunk_length)
-        neighbors = Neighbors(context.files, folder, self.neighbors, database)
-        if not len(neighbors):
-            raise ConfigError(
-                f"samples: {folder} holds no neighbours. Check `samples`, `seed`, `length` and the weights "
-                "against the neighbour search, or run it for this blend."
-            )
-        chunks = self.samples.length // self.chunk_length
-        # In February 2023, the search went on through all the samples of every corpus.
-        most = sum(passes.samples[1] for passes in samples.index.plan.corpora)
-        if not samples.items <= len(neighbors) / chunks <= (samples.items if workdir.is_late else most):
-            raise ConfigError(
-                f"samples.samples: {samples.items:,} samples have {samples.items * chunks:,} chunks, but "
-                f"{folder} has neighbours for {len(neighbors):,}. Use the count that the search was run "
-                "with, or finish it."
-            )
-        if self.neighbors > (saved := neighbors.saved):
-            raise ConfigError(f"neighbors: got {self.neighbors}, but {folder} has {saved} a chunk. Lower it.")
-        return SampleRows(self, samples, database, neighbors, folder)
+        return _SampleRows(self, context, packing)
 
 
-class _View(Rows):
-    """Rows that are made from a blend's."""
+class _RetroRows(BlendRows):
+    """A blend's rows, checked against the work directory and its database if there are any."""
 
-    own_order = MEGATRON_ORDER
-
-    def __init__(self, samples: BlendRows, chunk_length: int, neighbor_dir: str | None) -> None:
-        super().__init__(samples.context)
-        self._samples, self._chunk_length, self._neighbor_dir = samples, chunk_length, neighbor_dir
-        self._chunks = samples.blend.length // chunk_length  # in a sample
-
-    @property
-    def identity(self) -> str:
-        return self._samples.identity
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return self._samples.counts | {"rows": len(self)}
-
-    @property
-    def fill(self) -> float:
-        return self._samples.fill
+    def __init__(self, source: _RetroSource, context: Context, packing: PackingKeys | None) -> None:
+        blend = source.samples
+        self._chunk_length, self._chunks = source.chunk_length, blend.length // source.chunk_length
+        workdir = None if source.workdir is None else source._open_workdir(context)
+        self._neighbor_dir = workdir.neighbor_dir if workdir else ""
+        with keys_of("samples"):
+            corpora = blend._find_corpora(context, packing)
+        if workdir:
+            workdir.check_corpora(corpora)
+        with keys_of("samples"):
+            # A blend may be longer than was asked for, but Retro finds no neighbours for the excess.
+            super().__init__(blend, corpora, context, limit=blend.samples)
+        file = workdir.file(DATABASE) if workdir else None
+        self._found_database = Database(file, self._tokens, self._chunk_length) if file else None
 
     def summary(self) -> dict[str, Any]:
-        return self._samples.summary() | ({"neighbor_dir": self._neighbor_dir} if self._neighbor_dir else {})
+        return super().summary() | ({"neighbor_dir": self._neighbor_dir} if self._neighbor_dir else {})
 
 
-class ChunkRows(_View):
+class _ChunkRows(_RetroRows):
+    def __init__(self, source: RetroChunks, context: Context, packing: PackingKeys | None) -> None:
+        super().__init__(source, context, packing)
+        self._length, self._has_segments = self._chunk_length, False
+
     def __len__(self) -> int:
-        return len(self._samples) * self._chunks
+        return super().__len__() * self._chunks
 
     @functools.cached_property
     def spec(self) -> Spec:
-        fields = standard("input_ids", "dataset_ids", doc_ids=(self._samples.index.most_sequences,))
-        return Spec(fields, self._chunk_length)
+        return Spec(standard("input_ids", "dataset_ids", doc_ids=(self._order.most_sequences,)), self._length)
+
+    def _find(self, rows: np.ndarray) -> Samples:
+        """Each chunk's sample, made to start where the chunk does."""
+        items, chunks = np.divmod(rows, self._chunks)
+        samples = super()._find(items)
+        return samples._replace(offsets=samples.offsets + chunks * self._length)
 
     def read(self, picks: Picks, out: Batch) -> None:
-        samples, chunks = np.divmod(picks.rows, self._chunks)
-        found = self._samples.find(samples)
-        out["input_ids"][picks.slots] = self._samples.text(
-            found, self._chunk_length, chunks * self._chunk_length
-        )
-        counts, rows = np.diff(found.bounds), np.arange(len(found.bounds))
-        pack.write_tokens(found.sequences, found.bounds, counts, rows, picks.slots, -1, out["doc_ids"])
-        out["dataset_ids"][picks.slots] = found.corpora
-
-    def trace(self, picks: Picks) -> list[list[Span]]:
-        samples, chunks = np.divmod(picks.rows, self._chunks)
-        return self._samples.spans(
-            self._samples.find(samples), self._chunk_length, chunks * self._chunk_length
-        )
-
-    def work(self, picks: Picks, power: int) -> np.ndarray:
-        return np.full(len(picks.rows), self._chunk_length**power)
+        samples = self._find(picks.rows)
+        ids = self._tokens.read(self._pieces(samples, self._length)).ids
+        out["input_ids"][picks.slots] = ids.reshape(-1, self._length)
+        counts, rows = np.diff(samples.bounds), np.arange(len(samples.bounds))
+        pack.write_tokens(samples.sequences, samples.bounds, counts, rows, picks.slots, -1, out["doc_ids"])
+        out["dataset_ids"][picks.slots] = samples.corpora
 
     def warmup(self, out: Batch) -> None:
         out["input_ids"][:], out["doc_ids"][:], out["dataset_ids"][:] = 1, 0, 0
 
 
-class SampleRows(_View):
-    def __init__(
-        self, source: RetroSamples, samples: BlendRows, database: Database, neighbors: Neighbors, folder: str
-    ) -> None:
-        super().__init__(samples, source.chunk_length, folder)
-        self._source, self._database, self._neighbors = source, database, neighbors
-
-    def __len__(self) -> int:
-        return len(self._samples)
+class _SampleRows(_RetroRows):
+    def __init__(self, source: RetroSamples, context: Context, packing: PackingKeys | None) -> None:
+        super().__init__(source, context, packing)
+        if self._found_database is None:
+            raise DataError(f"{source.workdir}: it has no {DATABASE}. Finish building the database.")
+        self._source, self._database, folder = source, self._found_database, self._neighbor_dir
+        neighbors = self._neighbors = Neighbors(context.files, folder, source.neighbors, self._database)
+        if not len(neighbors):
+            raise ConfigError(
+                f"samples: {folder} holds no neighbours. Check `samples`, `seed`, `length` and the weights "
+                "against the neighbour search, or run it for this blend."
+            )
+        most = self._items
+        if self._blend.version == "2023-02":  # That search went on through all the samples of every corpus.
+            most = sum(corpus.samples[1] for corpus in self._order.sizes.corpora)
+        if not self._items <= len(neighbors) / self._chunks <= most:
+            raise ConfigError(
+                f"samples.samples: {self._items:,} samples have {self._items * self._chunks:,} chunks, but "
+                f"{folder} has neighbours for {len(neighbors):,}. Use the count that the search was run "
+                "with, or finish it."
+            )
+        if source.neighbors > (saved := neighbors.saved):
+            raise ConfigError(
+                f"neighbors: got {source.neighbors}, but {folder} has {saved} a chunk. Lower it."
+            )
 
     @property
     def identity(self) -> str:
-        return digest(super().identity, self._database.table.file.identity, self._neighbors.identity)
+        return digest(super().identity, self._database.matrix.file.identity, self._neighbors.identity)
 
     @functools.cached_property
     def spec(self) -> Spec:
         shape = (self._chunks, self._source.neighbors)
-        return self._samples.spec.with_fields(
+        return super().spec.with_fields(
             standard(neighbor_tokens=(*shape, 2 * self._chunk_length), neighbor_mask=shape)
         )
 
     def read(self, picks: Picks, out: Batch) -> None:
-        self._samples.read(picks, out)
+        super().read(picks, out)
         nearest = self._nearest(picks)
         present = nearest != MISSING
         out["neighbor_mask"][picks.slots] = present.reshape(-1, *out["neighbor_mask"].shape[1:])
         rows = (nearest[present, None] + np.arange(2)).reshape(-1) % len(self._database)
         pieces = self._database.chunks(rows)
         if self._source.stop_at_document_end:
-            goes_on = (pieces.records[1::2] == pieces.records[::2]) & (
-                pieces.starts[1::2] > pieces.starts[::2]
-            )
-            pieces.counts[1::2][~goes_on] = 0
-        tokens = self._samples.tokens.read(pieces)
+            is_same_record = pieces.records[1::2] == pieces.records[::2]
+            pieces.counts[1::2][~(is_same_record & (pieces.starts[1::2] > pieces.starts[::2]))] = 0
+        tokens = self._tokens.read(pieces)
         # Each neighbour and each continuation is a row of its own here.
         halves = out["neighbor_tokens"].reshape(-1, self._chunk_length)
         slots = _within(picks.slots, 2 * self._chunks * self._source.neighbors).reshape(-1, 2)
-        eod, bounds = self._source.samples.eod or 0, np.arange(len(rows) + 1)
+        eod, bounds = self._blend.eod or 0, np.arange(len(rows) + 1)
         pack.write_tokens(
             tokens.ids, tokens.bounds, pieces.counts, bounds, slots[present].ravel(), eod, halves
         )
@@ -237,30 +208,22 @@ class SampleRows(_View):
 
     def _nearest(self, picks: Picks) -> np.ndarray:
         """The database's row for each neighbour of each chunk, or `MISSING`."""
-        chunks = _within(picks.rows + self._source.samples.consumed_samples, self._chunks)
-        return self._neighbors.read(chunks).reshape(-1)
-
-    def trace(self, picks: Picks) -> list[list[Span]]:
-        return self._samples.trace(picks)
+        return self._neighbors.read(_within(picks.rows + self._blend.consumed_samples, self._chunks)).ravel()
 
     def span_at(self, pick: Picks, field: str, place: int) -> Span:
         if field != "neighbor_tokens":
-            return self._samples.span_at(pick, field, place)
+            return super().span_at(pick, field, place)
         neighbor, is_continuation = divmod(place // self._chunk_length, 2)
         row = (self._nearest(pick)[[neighbor]] + is_continuation) % len(self._database)
-        record, start, count, _ = (one.item() for one in self._database.chunks(row))
-        return Span(self.context.name, *self._samples.tokens.locate(record)[:2], start, start + count)
-
-    def work(self, picks: Picks, power: int) -> np.ndarray:
-        return self._samples.work(picks, power)
+        return self._span(*(column.item() for column in self._database.chunks(row)[:3]))
 
     def warmup(self, out: Batch) -> None:
-        self._samples.warmup(out)
+        super().warmup(out)
         out["neighbor_tokens"][:], out["neighbor_mask"][:] = 1, True
 
 
 def _within(wholes: np.ndarray, parts: int) -> np.ndarray:
-    """The numbers of their parts.
+    """The numbers of the parts of these wholes, if every whole has that many.
 
     >>> _within(np.array([0, 3]), 2).tolist()
     [0, 1, 6, 7]

@@ -8,7 +8,7 @@ from typing import Any
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.derived import Cache
 from jax_pretrain_data._src.derived.cache import ExportedEntry
-from jax_pretrain_data._src.formats.prepared.description import CONFIG_HEADER, Description, named_paths
+from jax_pretrain_data._src.derived.export_schema import CONFIG_HEADER, Description, named_paths
 from jax_pretrain_data._src.storage.cache_errors import CLAIM, CONFIG
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -19,7 +19,7 @@ ANY_ID = 2**31  # as a `vocab_size`
 
 
 def description_of(contents: Mapping[str, Any]) -> Description:
-    """Its shards lack the keys that `with_forms` adds, and its indexes are of an older layout."""
+    """Today's description, but for the keys that `with_forms` adds. The indexes are too old to use."""
     compared, shards = contents["columns"], []
     for shard in contents["shards"]:
         key = digest("columns", [[shard["cache_key"], contents["settings"][shard["settings"]]], compared])
@@ -76,7 +76,7 @@ def is_its_config(path: str, text: str, keys: Any, files: FileSystem) -> bool:
     sources = keys.get("sources") if isinstance(keys, Mapping) else None
     if os.path.basename(path) != CONFIG or text.startswith(CONFIG_HEADER) or not isinstance(sources, Mapping):
         return False
-    if not any(isinstance(one, Mapping) and one.get("format") == "prepared" for one in sources.values()):
+    if not any(isinstance(item, Mapping) and item.get("format") == "prepared" for item in sources.values()):
         return False  # So no other config costs a request.
     claim = files.file(os.path.join(os.path.dirname(path), CLAIM))
     return claim is not None and claim.read(0, min(claim.size, 64)).startswith(b'{"config": ')

@@ -1,33 +1,61 @@
-"""`format: prepared`."""
+"""`format: prepared`: one source of an export, which stands in for original files that may be gone.
 
+The source's description (`derived/export_schema.py`) becomes shards that answer with the original's paths,
+identities and tokens. They are selected, packed and traced as the original's were.
+"""
+
+import collections
+import copy
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
+import numpy as np
+
 from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.core.options import OPAQUE
+from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
+from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_ids
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.origins import Origins
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shard_origins import ShardOrigins
+from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
-from jax_pretrain_data._src.derived import Artifact
+from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
+from jax_pretrain_data._src.corpus.tokens.writer import table_of
+from jax_pretrain_data._src.derived import FORMAT, Artifact, Build, BuildId, Cache, Entry
+from jax_pretrain_data._src.derived.cache import ExportedEntry
+from jax_pretrain_data._src.derived.export_schema import (
+    FORM_KEYS,
+    NAME,
+    SHARD_DEFAULTS,
+    Description,
+    path_in_source,
+    read_contents,
+)
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.file_source import FileSource, packing_required
 from jax_pretrain_data._src.formats.prepared import format_1
-from jax_pretrain_data._src.formats.prepared.description import NAME, Description, read_contents
-from jax_pretrain_data._src.formats.prepared.indexes import CacheWithIndexes
-from jax_pretrain_data._src.formats.prepared.shards import ExportedDocuments, ExportedShard
+from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
 from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.storage.cache_errors import CONFIG
-from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 
 # These choose, shuffle and pack records, and so stay in the config. The other keys of a format decide tokens.
 KEYS_THAT_STAY = frozenset({*(field.name for field in dataclasses.fields(FileSource)), "packing"})
+_NO_BYTES = np.zeros(0, np.uint8)
+_TOKENS_AT_ONCE = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +91,8 @@ class Prepared(Format):
         original, context = self._original(context, may_build_in_memory=False)
         with context.checks.active():
             return [
-                one.within(context.checks.active) for one in original._artifacts(context, packing, lengths)
+                artifact.within(context.checks.active)
+                for artifact in original._artifacts(context, packing, lengths)
             ]
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
@@ -112,11 +141,6 @@ class Prepared(Format):
         return original, dataclasses.replace(context, cache=cache, place=place)
 
 
-def path_in_source(file: File) -> str:
-    """How a description names a file: by its name and the two folders above it."""
-    return "/".join(file.path.split("/")[-3:])
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Original(Format):
     """The source that was exported, as far as its description knows it."""
@@ -128,7 +152,182 @@ class _Original(Format):
 
     def _packed_listing(self, context: Context) -> Listing:
         shards = [
-            ExportedShard(one, self.description, self.files, context.cache) for one in self.description.shards
+            ExportedShard(shard, self.description, self.files, context.cache)
+            for shard in self.description.shards
         ]
         listing = list_tokens(shards, functools.partial(ExportedDocuments, self.description, shards), context)
         return dataclasses.replace(listing, size=sum(self.description.sizes.values()))
+
+
+class ExportedShard(TokenShard):
+    """One object of a description's `shards`. `files` has the export's files by their paths there."""
+
+    def __init__(
+        self, described: dict[str, Any], description: Description, files: Mapping[str, File], cache: Cache
+    ) -> None:
+        super().__init__(MemoryFile(described["file"], _NO_BYTES))
+        self._described = collections.ChainMap(described, SHARD_DEFAULTS)
+        self._description, self._files, self._cache = description, files, cache
+        self.first = described["first"]
+        self._entry: Entry | None = None
+
+    def _open(self, key: str) -> Entry:
+        return ExportedEntry(self._cache, self._files[self._described[key]], key, self.file.path)
+
+    @property
+    def entry(self) -> Entry:
+        self._entry = self._entry or self._open("tokens")
+        return self._entry
+
+    @property
+    def files(self) -> Sequence[File]:
+        return ()
+
+    @property
+    def identity(self) -> Any:
+        return self._described["identity"]
+
+    @property
+    def cache_key(self) -> str:
+        return self.entry.key
+
+    def describe(self) -> Facts:
+        described = self._described
+        form = {key: described[key] for key in FORM_KEYS}
+        form |= {key: tuple(names) for key, names in form.items() if isinstance(names, list)}
+        return Facts(
+            form=Form(**form),
+            record_count=described["records"],
+            lengths_at=described["lengths_at"],
+            bad_count=described["bad_records"],
+            largest_id=described["largest_id"],
+            build=BuildId(described["build"]),
+        )
+
+    def tokens_file(self) -> File:
+        return self._files[self._described["tokens"]]
+
+    def lengths_file(self) -> File:
+        return self.tokens_file()
+
+    def lengths(self) -> Iterator[np.ndarray]:
+        return lengths_in(self.entry)
+
+    def repair_lengths(self) -> None:
+        self.entry.array("lengths")  # It raises the error that names the export.
+
+    def scan(self) -> Iterable[Any]:
+        """The original's records are gone."""
+        return ()
+
+    def record_field(self, name: str, records: np.ndarray) -> np.ndarray:
+        if name in self.facts.form.record_fields:
+            return self.entry.take(table_of(name), records)
+        return super().record_field(name, records)
+
+    def is_bad(self, records: np.ndarray) -> np.ndarray:
+        return BadList(self.entry).holds(records) if self.facts.bad_count else super().is_bad(records)
+
+    def bad_records(self) -> Iterator[tuple[Location, str]]:
+        for record, problem in BadList(self.entry) if self.facts.bad_count else ():
+            yield self.locate(record), problem
+
+    def locate(self, record: int, line: int | None = None) -> Location:
+        has_lines = self.entry.count("lines")
+        return super().locate(
+            record, int(self.entry.take("lines", np.array([record]))[0]) if has_lines else None
+        )
+
+    def _cached_columns(self, names: Sequence[str], context: Context) -> CachedColumns:
+        compared = self._description.compared
+        if missing := set(names) - set(compared):
+            raise ConfigError(
+                f"where.{min(missing)}: the export holds only the columns that its config compared: "
+                f"{', '.join(compared) or 'none'}. Use those, or export the data again."
+            )
+        return CachedColumns(self._open("cells"))
+
+    def _content_hashes(self, rule: ContentRule, context: Context) -> Entry:
+        if self._described["hashes"]:
+            return self._open("hashes")
+        if self.facts.record_count and not holds_stored_ids(self._description, self._described):
+            raise ConfigError(
+                "holdout: it goes by a record's text, and an export of format 1 has only its tokens. Export "
+                "the data again, or give this source `holdout: 0` and split it with `sample`."
+            )
+        return super()._content_hashes(rule, context)
+
+    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        form, bounds = self.facts.form, running_total(self.entry.array("lengths"))
+        firsts = np.flatnonzero(np.diff(bounds[:-1] // _TOKENS_AT_ONCE, prepend=-1)).tolist()
+        for first, stop in itertools.pairwise([*firsts, len(bounds) - 1]):
+            own = bounds[first : stop + 1]
+            stored = self.entry.read_ranges(form.width * own[:1], form.width * (own[-1:] - own[0]))
+            ids = stored.view(form.dtype)[:: len(form.columns)]
+            yield from map(hash_of_ids, np.split(np.where(ids < 0, ~ids, ids), own[1:-1] - own[0]))
+
+
+class ExportedDocuments(ShardDocuments):
+    def __init__(self, description: Description, shards: Sequence[ExportedShard], context: Context) -> None:
+        super().__init__(shards, shards, context)
+        self.description = description
+        ends = description.end_tokens  # The run may have no tokenizer to ask.
+        self.spec = dataclasses.replace(self.spec, end_tokens=(ends[0], ends[1]) if ends else None)
+
+    @classmethod
+    def joined(cls, several: Sequence[Any]) -> Any:
+        return ShardDocuments.joined(several)
+
+    @property
+    def content_hash(self) -> str | None:
+        """The hash of the original's files."""
+        return self.description.content_hash
+
+    @property
+    def withheld(self) -> np.ndarray:
+        shards = zip(self.description.shards, self.parts.bounds.tolist(), strict=False)
+        return np.array(
+            [first + record for shard, first in shards for record in shard.get("withheld", ())], np.int64
+        )
+
+    @functools.cached_property
+    def origins(self) -> Origins:
+        origins = _ExportedOrigins(self.stored_shards, self.parts)
+        origins.working_directory = self.description.working_directory or ""
+        return origins
+
+
+class _ExportedOrigins(ShardOrigins):
+    working_directory = ""
+
+    def named(self, names: Collection[str]) -> dict[str, list[int]]:
+        """A file that had a relative path also answers to the whole path that it had then."""
+        whole = copy.copy(self)
+        whole.paths = [
+            path if "://" in path else os.path.join(self.working_directory, path) for path in self.paths
+        ]
+        return super().named(names) | Origins.named(whole, names)
+
+
+class CacheWithIndexes(Cache):
+    """The run's cache, behind those of an export's indexes that are whole and in the cache's own layout."""
+
+    def __init__(
+        self, cache: Cache, description: Description, files: Mapping[str, File], may_build_in_memory: bool
+    ) -> None:
+        vars(self).update(vars(cache))
+        self._indexes = {
+            files[path].name: files[path]
+            for path, size in description.indexes.items()
+            if path.startswith(f"{FORMAT}/") and path in files and files[path].size == size
+        }
+        lacks_some = not self._indexes or len(self._indexes) < len(description.indexes)
+        # An export must open without `prepare`, also where nothing can be written.
+        self._may_build_in_memory = lacks_some and may_build_in_memory
+
+    def entry(self, kind: str, key: Any, build: Build, *, of: str, **options: Any) -> Entry:
+        if self._may_build_in_memory:
+            options["is_dispensable"] = True
+        entry = super().entry(kind, key, build, of=of, **options)
+        file = self._indexes.get(entry.key)
+        return ExportedEntry(self, file, kind, of, build) if file else entry

@@ -1,13 +1,21 @@
-"""Where the ids lie in a token file, and of what type they are."""
+"""The layout of a token file: the type of its ids, where they start, and where its documents end.
 
+A header or a side file gives the type, or else the user does and `suspects.py` checks it. The functions
+`ends_*` give the documents' ends as ascending counts of tokens, a chunk at a time.
+"""
+
+import csv
+import itertools
 import re
 import struct
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.formats import ext
-from jax_pretrain_data._src.formats.tokens import npy, suspects
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.formats import ext, npy
+from jax_pretrain_data._src.formats.tokens import suspects
 
 IdType = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
 
@@ -17,6 +25,7 @@ _LLM_C_EVALUATION = 20240522
 _LIT_GPT_MAGIC, _LIT_GPT_HEADER = b"LITPKDS", struct.Struct("<7xQBQ")  # version, type code, count
 _LIT_GPT_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SAMPLES = 4
+_LINES_AT_ONCE, _LONGEST_LINE = 1 << 14, 1 << 17
 _TEXT = re.compile(rb"[\t\r\n -~]{64,}")
 
 
@@ -46,7 +55,7 @@ def read_layout(file: ext.File, metadata: ext.File | None, stated: IdType | None
     return layout
 
 
-def numpy_header(file: ext.File, head: bytes) -> npy.Header:
+def _numpy_header(file: ext.File, head: bytes) -> npy.Header:
     try:
         header = npy.read_header(head, file.size)
     except ext.BadContent as problem:
@@ -62,7 +71,7 @@ def numpy_header(file: ext.File, head: bytes) -> npy.Header:
 
 
 def _of_numpy(file: ext.File, head: bytes) -> Layout:
-    dtype, shape, _, offset = numpy_header(file, head)
+    dtype, shape, _, offset = _numpy_header(file, head)
     if dtype.kind == "b":
         raise looks_like_mask(file)
     if dtype.kind not in "iu" or dtype.byteorder == ">":
@@ -164,10 +173,104 @@ def looks_like_mask(file: ext.File) -> ext.DataError:
 def check_mask(mask: ext.File, tokens: ext.File, count: int) -> None:
     head, stored = mask.read(0, min(mask.size, npy.LONGEST_HEADER)), mask.size
     if head.startswith(npy.MAGIC):
-        header = numpy_header(mask, head)
+        header = _numpy_header(mask, head)
         stored = mask.size - header.size if header.dtype.itemsize == 1 else -1
     if stored != count:
         raise ext.DataError(
             f"{mask.path}: it does not hold one byte for each of the {count:,} tokens of {tokens.path}. "
             "Check `dtype` and how the files pair, or else copy both again."
+        )
+
+
+def ends_in_side_file(side: ext.File, tokens: ext.File, layout: Layout) -> Iterator[np.ndarray]:
+    last = 0
+    for ends in _ends_of_datatrove(side) if side.name.endswith(".index") else _ends_of_dolma(side):
+        if np.diff(ends, prepend=last).min() < 0 or ends.min() < 0:
+            raise _damaged(side, "its documents are out of order")
+        if (last := int(ends[-1])) <= layout.count:
+            yield ends
+    # Dolma leaves a file that got no document at the size that it reserved.
+    is_unused = last == 0 and not any(
+        tokens.read(layout.offset, min(LIMITS.token_file_chunk, tokens.size - layout.offset))
+    )
+    if side.name.endswith(".csv.gz") and _ends_in_unfinished_document(tokens, layout, last):
+        yield np.array([layout.count])
+    elif last != layout.count and not is_unused:
+        raise ext.DataError(
+            f"{side.path}: its documents end at token {last:,}, but {tokens.path} holds {layout.count:,} "
+            f"{layout.dtype.name} ids. Check `dtype`, or else copy both files again. Without this file, "
+            "`ends_with` can bound the documents."
+        )
+
+
+def _ends_in_unfinished_document(tokens: ext.File, layout: Layout, last: int) -> bool:
+    """OLMo-core lists no tokens after the last end token. A wrong `dtype` would give a multiple of `last`."""
+    if not (last and 0 < layout.count - last <= LIMITS.token_file_chunk and layout.count % last):
+        return False
+    start = layout.offset + (last - 1) * layout.dtype.itemsize
+    ids = np.frombuffer(tokens.read(start, tokens.size - start), layout.dtype)
+    return ids[0] not in ids[1:]
+
+
+def _ends_of_datatrove(index: ext.File) -> Iterator[np.ndarray]:
+    if index.size % 8:
+        raise _damaged(index, "it does not hold whole 8-byte numbers")
+    for offset in range(0, index.size, LIMITS.token_file_chunk):
+        yield np.frombuffer(index.read(offset, min(LIMITS.token_file_chunk, index.size - offset)), "<i8")
+
+
+def _ends_of_dolma(side: ext.File) -> Iterator[np.ndarray]:
+    """Reads Dolma's CSV, in which each row starts with a document's start and end."""
+    with ext.open_text(side) as text:
+        rows, last = csv.reader(iter(lambda: text.stream.readline(_LONGEST_LINE), "")), 0
+        spans = ((int(row[0]), int(row[1])) for row in rows if row)
+        while True:
+            try:
+                starts, ends = (
+                    np.array(list(itertools.islice(spans, _LINES_AT_ONCE)), np.int64).reshape(-1, 2).T
+                )
+            except ext.DataError:
+                raise
+            except (ValueError, IndexError, OverflowError, csv.Error):
+                raise _damaged(
+                    side, f"line {rows.line_num} does not start with two counts of tokens"
+                ) from None
+            if not len(ends):
+                return
+            if (starts != np.append(last, ends[:-1])).any():
+                raise _damaged(side, "a document does not start where the one before it ends")
+            last = ends[-1]
+            yield ends
+
+
+def _damaged(side: ext.File, reason: str) -> ext.DataError:
+    return ext.DataError(f"{side.path}: it is cut off or damaged ({reason}). Copy or write it again.")
+
+
+def ends_of_rows(layout: Layout) -> Iterator[np.ndarray]:
+    """A flat file is one row."""
+    row = layout.row or layout.count
+    for first in range(row, layout.count + 1, row * LIMITS.token_file_chunk) if layout.count else ():
+        yield np.arange(first, min(first + row * LIMITS.token_file_chunk, layout.count + 1), row)
+
+
+def ends_by_separator(file: ext.File, layout: Layout, key: str, separator: int) -> Iterator[np.ndarray]:
+    """`key` is `ends_with` or `starts_with`. Tokens before the first or after the last are a record too."""
+    row, width, is_found = layout.row or layout.count, layout.dtype.itemsize, False
+    with file.open() as stream:
+        stream.seek(layout.offset)
+        for first in range(0, layout.count, LIMITS.token_file_chunk):
+            ids = np.frombuffer(
+                stream.read(width * min(LIMITS.token_file_chunk, layout.count - first)), layout.dtype
+            )
+            found = np.flatnonzero(ids == separator) + first
+            is_found |= bool(len(found))
+            if key == "starts_with":  # A separator that starts a row ends nothing.
+                found = found[found % row > 0] - 1
+            row_ends = np.arange(first // row * row + row, first + len(ids) + 1, row)
+            yield np.union1d(found + 1, row_ends)
+    if layout.count and not is_found:
+        raise ext.ConfigError(
+            f"{key}: the id {separator} is nowhere among the {layout.count:,} {layout.dtype.name} ids of "
+            f"{file.path}. Check it and `dtype`, or remove it to take each file as one record."
         )

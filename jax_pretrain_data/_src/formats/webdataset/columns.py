@@ -9,8 +9,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-from jax_pretrain_data._src.formats import ext
-from jax_pretrain_data._src.formats.tokens import npy
+from jax_pretrain_data._src.formats import ext, npy
 
 _KEY_AND_COLUMN = re.compile(r"(?!__[^/]*__(?:/|\Z))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _IMAGES = (

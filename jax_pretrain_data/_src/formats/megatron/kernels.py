@@ -1,4 +1,4 @@
-"""Megatron's sample order: its shuffle, its cuts and its greedy blend.
+"""Kernels for `megatron_blend`: Megatron's shuffle, its cuts, its greedy blend, and its GPT fields.
 
 The shuffled sequences of a corpus, joined, are its *stream*. A sequence's *place* is its rank there.
 """
@@ -9,6 +9,8 @@ from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 
 # A sample starts `offset` tokens into the sequence at `place`, and touches `count` sequences.
 SAMPLE = np.dtype([("place", "<i8"), ("offset", "<i4"), ("count", "<i4")])
+GPT_FIELDS = ("input_ids", "targets", "segment_ids", "positions", "loss_weights")
+NO_TOKEN = -1
 
 
 @kernel
@@ -105,3 +107,58 @@ def clip_sequences(
             counts[piece] = min(max(skip + count, 0), lengths[piece]) - starts[piece]
             skip -= lengths[piece]
     return starts, counts
+
+
+@kernel
+def split_after(tokens: np.ndarray, eod: int, lengths: np.ndarray) -> int:
+    """Writes the lengths of the segments that `eod` ends, and returns how many there are.
+
+    >>> lengths = np.empty(5, np.int64)
+    >>> lengths[: split_after(np.array([5, 0, 0, 7, 0]), 0, lengths)].tolist()
+    [2, 1, 2]
+    """
+    count = start = 0
+    for first in range(0, len(tokens) - 1, 64):
+        block, found = tokens[:-1][first : first + 64], False
+        for i in range(len(block)):  # This becomes vector code, unlike the search.
+            found |= block[i] == np.int32(eod)
+        for i in range(len(block) if found else 0):
+            if block[i] == eod:
+                lengths[count] = first + i + 1 - start
+                count, start = count + 1, first + i + 1
+    lengths[count] = len(tokens) - start
+    return count + 1
+
+
+@kernel
+def write_rows(
+    texts: np.ndarray,
+    slots: np.ndarray,
+    untrained_after: int,
+    segment_after: int,
+    reset_positions: bool,
+    pad: int,
+    out: tuple[np.ndarray, ...],
+) -> None:
+    """Writes the `GPT_FIELDS` of samples that have one token more than a row.
+
+    As in Megatron, segments end at a token's value, not where the index says. `untrained_after`,
+    `segment_after` and `pad` are token ids, or `NO_TOKEN`.
+    """
+    input_ids, targets, segment_ids, positions, weights = out
+    length = texts.shape[1] - 1
+    lengths = np.full(length, length)
+    # As int32, so that the comparisons become vector code.
+    skipped, padding = np.int32(untrained_after), np.int32(pad)
+    for row in range(len(slots)):
+        slot, at = np.uint64(slots[row]), np.uint64(0)
+        count = 1 if segment_after == NO_TOKEN else split_after(texts[row, :-1], segment_after, lengths)
+        for number in range(count):
+            first_position = 0 if reset_positions else np.int64(at)
+            for i in range(np.uint64(lengths[number])):
+                token, target = np.int32(texts[row, at + i]), np.int32(texts[row, at + i + np.uint64(1)])
+                input_ids[slot, at + i] = token if token != padding else np.int32(0)
+                targets[slot, at + i] = target if target != padding else np.int32(0)
+                segment_ids[slot, at + i], positions[slot, at + i] = number + 1, first_position + np.int64(i)
+                weights[slot, at + i] = (token != skipped) & (target != padding)
+            at += np.uint64(lengths[number])

@@ -1,4 +1,7 @@
-"""`source.json`, which names an exported source's files. `docs/prepare.md` has the format."""
+"""The schema of an export: `source.json`, which describes one exported source and names its files by path.
+
+`prepare --export` writes it, `format: prepared` reads it, and `docs/prepare.md` has the format.
+"""
 
 import json
 from typing import Any, NamedTuple
@@ -51,7 +54,7 @@ class Description(NamedTuple):
 
 
 def named_paths(shards: list[dict[str, Any]]) -> list[str]:
-    """Those of the files that hold the shards' data."""
+    """The paths of the files that hold the shards' tokens, cells and hashes."""
     return [shard[key] for shard in shards for key in ("tokens", "cells", "hashes") if shard.get(key)]
 
 
@@ -67,3 +70,8 @@ def read_contents(file: File) -> tuple[int, dict[str, Any]]:
     if checksum != digest(contents):
         raise DataError(f"{file.path}: it is damaged or was edited. Copy the export again.")
     return version, contents
+
+
+def path_in_source(file: File) -> str:
+    """How a description names a file: by its name and the two folders above it."""
+    return "/".join(file.path.split("/")[-3:])

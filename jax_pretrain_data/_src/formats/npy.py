@@ -1,4 +1,4 @@
-"""The header of NumPy's `.npy` files."""
+"""Reads NumPy's `.npy` files without trusting them: NumPy parses the header, and the rest is checked here."""
 
 import io
 import math
