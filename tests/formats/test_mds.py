@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.mds import hashes
+from jax_pretrain_data._src.formats import mds
 from jax_pretrain_data.sources import Mds
 from tests.formats.columns import documents, token_lists
 from tests.formats.foreign import as_they_read, copy_of, outcomes_of_damage, records
@@ -127,9 +127,9 @@ def test_a_shard_must_have_the_hash_that_its_index_lists(tmp_path, read, name, a
 
 
 def test_hashes_are_verified_once(tmp_path, monkeypatch):
-    verified, new_hash = [], hashes._new_hash
+    verified, new_hash = [], mds._new_hash
     monkeypatch.setattr(
-        hashes, "_new_hash", lambda name, file: verified.append(file.name) or new_hash(name, file)
+        mds, "_new_hash", lambda name, file: verified.append(file.name) or new_hash(name, file)
     )
     for _ in range(2):
         assert ids(Mds(path=FOLDER / "mds/br", cache_dir=tmp_path)) == IDS

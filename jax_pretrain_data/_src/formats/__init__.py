@@ -7,7 +7,7 @@ from jax_pretrain_data._src.formats.image_folder.source import ImageFolder
 from jax_pretrain_data._src.formats.image_text.source import ImageTextTsv
 from jax_pretrain_data._src.formats.json import Json
 from jax_pretrain_data._src.formats.lmdb.source import Lmdb
-from jax_pretrain_data._src.formats.mds.source import Mds
+from jax_pretrain_data._src.formats.mds import Mds
 from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
 from jax_pretrain_data._src.formats.megatron.corpus import Megatron
 from jax_pretrain_data._src.formats.megatron.retro import RetroChunks, RetroSamples
@@ -17,7 +17,7 @@ from jax_pretrain_data._src.formats.text import Text
 from jax_pretrain_data._src.formats.tf_example.source import TfExample
 from jax_pretrain_data._src.formats.tfds.source import Tfds
 from jax_pretrain_data._src.formats.tokens.source import Tokens
-from jax_pretrain_data._src.formats.webdataset.source import Webdataset
+from jax_pretrain_data._src.formats.webdataset import Webdataset
 
 __all__ = [
     "Arrow",

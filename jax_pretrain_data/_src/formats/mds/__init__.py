@@ -1,1 +1,0 @@
-"""Mosaic's MDS shards, and the `index.json` that lists them."""

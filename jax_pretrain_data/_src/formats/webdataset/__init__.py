@@ -1,1 +1,0 @@
-"""WebDataset: tar files in which neighbouring members with one name make a record."""
