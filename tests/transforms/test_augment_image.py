@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.transforms.image.policies import ColorJitter, RandAugment, TrivialAugmentWide
+from jax_pretrain_data._src.transforms.augment_image import ColorJitter, RandAugment, TrivialAugmentWide
 from jax_pretrain_data.transforms import AugmentImage
 from tests.image_support import apply, picture
 

@@ -26,8 +26,7 @@ from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.overlap import map_overlapping
 from jax_pretrain_data._src.storage.paths.locations import place_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
-from jax_pretrain_data._src.transforms.base import BatchTransform
-from jax_pretrain_data._src.transforms.one_row import MapTransform, RandomMapTransform
+from jax_pretrain_data._src.transforms.base import BatchTransform, MapTransform, RandomMapTransform
 
 Opened = TypeVar("Opened")
 

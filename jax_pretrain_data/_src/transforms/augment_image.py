@@ -1,25 +1,197 @@
-"""`kind: augment_image`."""
+"""`kind: augment_image`: random changes of colour and geometry.
+
+A policy is a pure function from an image's random draws to a list of *steps*: operations with their amounts.
+`image/operations.py` carries the steps out.
+"""
 
 import dataclasses
 import functools
-from typing import Annotated, Literal
+import re
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 
-from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.core.spec import Batch, Spec
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext
-from jax_pretrain_data._src.transforms.image import operations, resample, slots
-from jax_pretrain_data._src.transforms.image.policies import ColorJitter, RandAugment, TrivialAugmentWide
-from jax_pretrain_data._src.transforms.image.warp import Matrix, rotation, warp
-from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
-from jax_pretrain_data._src.transforms.requirements import require_images
+from jax_pretrain_data._src.transforms.base import Bound, RandomMapTransform, TransformContext
+from jax_pretrain_data._src.transforms.image import resample, slots
+from jax_pretrain_data._src.transforms.image.operations import operate
 
 Level = Annotated[int, pydantic.Field(ge=0, le=255)]
 Strength = Annotated[float, pydantic.Field(ge=0, le=100)]
 
 _TRIVIAL = "trivial_augment_wide"
+
+
+Step = tuple[str, float]  # an operation and its amount
+
+_ENHANCEMENTS = ("saturation", "contrast", "brightness", "sharpness")
+_SHEARS = ("shear_x", "shear_y")
+_SLIDES = ("slide_x", "slide_y")  # by a share of the side
+_SHIFTS = ("shift_x", "shift_y")  # by pixels
+_SHARED = ("autocontrast", "equalize", "rotate", "posterize", "solarize", *_ENHANCEMENTS, *_SHEARS)
+_THREE = ("solarize", "desaturate", "blur")
+
+# timm's sets of operations, with their weights where it draws them without replacement.
+_SETS: dict[str, Sequence[str] | Mapping[str, float]] = {
+    "": (*_SHARED, *_SLIDES, "invert", "solarize_add"),
+    "3a": _THREE,
+    "3aw": dict.fromkeys((*_SHARED, "invert"), 1)
+    | dict.fromkeys(_SHEARS, 2)
+    | {"rotate": 3}
+    | dict.fromkeys(_THREE, 6),
+    "weights": dict.fromkeys((*_SHARED, "invert", "solarize_add"), 0.05)
+    | dict.fromkeys(("saturation", "sharpness", "autocontrast"), 0.25)
+    | dict.fromkeys(_SLIDES, 1)
+    | dict.fromkeys(_SHEARS, 2)
+    | {"rotate": 3},
+}
+_PARTS = {  # for each part of a RandAugment string: the field that it sets, and its largest value
+    "m": ("magnitude", 1000),
+    "mstd": ("noise", float("inf")),
+    "mmax": ("ceiling", 1000),
+    "n": ("count", 100),
+    "p": ("probability", 1),
+    "inc": ("increasing", 1),
+}
+_NORMAL = statistics.NormalDist()
+
+
+@dataclasses.dataclass(frozen=True)
+class RandAugment:
+    """timm's variant: `count` operations, each applied with a `probability`, at about one `magnitude`."""
+
+    magnitude: float = 10
+    noise: float = 0  # the deviation of the magnitude; above 100, it is uniform from 0 instead
+    ceiling: float = 10
+    count: int = 2
+    probability: float = 0.5
+    increasing: bool = False  # whether every operation gets stronger with the magnitude
+    operations: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "RandAugment":
+        """The policy that one of timm's strings describes.
+
+        >>> RandAugment.parse("rand-m9-mstd0.5-inc1") == RandAugment(magnitude=9, noise=0.5, increasing=True)
+        True
+        """
+        fields: dict[str, Any] = {}
+        for part in text.split("-")[1:]:
+            if part.startswith("t") and part[1:] in _SETS.keys() - {""}:
+                fields["operations"] = part[1:]
+                continue
+            found = re.fullmatch(r"([a-z]+?)([0-9]{1,9}(?:\.[0-9]*)?|inf)", part)
+            if not found or found[1] not in _PARTS:
+                known = suggest("", [*(f"{name}<number>" for name in _PARTS), "t3a", "t3aw", "tweights"])
+                raise ConfigError(f"policy: {quoted(part)} is no part of a RandAugment string. {known}")
+            (field, most), value = _PARTS[found[1]], float(found[2])
+            is_whole = field in ("count", "increasing")
+            if value > most or (is_whole and not value.is_integer()) or field in fields:
+                kind = "whole number" if is_whole else "number"
+                raise ConfigError(
+                    f"policy: got {quoted(part)}, but {found[1]} takes one {kind} up to {most}."
+                )
+            fields[field] = int(value) if is_whole else value
+        policy = cls(**fields)
+        if isinstance(weights := _SETS[policy.operations], Mapping) and policy.count > len(weights):
+            raise ConfigError(f"policy: n{policy.count} is more than the set's {len(weights)} operations.")
+        return policy
+
+    @property
+    def draws(self) -> int:
+        return 4 * self.count
+
+    def steps(self, draws: Sequence[float]) -> list[Step]:
+        steps: list[Step] = []
+        taken: list[str] = []
+        for i in range(0, self.draws, 4):
+            which, whether, noise, sign = draws[i : i + 4]
+            taken.append(self._choose(which, taken))
+            if whether < self.probability:
+                amount = self._amount(taken[-1], self._level(noise), -1 if sign < 0.5 else 1)
+                steps.append((taken[-1], amount))
+        return steps
+
+    def _choose(self, draw: float, taken: list[str]) -> str:
+        choices = _SETS[self.operations]
+        if not isinstance(choices, Mapping):
+            return choices[int(draw * len(choices))]
+        left = [name for name in choices if name not in taken]
+        rest = draw * sum(choices[name] for name in left)
+        for name in left:
+            if (rest := rest - choices[name]) < 0:
+                break
+        return name
+
+    def _level(self, draw: float) -> float:
+        """The magnitude in tens."""
+        if self.noise > 100:
+            magnitude = self.magnitude * draw
+        else:
+            magnitude = self.magnitude + self.noise * _NORMAL.inv_cdf(max(draw, 1e-16))
+        return max(0, min(magnitude, self.ceiling or 10)) / 10
+
+    def _amount(self, name: str, level: float, sign: int) -> float:
+        increasing = self.increasing or self.operations
+        if name in _ENHANCEMENTS:
+            return max(0.1, 1 + sign * 0.9 * level) if increasing else 0.1 + 1.8 * level
+        bits, threshold = int(4 * level), min(256, int(256 * level))
+        amounts = {
+            "rotate": sign * 30 * level,
+            "shear": sign * 0.3 * level,
+            "slide": sign * 0.45 * level,
+            "posterize": 4 - bits if increasing else bits,
+            "solarize": 256 - threshold if increasing else threshold,
+            "solarize_add": min(128, int(110 * level)),
+            "desaturate": min(1, 0.5 + 0.5 * level),
+            "blur": min(2, 0.1 + 1.9 * level),
+        }
+        return amounts.get(_without_axis(name), 0)
+
+
+class TrivialAugmentWide:
+    """torchvision's: one of 14 operations, at one of 31 strengths."""
+
+    draws = 3
+    _OPERATIONS = (*_SHARED, *_SHIFTS, "identity")
+
+    def steps(self, draws: Sequence[float]) -> list[Step]:
+        name = self._OPERATIONS[int(draws[0] * len(self._OPERATIONS))]
+        level, sign = int(draws[1] * 31) / 30, -1 if draws[2] < 0.5 else 1
+        amounts = {
+            "rotate": sign * 135 * level,
+            "shear": sign * 0.99 * level,
+            "shift": sign * int(32 * level),
+            "posterize": 8 - round(6 * level),
+            "solarize": 255 * (1 - level),
+        }
+        amounts |= dict.fromkeys(_ENHANCEMENTS, 1 + sign * 0.99 * level)
+        return [(name, amounts.get(_without_axis(name), 0))]
+
+
+@dataclasses.dataclass(frozen=True)
+class ColorJitter:
+    """torchvision's: brightness, contrast, saturation and hue, by uniform amounts, in a random order."""
+
+    strengths: tuple[float, ...]
+    draws = 8
+
+    def steps(self, draws: Sequence[float]) -> list[Step]:
+        ranked = []
+        for i, strength in enumerate(self.strengths):
+            name = ("brightness", "contrast", "saturation", "hue")[i]
+            low, high = (-strength, strength) if name == "hue" else (max(0, 1 - strength), 1 + strength)
+            if strength:
+                ranked.append((draws[4 + i], (name, low + (high - low) * draws[i])))
+        return [step for _, step in sorted(ranked)]
+
+
+def _without_axis(name: str) -> str:
+    return name.removesuffix("_x").removesuffix("_y")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +235,7 @@ class AugmentImage(RandomMapTransform):
         return RandAugment.parse(self.policy)
 
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
-        require_images(spec)
+        slots.require_images(spec)
         return Bound(spec, functools.partial(self._augment, context, slots.has_slots(spec)))
 
     def _augment(self, context: TransformContext, has_slots: bool, batch: Batch) -> Batch:
@@ -81,30 +253,3 @@ class AugmentImage(RandomMapTransform):
             for name, amount in (policy.steps(own[jitter.draws :]) if policy else []) + jitter.steps(own):
                 operate(each[slot], name, float(amount), interpolation, self.fill)
         return {"images": images}
-
-
-def operate(
-    image: np.ndarray, name: str, amount: float, interpolation: int, fill: tuple[int, int, int]
-) -> None:
-    """Applies one step of a policy in place."""
-    if matrix := _matrix(name, amount, *image.shape[:2]):
-        warp(image, matrix, interpolation, fill)
-    elif name == "blur":
-        resample.blur(image, amount)
-    elif name == "desaturate":
-        operations.saturation(image, 1 - amount)
-    else:
-        getattr(operations, name)(image, amount)
-
-
-def _matrix(name: str, amount: float, height: int, width: int) -> Matrix | None:
-    if name == "rotate":
-        return rotation(amount, height, width)
-    return {
-        "shear_x": (1, amount, 0, 0, 1, 0),
-        "shear_y": (1, 0, 0, amount, 1, 0),
-        "shift_x": (1, 0, amount, 0, 1, 0),
-        "shift_y": (1, 0, 0, 0, 1, amount),
-        "slide_x": (1, 0, amount * width, 0, 1, 0),
-        "slide_y": (1, 0, 0, 0, 1, amount * height),
-    }.get(name)

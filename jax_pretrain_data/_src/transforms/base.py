@@ -1,22 +1,28 @@
-"""The base of batch transforms, ours and other people's."""
+"""The base of batch transforms, ours and other people's.
+
+A transform is a dataclass of settings. Its `bind` takes the spec of the rows that reach it, checks them once,
+and returns the spec after it together with a function that converts whole batches.
+"""
 
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
+import grain
 import jax
 import numpy as np
 
 from jax_pretrain_data._src.core.checks import Checks
-from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, prefixed
 from jax_pretrain_data._src.core.options import Options
-from jax_pretrain_data._src.core.random import make_key
-from jax_pretrain_data._src.core.spec import LOCATIONS, ROW_KEYS, Batch, Objective, Spec
+from jax_pretrain_data._src.core.random import fold, fold_each, make_key, uniform
+from jax_pretrain_data._src.core.spec import LOCATIONS, ROW_KEYS, SEGMENT_KEYS, Batch, Objective, Spec
+from jax_pretrain_data._src.core.undeclared import infer_spec, store
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
-from jax_pretrain_data._src.transforms.draws import draws
 
 Apply = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -44,7 +50,7 @@ class Bound(NamedTuple):
 class TransformContext:
     """The run as one transform sees it. The defaults serve a transform in a user's own Grain pipeline."""
 
-    # It goes into row and segment keys, so that two transforms never share randomness.
+    # Mixed into row and segment keys, so that two transforms never share randomness.
     salt: np.uint64 = dataclasses.field(default_factory=make_key)
     in_loader: bool = False
     objective: Objective | None = None  # of the whole run, even before its targets are made
@@ -80,7 +86,7 @@ def location_of(batch: Batch, row: int) -> object:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchTransform(Options, abc.ABC):
-    """A frozen dataclass, whose fields are its keys in YAML. Its name seeds its randomness."""
+    """The base of transforms: a frozen dataclass whose fields are its YAML keys. Its name seeds its draws."""
 
     stored_name: ClassVar[str | None] = None  # that name, if it is not the class's. Subclasses inherit it.
 
@@ -89,7 +95,7 @@ class BatchTransform(Options, abc.ABC):
 
     @property
     def raw_columns(self) -> tuple[str, ...]:
-        """The records' columns that it wants as they are stored. A class attribute can replace this."""
+        """The columns that the transform wants as they are stored. A class attribute can replace this."""
         return ()
 
     def _waits_for(self, later: "BatchTransform") -> bool:
@@ -98,7 +104,81 @@ class BatchTransform(Options, abc.ABC):
 
     @abc.abstractmethod
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
-        """Called once, with the spec of the rows that reach it.
+        """Prepares the transform for rows of this spec. The loader calls it once.
 
-        A `ConfigError`, which starts with the key at fault, says that it does not fit them.
+        If the transform does not fit the rows, it raises a `ConfigError` that starts with the key at fault.
         """
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MapTransform(BatchTransform, grain.transforms.Map):
+    """A batch transform that is also a Grain `Map`, for the rows of a user's own pipeline."""
+
+    def map(self, element: Mapping[str, Any]) -> dict[str, Any]:
+        """Transforms one row."""
+        return _apply_to_row(self, element, {})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomMapTransform(BatchTransform, grain.transforms.RandomMap):
+    """A batch transform that is also a Grain `RandomMap`."""
+
+    def random_map(self, element: Mapping[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        """Transforms one row, with randomness drawn from `rng`."""
+        key = rng.integers(2**64, dtype=np.uint64)
+        keys = {ROW_KEYS: np.array([key])}
+        if self.objective == "masked" and "input_ids" in element:
+            segments = np.arange(np.size(element["input_ids"]))
+            keys[SEGMENT_KEYS] = fold_each(key, np.zeros_like(segments), segments)[None]
+        return _apply_to_row(self, element, keys)
+
+
+_OUTSIDE_A_LOADER = TransformContext()
+
+
+def _apply_to_row(
+    transform: BatchTransform, row: Mapping[str, Any], keys: dict[str, np.ndarray]
+) -> dict[str, Any]:
+    try:
+        spec = infer_spec(row, transform.raw_columns)
+    except BadContent as problem:
+        raise DataError(str(problem)) from None
+    batch = spec._filled(1)
+    for name, value in row.items():
+        store(batch[name], 0, name, value)
+    batch = {"row_mask": np.ones(1, bool)} | batch | keys
+    with prefixed(f"{type(transform).__name__}."):
+        bound = transform.bind(spec, _OUTSIDE_A_LOADER)
+    batch |= bound.apply(batch)
+    return {name: batch[name][0] for name in bound.spec.fields}
+
+
+def require_tokens(
+    spec: Spec, *names: str, fix: str = "Set `packing`; method none keeps a record a row."
+) -> None:
+    """Raises a `ConfigError` unless the named fields hold one value for each token."""
+    spec.require(*names, fix=fix)
+    if not spec.length or any(spec.fields[name].axes != ("token",) for name in names):
+        shapes = {name: spec.shape(name) for name in names}
+        raise ConfigError(
+            "kind: it needs one run of tokens a row, with one value a token and of one length, but rows "
+            f"have {shapes}. {fix}"
+        )
+
+
+def require_text_order(spec: Spec, kind: str) -> None:
+    if spec.layout:
+        raise ConfigError(
+            f"kind: {kind} works on tokens in their natural order. Move it before sequence_layout."
+        )
+
+
+@kernel
+def draws(keys: np.ndarray, salt: np.uint64, count: int) -> np.ndarray:
+    """For each key, its first `count` numbers in [0, 1). Asking for more changes none of them."""
+    out = np.empty((len(keys), count))
+    for row in range(len(keys)):
+        key = fold(keys[row], salt)
+        for i in range(count):
+            out[row, i] = uniform(key, i)
+    return out

@@ -1,4 +1,8 @@
-"""`kind: decode_image`."""
+"""`kind: decode_image`: fetches, decodes, crops and resizes a batch's images.
+
+The crop is chosen from the header alone, so that the decoder can skip the rows and the detail that it does
+not need. Flips and the EXIF orientation are folded into the crop's box, and cost nothing.
+"""
 
 import contextlib
 import dataclasses
@@ -12,15 +16,24 @@ import pydantic
 
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError
 from jax_pretrain_data._src.core.options import Fraction, Positive
-from jax_pretrain_data._src.core.spec import IMAGE_OWNERS, LOCATIONS, Axis, Batch, Spec, standard
+from jax_pretrain_data._src.core.spec import (
+    FOLLOWING,
+    IGNORE,
+    IMAGE_OWNERS,
+    LABELS,
+    LOCATIONS,
+    Axis,
+    Batch,
+    Spec,
+    standard,
+)
 from jax_pretrain_data._src.corpus.image_paths import MissingImage, stored_image
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext, location_of
+from jax_pretrain_data._src.transforms.base import Bound, RandomMapTransform, TransformContext, location_of
 from jax_pretrain_data._src.transforms.image import boxes, resample, slots
 from jax_pretrain_data._src.transforms.image.boxes import Box
-from jax_pretrain_data._src.transforms.image.pictures import Picture, open_picture
-from jax_pretrain_data._src.transforms.image.value_range import ValueRange
-from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
+from jax_pretrain_data._src.transforms.image.decoding import open_picture
+from jax_pretrain_data._src.transforms.image.pictures import Picture, ValueRange
 
 Side = Annotated[int, pydantic.Field(gt=0, le=2**14)]
 Share = Annotated[float, pydantic.Field(ge=1e-6, le=1)]
@@ -117,7 +130,7 @@ class DecodeImage(RandomMapTransform):
 
         @functools.cache
         def is_mostly_dark(source: int) -> bool:
-            """A fixed sample decides, so that no run ends because it met one picture of the night."""
+            """Judged by a fixed sample, so that no run ends because it met one picture of the night."""
             if context.first_rows is None:
                 return True
             verdicts = list(map(self._is_dark, stored_in(context.first_rows(source, _ROWS_JUDGED))[1]))
@@ -152,7 +165,7 @@ class DecodeImage(RandomMapTransform):
         return Bound(after, decode, warmup=grey)
 
     def _is_dark(self, stored: Any) -> bool | None:
-        """None unless it is an image of more than 8 bits that can be decoded."""
+        """Whether an image uses little of its range. None unless it is deep and can be decoded."""
         with contextlib.suppress(BadContent):
             if not isinstance(stored, BadContent):
                 picture = open_picture(stored)
@@ -200,9 +213,19 @@ class DecodeImage(RandomMapTransform):
 def _reject_conversation(
     spec: Spec, batch: Batch, row: int, slot: int, problem: BadContent, context: TransformContext
 ) -> None:
-    """The row's other conversations keep their slots."""
+    """Reports a bad image, and leaves its conversation untrained. Its tokens stay, and nothing moves."""
     owners = batch[IMAGE_OWNERS][row]
     segment_id, locate = owners[slot]
     context.bad_records.report(locate(), problem)
-    slots.leave_untrained(spec, batch, row, segment_id)
     batch["image_mask"][row] &= [owner is None or owner[0] != segment_id for owner in owners]
+    inside = batch["segment_ids"][row] == segment_id
+    for name, field in spec.fields.items():
+        if field.cleared and name not in ("segment_ids", "positions"):
+            if field.axes[:1] == ("token",):
+                batch[name][row, inside] = field.fill
+            elif field.axes[:1] == ("segment",):
+                batch[name][row, segment_id - 1] = field.fill
+    if FOLLOWING in spec:  # `next_token` has yet to run.
+        batch[LABELS][row, inside] = IGNORE
+        if segment_id == np.max(batch["segment_ids"][row]):
+            batch[FOLLOWING][row] = IGNORE

@@ -1,4 +1,7 @@
-"""`kind: fill_in_middle`."""
+"""`kind: fill_in_middle`: reorders a record's text or ids, so that a causal model learns to fill a gap.
+
+Three *sentinel* tokens mark the prefix, the suffix and the middle. This module uses only the public `ext`.
+"""
 
 import dataclasses
 import itertools
@@ -54,7 +57,7 @@ class FillInMiddle(ext.RecordTransform):
         return self.bind(None)(record, rng)
 
     def bind(self, vocabulary: ext.Vocabulary | None) -> Callable[..., dict[str, Any]]:
-        return _Cutter(self, self._sentinels(vocabulary), vocabulary).apply
+        return _BoundFillInMiddle(self, self._sentinels(vocabulary), vocabulary).apply
 
     def _sentinels(self, vocabulary: ext.Vocabulary | None) -> list[int]:
         def id_of(token: str | int | None) -> int | None:
@@ -85,10 +88,12 @@ class FillInMiddle(ext.RecordTransform):
         return sentinels
 
 
-class _Cutter:
+class _BoundFillInMiddle:
+    """The transform once the ids of its sentinels are known."""
+
     def __init__(self, keys: FillInMiddle, sentinels: list[int], vocabulary: ext.Vocabulary | None) -> None:
         self._keys, self._sentinels, self._vocabulary = keys, sentinels, vocabulary
-        # Some tokenizers find their sentinels in any text. Parted after a character, they stay text.
+        # Some tokenizers find their sentinels in any text. Split after their first character, they stay text.
         spelt = [
             name for token in sentinels if vocabulary and len(name := vocabulary.spelling(token) or "") > 1
         ]
@@ -131,9 +136,8 @@ class _Cutter:
         if not isinstance(whole, str) or (shares is None and not is_spelt):
             return text  # If it is no text, tokenising says so.
         parts = [whole] if shares is None else self._arranged(whole, shares, is_spm)
-        parted = [
-            self._within_spelt.split(one) if is_spelt and isinstance(one, str) else [one] for one in parts
-        ]
+        split = self._within_spelt.split
+        parted = [split(part) if is_spelt and isinstance(part, str) else [part] for part in parts]
         prefix_at = 0 if shares is None else 4 if is_spm else 1
         return ext.Spliced(list(itertools.chain(*parted)), opening=sum(map(len, parted[:prefix_at])))
 
@@ -150,7 +154,7 @@ class _Cutter:
         return {"input_ids": moved} | {name: np.ones_like(moved) for name in _masks_of_ones(record, len(ids))}
 
     def _body(self, ids: Sequence[int]) -> tuple[int, int]:
-        """The document's start and end tokens stay. Without a tokenizer, its last token is its end."""
+        """The range between a document's start and end tokens. Without a tokenizer, the last is the end."""
         if self._vocabulary is None:
             return 0, len(ids) - 1
         before, after = self._vocabulary.document_ends
@@ -162,7 +166,7 @@ class _Cutter:
 
 
 def _masks_of_ones(record: dict[str, Any], length: int) -> list[str]:
-    """Any other column with a value for each token would no longer fit them."""
+    """The record's masks that are all ones. Any other per-token column is refused, since tokens move."""
     names = []
     for name in filter(record.__contains__, _PER_TOKEN):
         if (values := record[name]) is None:

@@ -1,4 +1,7 @@
-"""`kind: mask_tokens`."""
+"""`kind: mask_tokens`: BERT's masking. This module checks the settings and builds the vocabulary's tables.
+
+The kernels take seconds to compile, so they lie in `mask_kernels.py`, which imports little.
+"""
 
 import dataclasses
 import functools
@@ -14,9 +17,13 @@ from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.words import word_traits
 from jax_pretrain_data._src.transforms import mask_kernels as mask
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext
-from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
-from jax_pretrain_data._src.transforms.requirements import require_text_order, require_tokens
+from jax_pretrain_data._src.transforms.base import (
+    Bound,
+    RandomMapTransform,
+    TransformContext,
+    require_text_order,
+    require_tokens,
+)
 
 _UNITS = {"token": mask.TOKEN, "word": mask.WORD, "span": mask.SPAN}
 
@@ -66,16 +73,14 @@ class MaskTokens(RandomMapTransform):
             )
         require_tokens(spec, "input_ids", "segment_ids", *(["targets", "loss_weights"] if has_masks else []))
         require_text_order(spec, "mask_tokens")
-        vocabulary = _vocabulary(self, context.encoder) if context.encoder else _given_vocabulary(self)
+        vocabulary = (_vocabulary if context.encoder else _vocabulary_once)(self, context.encoder)
         # Synthetic rows repeat one token, which must fill the budget even if it is a special one.
         without_specials = vocabulary._replace(traits=np.zeros_like(vocabulary.traits))
-        fields = standard("targets", "loss_weights") | {
-            "input_ids": spec.fields["input_ids"]._replace(dtype=np.int32)
-        }
+        fields = standard("targets", "loss_weights")
+        fields["input_ids"] = spec.fields["input_ids"]._replace(dtype=np.int32)
+        after = spec.without(LABELS, FOLLOWING, SEGMENT_KEYS).with_fields(fields)
         return Bound(
-            dataclasses.replace(
-                spec.without(LABELS, FOLLOWING, SEGMENT_KEYS).with_fields(fields), objective="masked"
-            ),
+            dataclasses.replace(after, objective="masked"),
             functools.partial(self._mask, vocabulary, context.salt),
             warmup=functools.partial(self._mask, without_specials, context.salt),
         )
@@ -108,11 +113,6 @@ class MaskTokens(RandomMapTransform):
         return {"input_ids": ids, "targets": targets, "loss_weights": weights}
 
 
-@functools.lru_cache(maxsize=16)  # A user's own Grain pipeline binds the transform for every row.
-def _given_vocabulary(options: MaskTokens) -> _Vocabulary:
-    return _vocabulary(options, None)
-
-
 def _vocabulary(options: MaskTokens, encoder: Encoder | None) -> _Vocabulary:
     size, mask_id, special_ids = options.vocab_size, options.mask_id, options.special_ids
     if encoder:
@@ -140,3 +140,7 @@ def _vocabulary(options: MaskTokens, encoder: Encoder | None) -> _Vocabulary:
     if not len(replacements):
         raise ConfigError(f"special_ids: all {size} ids are special, which leaves none to mask. List fewer.")
     return _Vocabulary(traits, replacements, mask_id)
+
+
+# A user's own Grain pipeline binds the transform for every row.
+_vocabulary_once = functools.lru_cache(maxsize=16)(_vocabulary)

@@ -1,4 +1,4 @@
-"""`kind: next_token`."""
+"""`kind: next_token`: the targets of a causal language model."""
 
 import dataclasses
 
@@ -8,9 +8,13 @@ from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec, standard
 from jax_pretrain_data._src.packing.targets import shift_rows
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext
-from jax_pretrain_data._src.transforms.one_row import MapTransform
-from jax_pretrain_data._src.transforms.requirements import require_text_order, require_tokens
+from jax_pretrain_data._src.transforms.base import (
+    Bound,
+    MapTransform,
+    TransformContext,
+    require_text_order,
+    require_tokens,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +50,7 @@ def _shift(batch: Batch) -> Batch:
     labels = batch.get(LABELS, batch.get("labels", ids))
     following = batch[FOLLOWING] if FOLLOWING in batch else np.full(len(ids), IGNORE, np.int32)
     ids, labels, segment_ids = (
-        np.ascontiguousarray(one, np.int32) for one in (ids, labels, batch["segment_ids"])
+        np.ascontiguousarray(field, np.int32) for field in (ids, labels, batch["segment_ids"])
     )
     targets, weights = buffers.empty(ids.shape, np.int32), buffers.empty(ids.shape, np.float32)
     shift_rows(ids, labels, segment_ids, following, targets, weights)

@@ -1,4 +1,4 @@
-"""`kind: tokenize_text`."""
+"""`kind: tokenize_text`: an image's captions as tokens, chosen anew in each epoch."""
 
 import dataclasses
 import functools
@@ -15,9 +15,13 @@ from jax_pretrain_data._src.storage.contents.decoding import is_valid
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
-from jax_pretrain_data._src.transforms.base import Bound, TransformContext, location_of
-from jax_pretrain_data._src.transforms.one_row import RandomMapTransform
-from jax_pretrain_data._src.transforms.requirements import require_text_order
+from jax_pretrain_data._src.transforms.base import (
+    Bound,
+    RandomMapTransform,
+    TransformContext,
+    location_of,
+    require_text_order,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

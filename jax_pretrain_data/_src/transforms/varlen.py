@@ -1,29 +1,29 @@
-"""`micro_batch.varlen`: the fields for kernels that skip padding."""
+"""`micro_batch.varlen`: the fields for attention and loss kernels that skip padding.
+
+Each field has one row for each micro-batch, and its indices count along that micro-batch's rows joined.
+Its size is a fixed *capacity*, so that no shape depends on the data.
+"""
 
 import dataclasses
+import functools
 
 import numpy as np
 
+from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.spec import Batch, Spec, standard
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
-from jax_pretrain_data._src.transforms.varlen_kernels import index_nonzero, index_segments, take_indexed
 
 FIELDS = (
-    "cu_seqlens",
-    "max_seqlen",
-    "token_indices",
-    "num_tokens",
-    "target_indices",
-    "target_ids",
-    "num_targets",
+    *("cu_seqlens", "max_seqlen", "token_indices", "num_tokens"),
+    *("target_indices", "target_ids", "num_targets"),
 )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Varlen(BatchTransform):
-    """Its keys are those of `micro_batch`. Indices count along a micro-batch's rows joined."""
+    """Adds the varlen fields. The attributes are the keys of `micro_batch`."""
 
     size: int
     max_segments: int | None
@@ -53,66 +53,63 @@ class Varlen(BatchTransform):
         (length,) = spec.shape("segment_ids")
         tokens = min(self.max_tokens or 2**53, self.size * length)
         targets = min(self.max_targets or 2**53, tokens)
-        # Synthetic rows keep to the lower limit, since per-segment fields have no room beyond packing's.
-        indexer = _Indexer(self.size, length, limits[0], tokens, targets, synthetic_segments=min(limits))
         fields = standard(
             "max_seqlen", "num_tokens", cu_seqlens=(self.size * limits[0] + 1,), token_indices=(tokens,)
         )
         if has_targets:
             fields |= standard("num_targets", target_indices=(targets,), target_ids=(targets,))
-        return Bound(spec.with_fields(fields), indexer.index, warmup=indexer.fill_capacities)
+        index = functools.partial(self._index, limits[0], tokens, targets)
 
+        def fill_capacities(batch: Batch) -> Batch:
+            """Reshapes full synthetic rows so that they fill every capacity exactly."""
+            columns = np.arange(length)
+            real = columns < (tokens + np.arange(self.size)[::-1, None]) // self.size
+            trained = real.reshape(-1) & (real.cumsum() <= targets)
+            segments = min(limits)  # Per-segment fields have no room beyond packing's limit.
+            # All segments but the last have one token, which keeps the longest as long as it can be.
+            micro_batch = {
+                "segment_ids": np.where(real, np.minimum(columns + 1, segments), 0),
+                "positions": np.where(real, np.maximum(columns + 1 - segments, 0), 0),
+                "loss_weights": trained,
+                "targets": trained,
+            }
+            for name in micro_batch.keys() & batch.keys():
+                batch[name][:] = np.resize(micro_batch[name], batch[name].shape)
+            return index(batch)
 
-@dataclasses.dataclass
-class _Indexer:
-    size: int
-    length: int
-    max_segments: int
-    max_tokens: int
-    max_targets: int
-    synthetic_segments: int
+        return Bound(spec.with_fields(fields), index, warmup=fill_capacities)
 
-    def index(self, batch: Batch) -> Batch:
-        segment_ids = self._joined(batch["segment_ids"])
-        cu_seqlens = np.empty((len(segment_ids), self.size * self.max_segments + 1), np.int32)
-        segments = index_segments(segment_ids, self.length, cu_seqlens)
-        if segments.max() >= cu_seqlens.shape[1]:
-            raise _overflow(
-                "max_segments", f"{segments.max()} segments in {self.size} rows", self.max_segments
-            )
+    def _index(self, max_segments: int, max_tokens: int, max_targets: int, batch: Batch) -> Batch:
+        segment_ids = joined(batch["segment_ids"], self.size)
+        cu_seqlens = np.empty((len(segment_ids), self.size * max_segments + 1), np.int32)
+        most = _index_segments(segment_ids, batch["segment_ids"].shape[1], cu_seqlens).max()
+        if most >= cu_seqlens.shape[1]:
+            raise _overflow("max_segments", f"{most} segments in {self.size} rows", max_segments)
         out = {"cu_seqlens": cu_seqlens, "max_seqlen": np.diff(cu_seqlens).max(axis=1)}
-        out["token_indices"], out["num_tokens"] = _index(segment_ids, "tokens", self.max_tokens)
+        out["token_indices"], out["num_tokens"] = nonzero(segment_ids, "tokens", max_tokens)
         if "loss_weights" in batch:
-            indices, counts = _index(self._joined(batch["loss_weights"]), "targets", self.max_targets)
-            ids = buffers.empty(indices.shape, np.int32)
-            take_indexed(self._joined(batch["targets"]), indices, counts, 0, ids)
+            indices, counts = nonzero(joined(batch["loss_weights"], self.size), "targets", max_targets)
+            ids = take(joined(batch["targets"], self.size), indices, counts, fill=0)
             out |= {"target_indices": indices, "target_ids": ids, "num_targets": counts}
         return out
 
-    def fill_capacities(self, batch: Batch) -> Batch:
-        """Reshapes full synthetic rows so that they fill every capacity exactly."""
-        columns = np.arange(self.length)
-        lengths = (self.max_tokens + np.arange(self.size)[::-1, None]) // self.size
-        real = columns < lengths
-        trained = real.reshape(-1) & (real.cumsum() <= self.max_targets)
-        # All segments but the last have one token, which keeps the longest as long as it can be.
-        micro_batch = {
-            "segment_ids": np.where(real, np.minimum(columns + 1, self.synthetic_segments), 0),
-            "positions": np.where(real, np.maximum(columns + 1 - self.synthetic_segments, 0), 0),
-            "loss_weights": trained,
-            "targets": trained,
-        }
-        for name in micro_batch.keys() & batch.keys():
-            batch[name][:] = np.resize(micro_batch[name], batch[name].shape)
-        return self.index(batch)
 
-    def _joined(self, field: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(field).reshape(-1, self.size * self.length)
+def joined(field: np.ndarray, size: int) -> np.ndarray:
+    """A per-token field with every `size` rows joined into one."""
+    return np.ascontiguousarray(field).reshape(len(field) // size, -1)
 
 
-def _index(values: np.ndarray, what: str, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+def take(values: np.ndarray, indices: np.ndarray, counts: np.ndarray, fill: int) -> np.ndarray:
+    """Each row's `values` at its first `counts` indices, then `fill`."""
+    out = buffers.empty(indices.shape, np.int32)
+    _take(values, indices, counts, fill, out)
+    return out
+
+
+def nonzero(values: np.ndarray, what: str, capacity: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices at which each row is not zero, padded with zeros, and their counts."""
     indices = buffers.empty((len(values), capacity), np.int32)
-    counts = index_nonzero(values, indices)
+    counts = _index_nonzero(values, indices)
     if counts.max() > capacity:
         raise _overflow(f"max_{what}", f"{counts.max():,} {what}", capacity)
     return indices, counts
@@ -123,3 +120,49 @@ def _overflow(key: str, found: str, capacity: int) -> ConfigError:
         f"micro_batch.{key}: it is {capacity:,}, but a micro-batch has {found}. "
         "Raise it and resume; that changes no row."
     )
+
+
+@kernel
+def _index_nonzero(values: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Writes where each row of `values` is not zero, then zeros. Returns the counts, even those too large."""
+    counts = np.empty(len(values), np.int32)
+    for group in range(len(values)):
+        row, out, count = values[group], indices[group], 0
+        for at in range(len(row)):
+            if count < len(out):  # Writing first and counting after spares a branch that masks make random.
+                out[count] = at
+            count += row[at] != 0
+        out[count:] = 0
+        counts[group] = count
+    return counts
+
+
+@kernel
+def _take(values: np.ndarray, indices: np.ndarray, counts: np.ndarray, fill: int, out: np.ndarray) -> None:
+    for group in range(len(values)):
+        for i in range(counts[group]):
+            out[group, i] = values[group, indices[group, i]]
+        out[group, counts[group] :] = fill
+
+
+@kernel
+def _index_segments(segment_ids: np.ndarray, length: int, cu_seqlens: np.ndarray) -> np.ndarray:
+    """Writes the running lengths of the segments, then the total. Returns the counts, even those too large.
+
+    Each row of `segment_ids` is a micro-batch's rows of `length` tokens, joined.
+    """
+    counts = np.empty(len(segment_ids), np.int32)
+    for group in range(len(segment_ids)):
+        count = tokens = 0
+        for first in range(0, segment_ids.shape[1], length):
+            previous = 0
+            for segment in segment_ids[group, first : first + length]:
+                if segment:
+                    if segment != previous:
+                        if count < cu_seqlens.shape[1]:
+                            cu_seqlens[group, count] = tokens
+                        count, previous = count + 1, segment
+                    tokens += 1
+        cu_seqlens[group, count:] = tokens
+        counts[group] = count
+    return counts

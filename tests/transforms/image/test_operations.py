@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from jax_pretrain_data._src.transforms.augment_image import operate
 from jax_pretrain_data._src.transforms.image import resample
 from jax_pretrain_data._src.transforms.image.boxes import Box
+from jax_pretrain_data._src.transforms.image.operations import operate
 from tests.image_support import picture, psnr
 
 IMAGE, FILL = picture(45, 62), (124, 116, 104)

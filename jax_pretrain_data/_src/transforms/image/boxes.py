@@ -1,11 +1,16 @@
-"""Which part of an image is kept. These are pure functions, and what they give for a seed is permanent."""
+"""The geometry of crops: which box of an image is kept, and where that lies under an EXIF orientation.
+
+These are pure functions, and what they give for a seed is permanent.
+"""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 _TRIES = 10
 RANDOM_BOX_DRAWS = 2 + 2 * _TRIES
+
+ORIENTATION_TAG = 0x0112
 
 
 class Box(NamedTuple):
@@ -92,3 +97,14 @@ def as_stored(box: Box, orientation: int, height: int, width: int) -> Box:
     if reverses(orientation, 1):
         left, right = width - left, width - right
     return Box(top, left, bottom, right)
+
+
+def exif_orientation(getexif: Callable[[], Mapping[int, Any]]) -> int:
+    """The orientation, 1 to 8, from a Pillow image's method. As in viewers, damaged data means upright."""
+    try:
+        orientation = getexif().get(ORIENTATION_TAG, 1)
+    except MemoryError:
+        raise
+    except Exception:  # Pillow raises errors of many types.
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1

@@ -1,17 +1,22 @@
 """Reads a JPEG's header, and decodes no more of the picture than a crop needs."""
 
+import contextlib
+import itertools
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, import_extra
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.transforms.image.exif import ORIENTATION_TAG
+from jax_pretrain_data._src.transforms.image.boxes import ORIENTATION_TAG
+from jax_pretrain_data._src.transforms.image.pictures import Decoded
 
 START = b"\xff\xd8\xff"
 
 _BASELINE, _EXTENDED, _PROGRESSIVE, _SCAN, _RESTARTS, _EXIF = 0xC0, 0xC1, 0xC2, 0xDA, 0xDD, 0xE1
+_PADDING = 0xFF
 _WITHOUT_SIZE = range(0xD0, 0xDA)  # markers that have no place in a header
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}  # of all kinds, those that we leave to Pillow too
 # Colour profiles, Photoshop's resources and the like. Segments 0xE0 and 0xEE say what the channels are.
@@ -24,11 +29,6 @@ _OVERSAMPLING = 1.4  # A reduced scale is aliased. Shrinking it this much more f
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 
 
-class Decoded(NamedTuple):
-    pixels: np.ndarray  # contiguous uint8 [H, W, 4]
-    reduction: int = 1  # how many times smaller than stored it is
-
-
 class Header(NamedTuple):
     height: int
     width: int
@@ -38,16 +38,10 @@ class Header(NamedTuple):
 
 
 def read_header(data: bytes | memoryview) -> Header | None:
-    """None for a rare kind of JPEG or a damaged one, which is left to Pillow."""
-    at, frame, orientation, in_one_run = 2, None, None, True
-    try:
-        for _ in range(_MAX_SEGMENTS):
-            lead, marker, size = struct.unpack_from(">BBH", data, at)
-            if lead != 0xFF or marker < _BASELINE or marker in _WITHOUT_SIZE or size < 2:
-                return None
-            if marker == 0xFF:  # padding
-                at += 1
-                continue
+    """The header, or None for a rare kind of JPEG or a damaged one, which is left to Pillow."""
+    frame, orientation, in_one_run = None, None, True
+    with contextlib.suppress(struct.error, IndexError):
+        for marker, at, end in itertools.islice(_segments(data), _MAX_SEGMENTS):
             if marker in _FRAMES and data[at + 4] in range(9, 17):
                 raise BadContent(
                     f"the JPEG has {data[at + 4]}-bit samples, but only 8 are read. Convert it to PNG."
@@ -57,38 +51,40 @@ def read_header(data: bytes | memoryview) -> Header | None:
             elif marker == _RESTARTS:
                 in_one_run = False
             elif marker == _EXIF and orientation is None and data[at + 4 : at + 10] == b"Exif\0\0":
-                orientation = _orientation(data[at + 10 : at + 2 + size])
-            elif marker == _SCAN:
-                if frame is None:
-                    return None
+                orientation = _orientation(data[at + 10 : end])
+            elif marker == _SCAN and frame is not None:
                 bits, height, width, channels = struct.unpack_from(">BHHB", data, frame)
                 height_at = frame + 1 if in_one_run and data[at + 4] == channels else None
                 header = Header(height, width, orientation or 1, channels, height_at)
                 return header if bits == 8 and height and width else None
-            at += 2 + size
-    except (struct.error, IndexError):
-        pass
     return None
 
 
 def without_metadata(data: bytes | memoryview) -> bytes:
     """The file without the segments that decide neither pixels nor orientation, which can stop Pillow."""
-    view, at = memoryview(data), 2
-    kept = [view[:at]]
-    while at + 4 <= len(view):
-        lead, marker, size = struct.unpack_from(">BBH", view, at)
-        if lead != 0xFF or marker < _BASELINE or marker in (*_WITHOUT_SIZE, _SCAN, 0xFF) or size < 2:
-            break
-        if marker not in _UNUSED_METADATA:
-            kept.append(view[at : at + 2 + size])
-        at += 2 + size
-    return b"".join([*kept, view[at:]])
+    view, kept, kept_from = memoryview(data), [], 0
+    for marker, start, end in _segments(view):
+        if marker in _UNUSED_METADATA:
+            kept.append(view[kept_from:start])
+            kept_from = end
+    return b"".join([*kept, view[kept_from:]])
+
+
+def _segments(data: bytes | memoryview) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment of the header, up to the scan or any damage."""
+    at, marker = 2, 0
+    while marker != _SCAN and at + 4 <= len(data):
+        lead, marker, size = struct.unpack_from(">BBH", data, at)
+        if lead != 0xFF or marker < _BASELINE or marker in _WITHOUT_SIZE or size < 2:
+            return
+        start, at = at, at + (1 if marker == _PADDING else 2 + size)
+        yield marker, start, at
 
 
 def _orientation(tiff: bytes | memoryview) -> int:
-    """From 1 to 8. As in image viewers, damaged EXIF data means upright."""
+    """The orientation in EXIF data, from 1 to 8. As in image viewers, damaged data means upright."""
     order = "<" if tiff[:2] == b"II" else ">"
-    try:
+    with contextlib.suppress(struct.error):
         (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
         (count,) = struct.unpack_from(f"{order}H", tiff, directory)
         for at in range(directory + 2, directory + 2 + 12 * count, 12):
@@ -96,8 +92,6 @@ def _orientation(tiff: bytes | memoryview) -> int:
             if tag == ORIENTATION_TAG:
                 (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), tiff, at + 8)
                 return value if 1 <= value <= 8 else 1
-    except struct.error:
-        pass
     return 1
 
 

@@ -1,16 +1,43 @@
-"""Pillow's operations on uint8 `[H, W, 3]`, in place and without the GIL.
-
-Each takes the image and one amount, so that a policy can treat them alike.
-"""
+"""The operations of `augment_image`: Pillow's, on uint8 `[H, W, 3]`, in place and without the GIL."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.transforms.image.resample import BILINEAR, NEAREST, blur
 
 _LEVELS = np.arange(256)
 _LEVELS.flags.writeable = False
+
+_PHASES = 256  # places between two pixels
+
+
+def operate(
+    image: np.ndarray, name: str, amount: float, interpolation: int, fill: tuple[int, int, int]
+) -> None:
+    """Applies one operation in place. `fill` colours what a rotation, shear or shift uncovers."""
+    if matrix := _matrix(name, amount, *image.shape[:2]):
+        _warp(image, np.array(matrix, np.float64), _WEIGHTS[interpolation], np.array(fill, np.uint8))
+    else:
+        _IN_PLACE[name](image, amount)
+
+
+def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, ...] | None:
+    """The affine transform of an operation that moves pixels, or None for any other."""
+    if name == "rotate":  # anticlockwise, about the centre
+        cos, sin = math.cos(math.radians(amount)), math.sin(math.radians(amount))
+        x, y = width / 2, height / 2
+        return cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y
+    return {
+        "shear_x": (1, amount, 0, 0, 1, 0),
+        "shear_y": (1, 0, 0, amount, 1, 0),
+        "shift_x": (1, 0, amount, 0, 1, 0),
+        "shift_y": (1, 0, 0, 0, 1, amount),
+        "slide_x": (1, 0, amount * width, 0, 1, 0),
+        "slide_y": (1, 0, 0, 0, 1, amount * height),
+    }.get(name)
 
 
 @kernel
@@ -36,27 +63,7 @@ def _histograms(image: np.ndarray) -> np.ndarray:
     return counts
 
 
-def identity(image: np.ndarray, amount: float) -> None:
-    pass
-
-
-def invert(image: np.ndarray, amount: float) -> None:
-    np.invert(image, out=image)
-
-
-def posterize(image: np.ndarray, bits: float) -> None:
-    image &= 0xFF00 >> min(max(int(bits), 0), 8) & 0xFF
-
-
-def solarize(image: np.ndarray, threshold: float) -> None:
-    _map_levels(image, np.where(threshold > _LEVELS, _LEVELS, 255 - _LEVELS))
-
-
-def solarize_add(image: np.ndarray, added: float) -> None:
-    _map_levels(image, np.where(_LEVELS < 128, _LEVELS + int(added), _LEVELS))
-
-
-def autocontrast(image: np.ndarray, amount: float) -> None:
+def _autocontrast(image: np.ndarray) -> None:
     tables = []
     for counts in _histograms(image):
         low, high = np.flatnonzero(counts)[[0, -1]].tolist()
@@ -65,7 +72,7 @@ def autocontrast(image: np.ndarray, amount: float) -> None:
     _map_levels(image, np.array(tables))
 
 
-def equalize(image: np.ndarray, amount: float) -> None:
+def _equalize(image: np.ndarray) -> None:
     tables = []
     for counts in _histograms(image):
         below = counts.cumsum() - counts
@@ -87,14 +94,14 @@ def _grey(flat: np.ndarray, at: int) -> np.int32:
 
 
 @kernel
-def brightness(image: np.ndarray, factor: float) -> None:
+def _brightness(image: np.ndarray, factor: float) -> None:
     flat = image.reshape(-1)
     for i in range(len(flat)):
         flat[i] = _mix(0, flat[i], np.float32(factor))
 
 
 @kernel
-def contrast(image: np.ndarray, factor: float) -> None:
+def _contrast(image: np.ndarray, factor: float) -> None:
     flat, total = image.reshape(-1), 0
     for i in range(len(flat) // 3):
         total += int(_grey(flat, 3 * i))
@@ -104,7 +111,7 @@ def contrast(image: np.ndarray, factor: float) -> None:
 
 
 @kernel
-def saturation(image: np.ndarray, factor: float) -> None:
+def _saturation(image: np.ndarray, factor: float) -> None:
     flat = image.reshape(-1)
     for i in range(len(flat) // 3):
         grey = _grey(flat, 3 * i)
@@ -113,7 +120,7 @@ def saturation(image: np.ndarray, factor: float) -> None:
 
 
 @kernel
-def sharpness(image: np.ndarray, factor: float) -> None:
+def _sharpness(image: np.ndarray, factor: float) -> None:
     """Moves away from a smoothed copy, in which the border stays as it is."""
     lines = image.reshape(len(image), -1)
     before = lines.copy()
@@ -128,7 +135,7 @@ def sharpness(image: np.ndarray, factor: float) -> None:
 
 
 @kernel
-def hue(image: np.ndarray, turns: float) -> None:
+def _hue(image: np.ndarray, turns: float) -> None:
     """Rotates every colour around the colour wheel, keeping its lightest and darkest channel's levels."""
     flat = image.reshape(-1, 3)
     for i in range(len(flat)):
@@ -136,15 +143,92 @@ def hue(image: np.ndarray, turns: float) -> None:
         high = max(red, green, blue)
         spread = high - min(red, green, blue)
         # The angle in sixths of a turn, times `spread`, which spares a division.
-        angle = (
-            green - blue
-            if high == red
-            else blue - red + 2 * spread
-            if high == green
-            else red - green + 4 * spread
-        )
+        angle = blue - red + 2 * spread if high == green else red - green + 4 * spread
+        angle = green - blue if high == red else angle
         angle += 6 * (turns - math.floor(turns)) * spread
         for channel in range(3):
             place = angle + (5 - 2 * channel) * spread
             place -= 6 * spread * ((place >= 6 * spread) + (place >= 12 * spread))
             flat[i, channel] = int(high - max(0.0, min(place, 4 * spread - place, spread)) + 0.5)
+
+
+def _weights(shape: int) -> np.ndarray:
+    """For each phase, the weights of the two pixels before it and the two after."""
+    t = np.arange(_PHASES, dtype=np.float32) / _PHASES
+    if shape == NEAREST:
+        return np.stack([0 * t, t < 0.5, t >= 0.5, 0 * t], axis=1)
+    if shape == BILINEAR:
+        return np.stack([0 * t, 1 - t, t, 0 * t], axis=1)
+    s = 1 - t  # Pillow warps with a sharper cubic than it resizes with.
+    return np.stack([-t * s * s, s * (1 + t * s), t * (1 + t * s), -t * t * s], axis=1)
+
+
+_WEIGHTS = [_weights(shape) for shape in range(3)]
+
+
+@kernel
+def _with_border(image: np.ndarray) -> np.ndarray:
+    """Flat float32, with the edge pixels repeated twice on every side."""
+    height, width = image.shape[:2]
+    out = np.empty((height + 4, 3 * (width + 4)), np.float32)
+    for y in range(height + 4):
+        line, inner = image[min(max(y - 2, 0), height - 1)].reshape(-1), out[y, 6:]
+        for x in range(3 * width):
+            inner[x] = line[x]
+        for x in range(6):
+            out[y, x], inner[3 * width + x] = line[x % 3], line[3 * width - 3 + x % 3]
+    return out.reshape(-1)
+
+
+@kernel
+def _along(source: np.ndarray, at: np.uint64, step: np.uint64, weights: tuple[float, ...]) -> float:
+    near = source[at] * weights[0] + source[at + step] * weights[1]
+    return near + (source[at + step + step] * weights[2] + source[at + step + step + step] * weights[3])
+
+
+@kernel
+def _warp(image: np.ndarray, matrix: np.ndarray, weights: np.ndarray, fill: np.ndarray) -> None:
+    """With `matrix` (a, b, c, d, e, f), pixel (x, y) becomes the one at (ax + by + c, dx + ey + f)."""
+    height, width = image.shape[:2]
+    source, (a, b, c, d, e, f) = _with_border(image), matrix
+    pixel, line = np.uint64(3), np.uint64(3 * (width + 4))  # Unsigned indices need no check for wrapping.
+    for y in range(height):
+        for x in range(width):
+            u, v = a * (x + 0.5) + b * (y + 0.5) + c, d * (x + 0.5) + e * (y + 0.5) + f
+            if not (0 <= u < width and 0 <= v < height):
+                image[y, x, 0], image[y, x, 1], image[y, x, 2] = fill[0], fill[1], fill[2]
+                continue
+            column, p = divmod(np.uint64(int((u + 0.5) * _PHASES)), np.uint64(_PHASES))
+            row, q = divmod(np.uint64(int((v + 0.5) * _PHASES)), np.uint64(_PHASES))
+            across = weights[p, 0], weights[p, 1], weights[p, 2], weights[p, 3]
+            down = weights[q, 0], weights[q, 1], weights[q, 2], weights[q, 3]
+            for channel in range(3):
+                at = row * line + column * pixel + np.uint64(channel)
+                if q == 0:  # A shear or a shift stays on the pixel grid along one axis.
+                    value = _along(source, at + line, pixel, across)
+                elif p == 0:
+                    value = _along(source, at + pixel, line, down)
+                else:
+                    value = _along(source, at, line, down) * across[0]
+                    for k in (1, 2, 3):
+                        at += pixel
+                        value += _along(source, at, line, down) * across[k]
+                image[y, x, channel] = min(max(int(value), 0), 255)
+
+
+_IN_PLACE: dict[str, Callable[[np.ndarray, float], object]] = {
+    "identity": lambda image, _: None,
+    "invert": lambda image, _: np.invert(image, out=image),
+    "posterize": lambda image, bits: np.bitwise_and(image, 0xFF00 >> min(max(int(bits), 0), 8) & 0xFF, image),
+    "solarize": lambda image, limit: _map_levels(image, np.where(limit > _LEVELS, _LEVELS, 255 - _LEVELS)),
+    "solarize_add": lambda image, added: _map_levels(image, _LEVELS + int(added) * (_LEVELS < 128)),
+    "autocontrast": lambda image, _: _autocontrast(image),
+    "equalize": lambda image, _: _equalize(image),
+    "brightness": _brightness,
+    "contrast": _contrast,
+    "saturation": _saturation,
+    "desaturate": lambda image, amount: _saturation(image, 1 - amount),
+    "sharpness": _sharpness,
+    "hue": _hue,
+    "blur": blur,
+}

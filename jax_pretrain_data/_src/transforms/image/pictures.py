@@ -1,26 +1,35 @@
-"""Whatever a record calls an image, as something whose size is known before its pixels are decoded."""
+"""What every decoder gives, a `Picture`, and how stored values of any type become 8-bit RGB.
+
+A *deep* image is one whose samples are not unsigned 8-bit integers.
+"""
 
 import abc
-import threading
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
-from jax_pretrain_data._src.transforms.image import deep, jpeg, jpeg2000, png, samples
-from jax_pretrain_data._src.transforms.image.alpha import on_white, opacity_of
-from jax_pretrain_data._src.transforms.image.exif import exif_orientation
-from jax_pretrain_data._src.transforms.image.identify import as_bad_content, identify
-from jax_pretrain_data._src.transforms.image.jpeg import Decoded
+from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.transforms.image.resample import padded
-from jax_pretrain_data._src.transforms.image.value_range import ValueRange, to_8_bits
 
-# A source may hand one lazy Pillow image to several threads, and loading it is not thread-safe.
-_LOADING = [threading.Lock() for _ in range(61)]
-_DARK = 64  # of 255. Scanners and cameras store up to 14 bits in 16, which stay below it.
+ValueRange = tuple[float, float] | Literal["auto"]
+
+_STRIP_VALUES = 1 << 15  # As float64 they stay in the processor's cache.
+
+
+_BITS, PHOTOMETRY, _SAMPLE_FORMAT = 258, 262, 339  # TIFF's tags
+_TIFF_KINDS = {1: "unsigned", 2: "signed", 3: "floating-point"}
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray  # contiguous uint8 [H, W, 4]
+    reduction: int = 1  # how many times smaller than stored it is
 
 
 class Picture(abc.ABC):
+    """An image whose size is known before its pixels are decoded."""
+
     height: int  # as stored
     width: int
     # What `values` mean:
@@ -32,7 +41,7 @@ class Picture(abc.ABC):
 
     @abc.abstractmethod
     def orientation(self) -> int:
-        """EXIF's, from 1 (upright) to 8. Call it before `pixels`: it may decode, and correct the size."""
+        """The EXIF orientation, from 1 (upright) to 8. Call it before `pixels`: it may change the size."""
 
     @abc.abstractmethod
     def pixels(self, shrink: float, rows: int) -> Decoded:
@@ -43,121 +52,22 @@ class Picture(abc.ABC):
         return self.pixels(1, self.height).pixels[..., :3]
 
 
-def open_picture(value: Any, value_range: ValueRange | None = None) -> Picture:
-    """Encoded bytes, a Pillow image or an array."""
-    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype == np.uint8:
-        value = value.tobytes()
-    picture: Picture
-    if isinstance(value, bytes | bytearray | memoryview):
-        data = bytes(value) if isinstance(value, bytearray) else value
-        if value_range and (file := deep.open_file(bytes(data))):
-            return _Ranged(file, value_range)
-        header = jpeg.read_header(data) if data[:3] == jpeg.START else None
-        picture = _Jpeg(data, header) if header else _Pillow(identify(data), data)
-    else:
-        picture = _Pillow(value) if hasattr(value, "getexif") else _Array(value)
-    return _Ranged(picture, value_range) if value_range else picture
+class StoredValues(NamedTuple):
+    """An array, or a deep file that Pillow would cut or rescale. The members are those of `Picture`."""
+
+    height: int
+    width: int
+    orientation: Callable[[], int]
+    values: Callable[[], np.ndarray]
+    white_is_zero: bool = False
+    alpha_bits: int | None = None
+    is_premultiplied: bool = False
 
 
-class _Jpeg(Picture):
-    def __init__(self, data: bytes | memoryview, header: jpeg.Header) -> None:
-        self._data, self._header = data, header
-        self.height, self.width = header.height, header.width
+class ScaledPicture(Picture):
+    """Stored values, brought to 8 bits by a `value_range`. Without one they must be bytes already."""
 
-    def orientation(self) -> int:
-        return self._header.orientation
-
-    def pixels(self, shrink: float, rows: int) -> Decoded:
-        decoded = jpeg.decode(self._data, self._header, shrink, rows)
-        if decoded and self._header.channels != 4:  # Only Pillow knows both kinds of CMYK.
-            return decoded
-        other = _Pillow(identify(self._data))
-        if (other.height, other.width) != (self.height, self.width):
-            raise BadContent("the JPEG's header gives two sizes, so it is damaged. Write it again.")
-        return other.pixels(shrink, rows)
-
-
-class _Pillow(Picture):
-    def __init__(self, image: Any, data: bytes | memoryview | None = None) -> None:
-        self._image, self._data, self._lock = image, data, _LOADING[id(image) % len(_LOADING)]
-        self.width, self.height = image.size
-        with as_bad_content():
-            stored = samples.of_image(image)
-            self._is_deep = stored.are_deep or (data is not None and deep.is_deep(image, data))
-        self.white_is_zero = stored.white_is_zero and stored.bits > 8  # Pillow inverts the others.
-
-    def orientation(self) -> int:
-        with self._lock, as_bad_content():
-            self._image.load()  # This turns a TIFF upright, and finds EXIF data at the end of a PNG.
-            self.width, self.height = self._image.size
-            return exif_orientation(self._image.getexif)
-
-    def pixels(self, shrink: float, rows: int) -> Decoded:
-        image = self._image
-        with as_bad_content():
-            if image.format == "JPEG2000" and self._data is not None:
-                image = jpeg2000.corrected(image, bytes(self._data), identify)
-            pixels = samples.as_8_bits(image)
-            opacity = self._opacity(pixels) if image.has_transparency_data else None
-        if self._is_deep:
-            extent = 255 - pixels.min() if self.white_is_zero else _colours(pixels).max()
-            self.is_dark = bool(extent < _DARK)
-        pixels = pixels[:rows] if pixels.ndim == 3 else padded(pixels[:rows, :, None])
-        return Decoded(pixels if opacity is None else on_white(pixels, opacity[:rows]))
-
-    def _opacity(self, pixels: np.ndarray) -> np.ndarray:
-        image = self._image
-        if image.format == "PNG" and image.mode in ("L", "RGB") and self._data is not None:
-            # Pillow misses the transparent colour unless it has 8 bits.
-            return import_extra("imagecodecs", "image").png_decode(png.split(self._data)[0])[..., -1] > 0
-        if pixels.ndim == 2:
-            return np.asarray(image) != image.info["transparency"]
-        return opacity_of(pixels[..., 3], 8)
-
-    def values(self) -> np.ndarray:
-        return samples.as_stored(self._image) if self._is_deep else super().values()
-
-
-class _Array(Picture):
-    def __init__(self, value: Any) -> None:
-        try:
-            array = np.asarray(value)
-        except ValueError:  # ragged
-            array = np.array(None)
-        if array.dtype.kind not in "biuf" or not array.ndim:
-            raise BadContent(
-                f"'image' is {quoted(value)}, but must be the bytes of an image file, its path, a mapping "
-                "with `bytes` or `path`, a Pillow image or an array."
-            )
-        self._array, self._form = array, f"{array.dtype}{list(array.shape)}"
-        if not array.size or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)):
-            raise BadContent(
-                f"'image' is {self._form}, but an array must have the shape [height, width] or "
-                "[height, width, 1, 3 or 4]."
-            )
-        self.height, self.width = array.shape[:2]
-
-    def orientation(self) -> int:
-        return 1
-
-    def pixels(self, shrink: float, rows: int) -> Decoded:
-        if self._array.dtype.kind not in "iu" or self._array.min() < 0 or self._array.max() > 255:
-            raise BadContent(
-                f"'image' is {self._form}, but an array must hold integers from 0 to 255. For other "
-                "values, set decode_image's value_range."
-            )
-        return Decoded(
-            padded(_with_alpha_applied(_colours(self._array[:rows]).astype(np.uint8), self._array, self))
-        )
-
-    def values(self) -> np.ndarray:
-        return self._array
-
-
-class _Ranged(Picture):
-    """Stored values, brought to 8 bits by a `value_range`."""
-
-    def __init__(self, stored: Picture | deep.DeepFile, value_range: ValueRange) -> None:
+    def __init__(self, stored: Picture | StoredValues, value_range: ValueRange | None) -> None:
         self._stored, self._range = stored, value_range
         self.height, self.width = stored.height, stored.width
 
@@ -167,25 +77,114 @@ class _Ranged(Picture):
         return orientation
 
     def pixels(self, shrink: float, rows: int) -> Decoded:
+        stored = self._stored
         with as_bad_content():
-            values = self._stored.values()
+            values = stored.values()
         if values.shape[:2] != (self.height, self.width):
             raise BadContent("the image's header gives two sizes, so it is damaged. Write it again.")
-        levels = to_8_bits(_colours(values), self._range, rows)
-        levels = 255 - levels if self._stored.white_is_zero else levels
-        return Decoded(padded(_with_alpha_applied(levels, values, self._stored)))
+        if self._range:
+            levels = _scaled(colours_of(values), self._range, rows)
+        elif values.dtype.kind in "iu" and values.min() >= 0 and values.max() <= 255:
+            levels = colours_of(values[:rows]).astype(np.uint8)
+        else:
+            raise BadContent(
+                f"'image' is {values.dtype}{list(values.shape)}, but an array must hold integers from 0 to "
+                "255. For other values, set decode_image's value_range."
+            )
+        levels = 255 - levels if stored.white_is_zero else levels
+        if values.shape[2:] in ((2,), (4,)):
+            opacity = opacity_of(values[..., -1], stored.alpha_bits)[:rows]
+            levels = on_white(levels, opacity, is_premultiplied=stored.is_premultiplied)
+        return Decoded(padded(levels))
 
 
-def _with_alpha_applied(
-    levels: np.ndarray, values: np.ndarray, stored: Picture | deep.DeepFile
-) -> np.ndarray:
-    """`levels`, which are made of the first rows of `values`, on white if those have alpha."""
-    if values.shape[2:] not in ((2,), (4,)):
-        return levels
-    opacity = opacity_of(values[..., -1], stored.alpha_bits)[: len(levels)]
-    return on_white(levels, opacity, is_premultiplied=stored.is_premultiplied)
-
-
-def _colours(values: np.ndarray) -> np.ndarray:
+def colours_of(values: np.ndarray) -> np.ndarray:
     """Grey or RGB, with or without alpha, as `[H, W, 1 or 3]`."""
     return values[..., None] if values.ndim == 2 else values[..., : 3 if values.shape[2] >= 3 else 1]
+
+
+def _scaled(values: np.ndarray, value_range: ValueRange, rows: int) -> np.ndarray:
+    """The first `rows` rows as uint8. What is not a number becomes 0, as does an image of one value.
+
+    >>> _scaled(np.array([[-2000, -1000, 0, 1000, np.nan]]), (-1000, 1000), rows=1).tolist()
+    [[0, 0, 128, 255, 0]]
+    """
+    low, high = _extremes(values) if value_range == "auto" else value_range
+    values = values[:rows]
+    levels = np.empty(values.shape, np.uint8)
+    step = max(1, _STRIP_VALUES // values[0].size)
+    for top in range(0, len(values), step):
+        strip = np.fmin(np.fmax(values[top : top + step], low, dtype=np.float64), high)
+        levels[top : top + step] = np.rint((strip - low) * 255 / (high - low or 1))
+    return levels
+
+
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    if not finite.size or float(finite.max()) - float(finite.min()) > 1e300:
+        raise BadContent(
+            "the image's values have no finite range. Write it again, or give value_range a pair."
+        )
+    return float(finite.min()), float(finite.max())
+
+
+def on_white(colours: np.ndarray, opacity: np.ndarray, *, is_premultiplied: bool = False) -> np.ndarray:
+    """uint8 `[H, W, C]` as it looks on white, given each pixel's opacity from 0 to 1.
+
+    The colour under a transparent pixel is arbitrary, and often black.
+
+    >>> on_white(np.zeros((1, 3, 1), np.uint8), np.array([[0, 0.6, 1]]))[0, :, 0].tolist()
+    [255, 102, 0]
+    """
+    if opacity.min() >= 1:
+        return colours
+    opacity = np.fmax(np.fmin(opacity, 1), 0).astype(np.float32)[..., None]
+    shown = (colours if is_premultiplied else colours * opacity) + 255 * (1 - opacity)
+    return np.rint(np.minimum(shown, 255)).astype(np.uint8)
+
+
+def opacity_of(alpha: np.ndarray, bits: int | None = None) -> np.ndarray:
+    """Alpha from 0 to 1. Integers of unknown depth are taken to have the fewest `bits` that fit, from 8.
+
+    >>> opacity_of(np.array([0, 4095])).tolist()
+    [0.0, 1.0]
+    """
+    if alpha.dtype.kind not in "iu":
+        return alpha
+    bits = bits or max(8, int(alpha.max()).bit_length())
+    return np.divide(alpha, 2**bits - 1, dtype=np.float32)
+
+
+class Samples(NamedTuple):
+    """The type of a file's samples, going by its header. Pillow's mode alone does not say."""
+
+    bits: int
+    kind: str = "unsigned"
+    white_is_zero: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.bits}-bit"
+
+    @property
+    def are_deep(self) -> bool:
+        return self.bits > 8 or self.kind != "unsigned"
+
+
+def tiff_samples(tags: Any) -> Samples:
+    bits, kind = tags.get(_BITS, (1,))[0], tags.get(_SAMPLE_FORMAT, (1,))[0]
+    return Samples(int(bits), _TIFF_KINDS.get(kind, "complex or untyped"), tags.get(PHOTOMETRY) == 0)
+
+
+@contextlib.contextmanager
+def as_bad_content() -> Iterator[None]:
+    """Turns the many types of error that decoders raise for a damaged file into `BadContent`."""
+    try:
+        yield
+    except (BadContent, MemoryError, ModuleNotFoundError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:  # a failed read, which says nothing of the image
+            raise
+        if "out of memory" in str(error).lower():
+            raise MemoryError(str(error)) from error
+        raise BadContent(f"the image cannot be decoded ({error}). Write it again.") from None

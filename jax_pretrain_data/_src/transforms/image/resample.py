@@ -3,21 +3,34 @@
 Filtering down the columns vectorises well, and filtering along a row of pixels does not. So a band of rows
 is filtered down its columns, transposed, filtered likewise and transposed back, all within the processor's
 cache. Pixels are padded to four bytes, which makes each a single word to transpose.
+
+The inner steps work on vectors that stay in registers, which Numba's loops cannot express. They are
+intrinsics in LLVM's portable instructions, so they suit every CPU. They check no bounds.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.transforms.image.boxes import Box
-from jax_pretrain_data._src.transforms.image.vectors import BITS, RUN, TILE, prefetch, transpose_tile, weigh
 
 NEAREST, BILINEAR, BICUBIC, GAUSSIAN = range(4)
 _FILTERS = {"nearest": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
-_ONE = 1 << BITS
 _LINES_AHEAD = 3
+
+_BITS = 7  # in a weight's fraction. Sums then fit 16 bits, which is three times as fast as 32.
+_ONE = 1 << _BITS
+_TILE = 8  # pixels in a vector
+_RUN = 32  # pixels that are weighed at once
+
+_PIXELS = ir.VectorType(ir.IntType(32), _TILE)
+_PAIRS = ir.VectorType(ir.IntType(16), 2 * _TILE)  # of bytes
 
 
 class Taps(NamedTuple):
@@ -56,9 +69,9 @@ def padded(image: np.ndarray) -> np.ndarray:
 
 
 def _words(pixels: np.ndarray) -> np.ndarray:
-    """One uint32 a pixel, in lines that are long enough for `weigh`."""
+    """One uint32 a pixel, in lines that are long enough for `_weigh`."""
     words = pixels.view(np.uint32)[..., 0]
-    return np.ascontiguousarray(words if words.shape[1] >= RUN else np.pad(words, ((0, 0), (0, RUN))))
+    return np.ascontiguousarray(words if words.shape[1] >= _RUN else np.pad(words, ((0, 0), (0, _RUN))))
 
 
 @kernel
@@ -105,9 +118,9 @@ def _taps(start: float, stop: float, count: int, shape: int, least_width: float)
 
 @kernel
 def _transpose(source: np.ndarray, target: np.ndarray) -> None:
-    for top in range(0, source.shape[0], TILE):
-        for left in range(0, source.shape[1], TILE):
-            transpose_tile((source, top, left), (target, left, top))
+    for top in range(0, source.shape[0], _TILE):
+        for left in range(0, source.shape[1], _TILE):
+            _transpose_tile((source, top, left), (target, left, top))
 
 
 @kernel
@@ -129,32 +142,132 @@ def _resample(
     least_width: float,
     out: np.ndarray,
 ) -> None:
-    """`pixels` is uint32 `[H, W]`, with a `W` of at least `RUN`."""
-    (height, width, _), last_run = out.shape, pixels.shape[1] - RUN
+    """`pixels` is uint32 `[H, W]`, with a `W` of at least `_RUN`."""
+    (height, width, _), last_run = out.shape, pixels.shape[1] - _RUN
     first, stop = math.floor(min(left, right)), math.ceil(max(left, right))
     down = _taps(top, bottom, height, shape, least_width)
     across = _taps(left - first, right - first, width, shape, least_width)
     origin = min(first, last_run)  # No run passes the right edge, so the last one may start early.
-    wide, narrow = -(-(stop - origin) // RUN) * RUN, -(-width // TILE) * TILE
-    band, columns = np.empty((RUN, wide), np.uint32), np.empty((wide, RUN), np.uint32)
-    kept_columns, result = np.empty((narrow, RUN), np.uint32), np.empty((RUN, narrow), np.uint32)
-    for band_top in range(0, height, RUN):
-        rows = range(band_top, min(band_top + RUN, height))
+    wide, narrow = -(-(stop - origin) // _RUN) * _RUN, -(-width // _TILE) * _TILE
+    band, columns = np.empty((_RUN, wide), np.uint32), np.empty((wide, _RUN), np.uint32)
+    kept_columns, result = np.empty((narrow, _RUN), np.uint32), np.empty((_RUN, narrow), np.uint32)
+    for band_top in range(0, height, _RUN):
+        rows = range(band_top, min(band_top + _RUN, height))
         for y in rows:
             # The lines that the next row adds. The processor does not foresee so many streams at once.
             ends = down.firsts[y] + down.counts[y]
             coming = ends if top < bottom else down.firsts[y] - _LINES_AHEAD
-            for run in range(origin, stop, RUN):
+            for run in range(origin, stop, _RUN):
                 x = min(run, last_run)
                 for line in range(coming, coming + _LINES_AHEAD):
-                    prefetch((pixels, line, x))
-                    prefetch((pixels, line, x + RUN // 2))
+                    _prefetch((pixels, line, x))
+                    _prefetch((pixels, line, x + _RUN // 2))
                 source, target = (pixels, down.firsts[y], x), (band, y - band_top, x - origin)
-                weigh(source, (down.weights, y, 0), down.counts[y], target)
+                _weigh(source, (down.weights, y, 0), down.counts[y], target)
         _transpose(band, columns)
         for x in range(width):
             source, target = (columns, across.firsts[x] + first - origin, 0), (kept_columns, x, 0)
-            weigh(source, (across.weights, x, 0), across.counts[x], target)
+            _weigh(source, (across.weights, x, 0), across.counts[x], target)
         _transpose(kept_columns, result)
         for y in rows:
             _pack(result[y - band_top], out[y].reshape(-1))
+
+
+class _Place:
+    """An intrinsic's argument `(array, line, column)`, in a contiguous array of two dimensions."""
+
+    def __init__(self, context: Any, builder: Any, kind: Any, place: Any) -> None:
+        array, line, column = cgutils.unpack_tuple(builder, place)
+        stored, self._builder = context.make_array(kind[0])(context, builder, array), builder
+        self._start, self._line_length = stored.data, builder.extract_value(stored.shape, 1)
+        self._start = self.pointer(line, column)
+
+    def pointer(self, down: Any, across: Any) -> Any:
+        down, across = (cgutils.intp_t(n) if isinstance(n, int) else n for n in (down, across))
+        offset = self._builder.add(self._builder.mul(down, self._line_length), across)
+        return self._builder.gep(self._start, [offset])
+
+    def load(self, down: Any, across: int, kind: Any) -> Any:
+        pointer = self._builder.bitcast(self.pointer(down, across), kind.as_pointer())
+        return self._builder.load(pointer, align=1)
+
+    def store(self, down: int, across: int, vector: Any) -> None:
+        pointer = self._builder.bitcast(self.pointer(down, across), vector.type.as_pointer())
+        self._builder.store(vector, pointer, align=1)
+
+
+def _all(value: int) -> Any:
+    return _PAIRS([value] * _PAIRS.count)
+
+
+def _shuffled(builder: Any, first: Any, second: Any, places: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(places))(places))
+
+
+def _as_byte(builder: Any, sums: Any) -> Any:
+    """Rounds and clips. Centred on zero, sums have room to overshoot both ways."""
+    value = builder.ashr(builder.add(sums, _all((1 << _BITS - 1) - (128 << _BITS))), _all(_BITS))
+    for comparison, limit in (("<", _all(-128)), (">", _all(127))):
+        value = builder.select(builder.icmp_signed(comparison, value, limit), limit, value)
+    return builder.add(value, _all(128))
+
+
+@intrinsic
+def _weigh(typing: Any, source: Any, weights: Any, count: Any, target: Any) -> Any:
+    """Writes `_RUN` uint32 pixels: the sum of `count` lines of them, each times its int16 weight."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        lines, factors, out = (_Place(context, builder, signature.args[i], given[i]) for i in (0, 1, 3))
+        # Widening bytes is slow. So whole pairs are summed, and their high bytes, which leaves the low ones.
+        sums = {
+            across: [cgutils.alloca_once_value(builder, _all(0)) for _ in ("pairs", "high bytes")]
+            for across in range(0, _RUN, _TILE)
+        }
+        with cgutils.for_range(builder, given[2]) as loop:
+            factor = builder.load(factors.pointer(0, loop.index))
+            weight = builder.insert_element(_all(0), factor, cgutils.int32_t(0))
+            weight = _shuffled(builder, weight, weight, [0] * _PAIRS.count)
+            for across, totals in sums.items():
+                pairs = lines.load(loop.index, across, _PAIRS)
+                for total, values in zip(totals, (pairs, builder.lshr(pairs, _all(8))), strict=True):
+                    builder.store(builder.add(builder.load(total), builder.mul(values, weight)), total)
+        for across, totals in sums.items():
+            pairs, high = map(builder.load, totals)
+            low = _as_byte(builder, builder.sub(pairs, builder.shl(high, _all(8))))
+            out.store(0, across, builder.or_(low, builder.shl(_as_byte(builder, high), _all(8))))
+
+    return types.void(source, weights, types.intp, target), generate
+
+
+@intrinsic
+def _transpose_tile(typing: Any, source: Any, target: Any) -> Any:
+    """Copies a square of `_TILE` uint32 pixels a side, with its lines as columns."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        lines, out = (_Place(context, builder, *pair) for pair in zip(signature.args, given, strict=True))
+        tile = [lines.load(down, 0, _PIXELS) for down in range(_TILE)]
+        for bit in (1, 2, 4):  # Each round swaps one bit of a pixel's line with that bit of its column.
+            upper = [_TILE + i - bit if i & bit else i for i in range(_TILE)]
+            lower = [_TILE + i if i & bit else i + bit for i in range(_TILE)]
+            tile = [
+                _shuffled(builder, tile[down & ~bit], tile[down | bit], lower if down & bit else upper)
+                for down in range(_TILE)
+            ]
+        for down, vector in enumerate(tile):
+            out.store(down, 0, vector)
+
+    return types.void(source, target), generate
+
+
+@intrinsic
+def _prefetch(typing: Any, place: Any) -> Any:
+    """Starts to bring a place into the processor's cache. It may lie outside its array."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        pointer = _Place(context, builder, signature.args[0], given[0]).pointer(0, 0)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], kind)
+        to_read_data_soon = map(cgutils.int32_t, (0, 3, 1))
+        builder.call(function, [builder.bitcast(pointer, cgutils.voidptr_t), *to_read_data_soon])
+
+    return types.void(place), generate

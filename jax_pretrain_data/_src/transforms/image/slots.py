@@ -1,11 +1,12 @@
-"""A row has one image, or if it is packed, an axis of slots for them."""
+"""The `images` field. A row has one image, or if it is packed, an axis of *slots* for them."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.spec import Spec
 
 
 def has_slots(spec: Spec) -> bool:
@@ -13,20 +14,17 @@ def has_slots(spec: Spec) -> bool:
 
 
 def in_use(batch: Mapping[str, Any]) -> Any:
-    """`[rows, slots]`, on the host or on the devices."""
+    """Which slots hold an image: `[rows, slots]`, on the host or on the devices."""
     return batch["image_mask"] & batch["row_mask"][..., None]
 
 
-def leave_untrained(spec: Spec, batch: Batch, row: int, segment_id: int) -> None:
-    """Empties a segment of targets and kept values. Its tokens stay, and nothing moves."""
-    inside = batch["segment_ids"][row] == segment_id
-    for name, field in spec.fields.items():
-        if field.cleared and name not in ("segment_ids", "positions"):
-            if field.axes[:1] == ("token",):
-                batch[name][row, inside] = field.fill
-            elif field.axes[:1] == ("segment",):
-                batch[name][row, segment_id - 1] = field.fill
-    if FOLLOWING in spec:  # `next_token` has yet to run.
-        batch[LABELS][row, inside] = IGNORE
-        if segment_id == np.max(batch["segment_ids"][row]):
-            batch[FOLLOWING][row] = IGNORE
+def require_images(spec: Spec) -> None:
+    """Raises a `ConfigError` unless `images` is what `decode_image` gives."""
+    spec.require("images", fix="Put decode_image before it.")
+    dtype, shape = np.dtype(spec.fields["images"].dtype), spec.shape("images")
+    sides = [axis for axis in spec.fields["images"].axes if axis != "image"]
+    if dtype != np.uint8 or len(sides) != 3 or shape[-1] != 3 or 0 in shape:
+        raise ConfigError(
+            f"kind: it needs images as uint8[height, width, 3], but they are {dtype}{list(shape)}. "
+            "Put decode_image before it."
+        )
