@@ -107,16 +107,21 @@ def make_settings(keys: Mapping[str, Any]) -> Settings:
     if isinstance(named := keys.get("sources"), Mapping):
         keys["sources"] = {
             name: make_named(
-                one, f"sources.{name}", "format", formats, {"ext.Format": Format}, by_extension=format_by_name
+                source,
+                f"sources.{name}",
+                "format",
+                formats,
+                {"ext.Format": Format},
+                by_extension=format_by_name,
             )
-            for name, one in named.items()
+            for name, source in named.items()
         }
     listed = keys.get("transforms") or ()
     if not isinstance(listed, list | tuple):
         raise ConfigError(f"transforms: got {quoted(listed)}, but it must be a list: [{{kind: next_token}}]")
     keys["transforms"] = tuple(
-        make_named(one, f"transforms.{i}", "kind", transforms, _TRANSFORM_BASES)
-        for i, one in enumerate(listed)
+        make_named(item, f"transforms.{i}", "kind", transforms, _TRANSFORM_BASES)
+        for i, item in enumerate(listed)
     )
     if keys.get("stages") is None:
         keys.pop("stages", None)

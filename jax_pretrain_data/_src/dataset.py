@@ -1,23 +1,123 @@
-"""`Loader`, which joins a config, its run, and this host's graph."""
+"""The public `Loader`, and its views as Grain datasets. It joins a config, its run and this host's graph."""
 
+import copy
 import operator
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grain
 import jax
+import numpy as np
 from jax.sharding import NamedSharding
 
 from jax_pretrain_data._src.config import Config, Keys, make_settings, read_keys
 from jax_pretrain_data._src.core.errors import prefixed
-from jax_pretrain_data._src.loader.datasets import Batches, BatchesByStep
 from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
-from jax_pretrain_data._src.loader.placement import MeshPlacement, Placement
+from jax_pretrain_data._src.loader.iterator import AfterBatch, LoaderIterator, default_read_options
+from jax_pretrain_data._src.loader.placement import placement_of
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.validation import ValidationSettings, check_held_out, validation_keys
 from jax_pretrain_data._src.packing.rows import Span
+
+
+class Batches(grain.IterDataset[Any]):
+    """A loader's batches, or what `map` and `random_map` make of them. Either saves for any process count."""
+
+    def __init__(self, graph: Graph, after: Sequence[AfterBatch] = ()) -> None:
+        super().__init__()
+        self._graph, self._after = graph, after
+
+    def __iter__(self) -> LoaderIterator:
+        return LoaderIterator(self._graph, self._after)
+
+    def __len__(self) -> int:
+        """The exact number of steps. `TypeError` if there is no end."""
+        return self._graph.run.schedule.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "Loader"
+
+    @property
+    def _element_spec(self) -> Any:
+        """What `grain.experimental.get_element_spec` asks for."""
+        return self._graph.batch_spec(0)
+
+    def map(self, transform: grain.transforms.Map | Callable[[Any], Any]) -> "Batches":
+        """Applies `transform` to each batch, in the thread that calls `next`."""
+        return _Mapped(self, transform, seed=None)
+
+    def random_map(
+        self,
+        transform: grain.transforms.RandomMap | Callable[[Any, np.random.Generator], Any],
+        *,
+        seed: int | None = None,
+    ) -> "Batches":
+        """Like `map`, with a generator that depends on `seed` and the step, and is the same on every host."""
+        if seed is None:
+            raise ValueError("random_map needs a seed. Call random_map(transform, seed=...).")
+        return _Mapped(self, transform, seed)
+
+
+class _Mapped(Batches):
+    def __init__(self, parent: Batches, transform: Any, seed: int | None) -> None:
+        self._arguments = parent, transform, seed
+
+        def after(batch: Any, step: int) -> Any:
+            if seed is None:
+                is_object = isinstance(transform, grain.transforms.Map)
+                return transform.map(batch) if is_object else transform(batch)
+            rng = grain.experimental.RngPool(seed).acquire_rng(step)
+            is_object = isinstance(transform, grain.transforms.RandomMap)
+            return transform.random_map(batch, rng) if is_object else transform(batch, rng)
+
+        super().__init__(parent._graph, [*parent._after, after])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mapped, self._arguments
+
+    @property
+    def _element_spec(self) -> Any:
+        parent, transform, _ = self._arguments
+        if not hasattr(transform, "output_spec"):
+            raise ValueError(
+                f"{transform} has no `output_spec` method, so the spec of its results is unknown."
+            )
+        return transform.output_spec(grain.experimental.get_element_spec(parent))
+
+
+class _BatchesByStep(grain.MapDataset[dict[str, Any]]):
+    def __init__(self, loader: Batches) -> None:
+        super().__init__(loader._graph.dataset())
+        self._loader, self._graph = loader, loader._graph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BatchesByStep, (self._loader,)
+
+    def __len__(self) -> int:
+        return len(self._parent)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        return self._graph.finish_on_devices(self._parent[index])
+
+    def __str__(self) -> str:
+        return "Loader"
+
+    @property
+    def _element_spec(self) -> Any:
+        return self._graph.batch_spec(0)
+
+    def to_iter_dataset(self, read_options: Any = None, *, allow_nones: bool = False) -> Any:
+        """By default with the loader's `threads` and `prefetch`. Grain would build 500 batches ahead."""
+        return super().to_iter_dataset(
+            read_options or default_read_options(self._graph), allow_nones=allow_nones
+        )
 
 
 class Loader(Batches):
@@ -27,6 +127,7 @@ class Loader(Batches):
 
     Args:
         sharding: Its first entry shards rows, and its second tokens. None gives whole NumPy batches.
+        host: In place of `sharding`: `(index, count)` gives that host's share of each batch, in NumPy.
         **keys: The config's top-level keys (`docs/config.md`), with objects for the nested ones.
 
     >>> loader = Loader(
@@ -40,46 +141,49 @@ class Loader(Batches):
     ([[1, 2, 3, 4], [5, 0, 0, 0]], [[2, 3, 0, 5], [0, 0, 0, 0]])
     """
 
-    def __init__(self, *, sharding: NamedSharding | None = None, **keys: Unpack[Keys]) -> None:
-        settings, placement = make_settings(keys), _placement(sharding)
+    def __init__(
+        self,
+        *,
+        sharding: NamedSharding | None = None,
+        host: tuple[int, int] | None = None,
+        **keys: Unpack[Keys],
+    ) -> None:
+        settings, placement = make_settings(keys), placement_of(sharding, host)
         placement.check_batch_sizes(settings)  # before the sources, which may take long to tokenise
         super().__init__(Graph(Run(settings), placement))
-        self._sharding = sharding
 
     @classmethod
     def from_config(
-        cls, config: Config, overrides: Sequence[str] = (), sharding: NamedSharding | None = None
+        cls,
+        config: Config,
+        overrides: Sequence[str] = (),
+        sharding: NamedSharding | None = None,
+        *,
+        host: tuple[int, int] | None = None,
     ) -> Self:
         """A loader from a YAML file or a mapping, with overrides of the form `dotted.key=value`."""
         with prefixed("" if isinstance(config, Mapping) else f"{config}: "):
-            return cls(sharding=sharding, **make_settings(read_keys(config, overrides))._keys())
+            return cls(sharding=sharding, host=host, **make_settings(read_keys(config, overrides))._keys())
 
     def validation(self, overrides: Sequence[str] = ()) -> "Loader":
         """A loader of the records that `holdout` keeps from training: each once, in stored order.
 
-        It has this loader's sharding, filters and `source_ids`, but none of its weights, budgets or stages.
+        It has this loader's sharding or host, filters and `source_ids`, but no weights, budgets or stages.
 
         Args:
             overrides: Of the form `dotted.key=value`, such as `batch_size=8`.
         """
-        run = self._graph.run
+        run, placement = self._graph.run, self._graph.placement
         keys = validation_keys(run.settings)
         if keys["cache"] == "rebuild":  # This loader has done that.
             keys["cache"] = "auto"
         keys = make_settings(read_keys(keys, overrides))._keys()
         settings = ValidationSettings(**keys, may_fail=tuple(run.unopened.errors))
-        _placement(self._sharding).check_batch_sizes(settings)
+        placement.check_batch_sizes(settings)
         check_held_out(held_out := Run(settings), run)
-        loader = Loader.__new__(Loader)
-        loader.__setstate__((held_out, self._sharding))
+        loader = copy.copy(self)
+        loader._graph = Graph(held_out, placement)
         return loader
-
-    def __getstate__(self) -> tuple[Run, NamedSharding | None]:
-        return self._graph.run, self._sharding
-
-    def __setstate__(self, state: tuple[Run, NamedSharding | None]) -> None:
-        run, self._sharding = state
-        super().__init__(Graph(run, _placement(self._sharding)))
 
     def check_hosts(self) -> None:
         """Checks that the mesh's processes, or all of JAX's without a mesh, have equal data and settings.
@@ -95,7 +199,7 @@ class Loader(Batches):
         return self._graph.batch(operator.index(step))
 
     def trace(self, step: int) -> list[list[Span]]:
-        """For each row of a step's batch, the spans of records that it holds. A filler row has none."""
+        """For each row of a step's whole batch, the spans of records that it holds. A filler row has none."""
         return self._graph.run.trace(operator.index(step))
 
     def find(
@@ -117,17 +221,13 @@ class Loader(Batches):
 
     def warmup_batch(self, step: int = 0) -> dict[str, Any]:
         """A valid synthetic batch of `spec(step)` with no padding, which fills every capacity."""
-        return self._graph.warmup_batch(step)
+        return self._graph.at(step).warmup_batch(step)
 
     def as_map_dataset(self) -> grain.MapDataset[dict[str, Any]]:
         """A Grain dataset whose element s is step s's batch. That of an endless loader has `sys.maxsize`."""
-        return BatchesByStep(self)
+        return _BatchesByStep(self)
 
 
 def run_of(loader: Loader) -> Run:
-    """For front ends that place batches in their own way."""
+    """The loader's sources and schedule, which are the same on every host."""
     return loader._graph.run
-
-
-def _placement(sharding: NamedSharding | None) -> Placement:
-    return Placement() if sharding is None else MeshPlacement(sharding)

@@ -12,7 +12,6 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.dataset import run_of
-from jax_pretrain_data._src.loader import hosts
 from tests.support import (
     assert_same_batch,
     causal_loader,
@@ -31,7 +30,7 @@ def tokens_of(loader, steps):
 
 
 def state_at(loader, step):
-    return run_of(loader).checkpoints.state(step)
+    return loader._graph.checkpoints.state(step)
 
 
 def test_from_512_to_32768_tokens_nothing_repeats_and_little_is_passed_over(tmp_path):
@@ -188,17 +187,11 @@ def test_hosts_that_differ_in_a_budget_or_a_length_have_other_summaries(tmp_path
     path = write_corpus(tmp_path / "a", numbered_documents([5] * 9))
 
     def summary(repeat=None, **keys):
-        run = run_of(
-            causal_loader(
-                {"a": jpd.sources.Megatron(path=path, repeat=repeat), "b": [[1]]},
-                4,
-                allow=["restart_epoch"],
-                **keys,
-            )
-        )
-        return json.dumps(hosts.summarise(run.settings, run.fingerprint, None))
+        sources = {"a": jpd.sources.Megatron(path=path, repeat=repeat), "b": [[1]]}
+        loader = causal_loader(sources, 4, allow=["restart_epoch"], **keys)
+        return json.dumps(loader._graph.hosts.summary(0))
 
-    changes = [{}, {"repeat": 2}, {"tokens": 99}, {"packing": {"max_length": 8}}]
+    changes = [{}, {"host": (0, 2)}, {"repeat": 2}, {"tokens": 99}, {"packing": {"max_length": 8}}]
     changes += [{"stages": [{"step": 5, "length": length}]} for length in (8, 16)]
     assert len({summary(**keys) for keys in changes}) == len(changes)
     assert summary(tokens="2K") == summary(tokens=2000)

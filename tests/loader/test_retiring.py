@@ -13,8 +13,6 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.dataset import run_of
-from jax_pretrain_data._src.loader import history
 from tests.support import assert_same_batch, joined, numbered_documents, state_after, write_corpus
 
 ROWS = {"web/a": 31, "web/b": 17, "code/a": 23, "code/b": 41}
@@ -229,7 +227,7 @@ def test_sources_that_come_one_after_another_retire_only_with_their_counts(confi
 
 
 def test_weights_of_a_past_that_the_state_only_hashes_are_found_again(config, monkeypatch):
-    monkeypatch.setattr(history, "_SPELT_OUT", 1)
+    monkeypatch.setattr("jax_pretrain_data._src.loader.state._SPELT_OUT", 1)
     config["stages"] = [{"step": step, "weights": {"web/*": step + 1, "code/*": 1}} for step in range(4)]
     state = state_after(jpd.Loader(**config), SAVED_STEP)
     assert state["fingerprint"]["earlier"]["changes"] == 3
@@ -313,7 +311,7 @@ def test_the_printed_lines_mend_any_change_to_the_past(config, seed):
 
     config["allow"] = ["restart_epoch"]
     saved = config | history_keys()
-    state = run_of(jpd.Loader(**saved)).checkpoints.state(SAVED_STEP)
+    state = jpd.Loader(**saved)._graph.checkpoints.state(SAVED_STEP)
     if seed % 2:
         rewrite(config, str(rng.choice(list(state["fingerprint"]["sources"]))), 50)
     config |= history_keys() | {"batch_size": 3}

@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.dataset import run_of
 from tests.support import (
     CountingSource,
     assert_same_batch,
@@ -65,7 +64,7 @@ def test_resuming_far_in_reads_only_that_batch_and_the_prefetch():
     source = CountingSource(numbered_rows(1000))
     loader = jpd.Loader(sources={"data": source}, batch_size=8, prefetch=2)
     expected, batches = loader.batch(10**7), iter(loader)
-    state = run_of(loader).checkpoints.state(10**7)  # The first one hashes a sample of the records.
+    state = loader._graph.checkpoints.state(10**7)  # The first one hashes a sample of the records.
     source.reads.clear()
     batches.set_state(state)
     assert_same_batch(next(batches), expected)

@@ -8,11 +8,10 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra
 from jax_pretrain_data._src.core.spec import Batch, Spec
-from jax_pretrain_data._src.dataset import Loader, run_of
+from jax_pretrain_data._src.dataset import Loader
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
-from jax_pretrain_data._src.loader.placement import Placement, TokenAxes, split_accumulation
-from jax_pretrain_data._src.loader.run import Run
+from jax_pretrain_data._src.loader.placement import Placement, TokenAxes
 from jax_pretrain_data._src.order.schedule import BatchShape
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ class TorchLoader(torch.utils.data.IterableDataset):
     Each iteration starts at the loaded state, or else at step 0. A `DataLoader` needs `batch_size=None`.
 
     Args:
-        loader: Its `sharding`, if any, is ignored.
+        loader: Its `sharding`, if any, is ignored. It must have no `host`.
         rank: By default `torch.distributed`'s, or 0 without a process group. Likewise `world_size`.
         sequence_shards: This many consecutive ranks share rows and split their tokens.
     """
@@ -38,37 +37,29 @@ class TorchLoader(torch.utils.data.IterableDataset):
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if not distributed and (rank is None) != (world_size is None) and (rank, world_size) != (None, 1):
             raise ConfigError("rank: without a process group, give both rank and world_size, or neither.")
-        self._rank = (torch.distributed.get_rank() if distributed else 0) if rank is None else rank
-        self._world_size = (
-            (torch.distributed.get_world_size() if distributed else 1) if world_size is None else world_size
-        )
-        if not 0 <= self._rank < self._world_size:
-            raise ConfigError(f"rank: {self._rank} is not one of the {self._world_size} ranks, from 0.")
-        if sequence_shards < 1 or self._world_size % sequence_shards:
+        if rank is None:
+            rank = torch.distributed.get_rank() if distributed else 0
+        if world_size is None:
+            world_size = torch.distributed.get_world_size() if distributed else 1
+        if not 0 <= rank < world_size:
+            raise ConfigError(f"rank: {rank} is not one of the {world_size} ranks, from 0.")
+        if sequence_shards < 1 or world_size % sequence_shards:
+            raise ConfigError(f"sequence_shards: {sequence_shards} must divide world_size, {world_size}.")
+        run, given = loader._graph.run, loader._graph.placement
+        if given.row_shards > 1 and not given.sharding:
             raise ConfigError(
-                f"sequence_shards: {sequence_shards} must divide world_size, {self._world_size}."
+                "host: rank and world_size decide a TorchLoader's rows. Remove it from the loader."
             )
-        self._sequence_shards = sequence_shards
+        placement = _RankPlacement(rank, world_size, sequence_shards)
+        placement.check_batch_sizes(run.settings)
+        self._graph = Graph(run, placement)
         self._start = self._next = 0
         # Workers set this, since nothing else tells their parent that it no longer sees the batches.
         self._has_workers = torch.zeros((), dtype=torch.bool).share_memory_()
-        self._open(run_of(loader))
-
-    def _open(self, run: Run) -> None:
-        placement = _RankPlacement(self._rank, self._world_size, self._sequence_shards)
-        placement.check_batch_sizes(run.settings)
-        self._run, self._graph = run, Graph(run, placement)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_graph": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state
-        self._open(self._run)
 
     def __len__(self) -> int:
         """The steps that an iteration gives."""
-        return max(0, self._run.schedule.length() - self._start)
+        return max(0, self._graph.run.schedule.length() - self._start)
 
     def __bool__(self) -> bool:
         return True
@@ -106,15 +97,17 @@ class TorchLoader(torch.utils.data.IterableDataset):
             )
         if (step := self._next if step is None else operator.index(step)) < 0:
             raise ConfigError(f"step: got {step}, but it counts the batches consumed, from 0.")
-        return self._run.checkpoints.state(step)
+        return self._graph.checkpoints.state(step)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Sets where iterations start. Call it before a `DataLoader` starts its workers."""
-        self._start = self._next = self._run.checkpoints.restore(state)
+        self._start = self._next = self._graph.checkpoints.restore(state)
         self._has_workers.fill_(False)
 
 
 class _RankPlacement(Placement):
+    """The share that `Loader(host=...)` gives, cut further along its tokens, as tensors."""
+
     sequence_key = "sequence_shards"
     sequence_shards: int
 
@@ -132,13 +125,13 @@ class _RankPlacement(Placement):
         super().check_tokens(spec)
 
     def place(self, batch: Batch, token_axes: TokenAxes, shape: BatchShape) -> dict[str, Any]:
-        tensors = {}
-        for name, axis in token_axes.items():
-            own = (
-                np.split(batch[name], self.sequence_shards, axis)[self._token_shard] if axis else batch[name]
-            )
-            tensors[name] = _tensor(name, split_accumulation(own, shape))
-        return tensors
+        own = {
+            name: np.split(batch[name], self.sequence_shards, axis)[self._token_shard]
+            for name, axis in token_axes.items()
+            if axis
+        }
+        fields = super().place(batch | own, token_axes, shape)
+        return {name: _tensor(name, field) for name, field in fields.items()}
 
 
 def _tensor(name: str, field: np.ndarray) -> "torch.Tensor":

@@ -1,4 +1,8 @@
-"""The lines of a config that has a saved run's past and this config's future."""
+"""Writes the YAML that ends a refusal to resume: a config with the saved run's past and this config's future.
+
+The past comes from the state's history, as stages. A state holds weights as whole numbers in lowest terms, so
+most of the work is to find weights that a person could read and that give exactly those shares.
+"""
 
 import collections
 import contextlib
@@ -14,9 +18,8 @@ from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.core.options import Options
 from jax_pretrain_data._src.corpus.preprocess import RecordTransform
-from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.mixture import lowest_terms
-from jax_pretrain_data._src.order.schedule import Schedule
 from jax_pretrain_data._src.order.weights import Weights, members, one_line, shared_out, with_zeros
 from jax_pretrain_data._src.packing.source import Source
 
@@ -36,21 +39,14 @@ class Advice:
         saved_sizes: The sizes that sources had in the saved run, where the state shows them.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        schedule: Schedule,
-        step: int,
-        changed: list[str],
-        saved_sizes: Mapping[str, int],
-    ) -> None:
-        self._settings, self._schedule, self._step = settings, schedule, step
+    def __init__(self, run: Run, step: int, changed: list[str], saved_sizes: Mapping[str, int]) -> None:
+        self._settings, self._schedule, self._step = run.settings, run.schedule, step
         self.changed, self._saved_sizes = set(changed), saved_sizes
-        self._names = dict.fromkeys(settings.sources)
+        self._names = dict.fromkeys(run.names)
         # The shares of a run without `weights`.
         self._by_size: Weights = dict.fromkeys(["*"] if len(self._names) > 1 else self._names, 1)
         self.successors: dict[str, str] = {}
-        in_use = schedule.sources_from(step)
+        in_use = run.schedule.sources_from(step)
         for name in (name for name in changed if name in in_use):
             numbered = (f"{name}_{number}" for number in itertools.count(2))
             self.successors[name] = next(new for new in numbered if new not in self._names)
@@ -81,9 +77,8 @@ class Advice:
                 weights = {"weights": self._future_weights(period.step)} if stage.weights else {}
                 stages.append(stage._fingerprint() | weights)
         parts = [top, *stages]
-        for part, filled in zip(
-            parts, with_zeros([one.get("weights") for one in parts], self._names), strict=True
-        ):
+        mixtures = with_zeros([part.get("weights") for part in parts], self._names)
+        for part, filled in zip(parts, mixtures, strict=True):
             if filled:
                 part["weights"] = filled
         first, shares = schedule.periods[0], past[0]["weights"]
@@ -151,8 +146,8 @@ class Advice:
             by_key = totals(shares)
             whole = sum(by_key.values())
             short = {
-                key: Fraction(one, whole).limit_denominator(_LARGEST_DENOMINATOR)
-                for key, one in by_key.items()
+                key: Fraction(part, whole).limit_denominator(_LARGEST_DENOMINATOR)
+                for key, part in by_key.items()
             }
             yield dict(lowest_terms(short))
             yield dict(totals(shared_out(written, self._settings.sources, {**sizes, **self._saved_sizes})))
@@ -213,7 +208,7 @@ def _as_written(value: Any) -> Any:
 
 def _class_key(value: Options) -> dict[str, str]:
     kind = type(value)
-    ours = {one: name for package in (formats, transforms) for name, one in classes(package).items()}
+    ours = {cls: name for package in (formats, transforms) for name, cls in classes(package).items()}
     name = ours.get(kind, f"{kind.__module__}.{kind.__name__}")
     if isinstance(value, Source):
         return {"format": name}

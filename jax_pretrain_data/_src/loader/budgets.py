@@ -108,5 +108,5 @@ def _how_to_carry_on(rows: Rows, schedule: Schedule, period: Period) -> str:
         return f"A shuffle_window, its own or its format's, decides the order of {name!r}. Keep one length"
     if rows.keys.max_length:
         return f"{name!r} has fewer tokens than packing.max_length. Keep one length"
-    longest = math.lcm(*(one.length for one in schedule.periods))
+    longest = math.lcm(*(other.length for other in schedule.periods))
     return f"To carry on, set packing.max_length to {longest} before the run's first step"

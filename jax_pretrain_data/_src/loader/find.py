@@ -1,6 +1,5 @@
 """The steps and rows that hold a record, by inverting the plan, the shuffle and the mixture."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -38,16 +37,18 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
         run.unopened.check_all()
     places: set[tuple[int, int]] = set()
     periods = [period for period in run.schedule.periods if period.step < stop]
-    for one in records:  # There are several only where a list of files or lines names one twice.
-        holders_at = functools.cache(lambda length, one=one: holders(run.sources_at[length][number], one))
+    for planned in records:  # There are several only where a list of files or lines names a record twice.
+        holders_at = {}  # by length of row
         for period, end in zip(periods, [*(period.step for period in periods[1:]), stop], strict=False):
             last = min(period.position_of(end), run.schedule.end or MAX_POSITION)
             first_draw = int(period.mixture.before(period.position).draws[number])
             stop_draw = int(period.mixture.before(max(period.position, last)).draws[number])
             if first_draw < stop_draw:
                 rows = run.sources_at[period.length][number]
+                if period.length not in holders_at:
+                    holders_at[period.length] = holders(rows, planned)
                 epochs = np.arange(first_draw // len(rows), divide_up(stop_draw, len(rows)))
-                draws = run.streams[period.length].orders[number].draws_of(*holders_at(period.length)(epochs))
+                draws = run.streams[period.length].orders[number].draws_of(*holders_at[period.length](epochs))
                 in_period = draws[(first_draw <= draws) & (draws < stop_draw)]
                 places.update(_places(run, period, number, in_period, last))
     return Found(path, stored, bool(records), stop, sorted(places))
@@ -81,7 +82,11 @@ def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
     _, stored = origins.records_at(shards, np.array([min(max(record, -1), MAX_POSITION)]))
     if not len(stored):
         raise ConfigError(f"record: {no_record(paths[0], record)}")
-    return paths[0], int(stored[0]), [one for one in collection.numbers_of(stored).tolist() if one in used]
+    return (
+        paths[0],
+        int(stored[0]),
+        [number for number in collection.numbers_of(stored).tolist() if number in used],
+    )
 
 
 def _stop(run: Run, source: int, given: int | None) -> int:

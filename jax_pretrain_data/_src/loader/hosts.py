@@ -1,4 +1,8 @@
-"""Checks that the processes of a mesh would all give the same batches."""
+"""Checks that the processes of a mesh would all give the same batches.
+
+Each process hashes every setting and source into a summary. They exchange one hash of that through the
+devices, and only if those differ the whole summaries, so that the error can name the keys and the processes.
+"""
 
 import collections
 import dataclasses
@@ -14,8 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.options import Options
-from jax_pretrain_data._src.loader.devices import our_own_programs
-from jax_pretrain_data._src.loader.fingerprint import Fingerprint
+from jax_pretrain_data._src.loader.placement import Placement, default_jax_settings
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.storage.file import digest
@@ -30,8 +33,8 @@ Summary = dict[str, str]  # a hash for each key
 class Hosts:
     """The comparison of one loader with those of the other processes."""
 
-    def __init__(self, run: Run, sharding: NamedSharding | None) -> None:
-        self._run, self._sharding = run, sharding
+    def __init__(self, run: Run, placement: Placement) -> None:
+        self._run, self._placement, sharding = run, placement, placement.sharding
         is_allowed = run.context.checks.allows("unchecked_hosts")
         self._is_due = sharding is not None and _spans_processes(sharding.mesh) and not is_allowed
         # Once a transform has seen this host's rows, a count that it keeps would differ from the others'.
@@ -41,10 +44,11 @@ class Hosts:
 
     def check(self, step: int = 0) -> None:
         """A collective. All processes raise the same `ConfigError` if batches from `step` on differ."""
-        mesh = self._sharding.mesh if self._sharding else Mesh(np.array(jax.devices()), ("devices",))
+        sharding = self._placement.sharding
+        mesh = sharding.mesh if sharding else Mesh(np.array(jax.devices()), ("devices",))
         if _spans_processes(mesh):
             with self._lock:
-                self._differences = _differences(self._summary(step), mesh)
+                self._differences = _differences(self.summary(step), mesh)
                 self._is_due = self._is_due and bool(self._differences)
             self._refuse_differences()
 
@@ -65,47 +69,39 @@ class Hosts:
             self._run.context.checks.report("unchecked_hosts", problem)
             raise ConfigError(problem)  # `allow` does not silence a call of `check_hosts`.
 
-    def _summary(self, step: int) -> Summary:
-        run = self._run
-        in_use = run.schedule.sources_from(step)
-        names = [
-            rows.context.name
-            for rows in run.sources
-            if rows.context.name in in_use and "unchecked_hosts" not in rows.context.checks.of_source
-        ]
-        opened = [name for name in names if name not in run.unopened.errors]
-        summary = summarise(run.settings, run.fingerprint, self._sharding, opened) | self._transforms_as_made
+    def summary(self, step: int) -> Summary:
+        """All that decides the batches from `step` on."""
+        run, settings, sharding = self._run, self._run.settings, self._placement.sharding
+        values = {key: value for key, value in settings._keys().items() if key not in _FREE_KEYS}
+        values |= run.fingerprint.settings
+        values["sources"] = run.names
+        values["the `repeat` of sources"] = settings.repeats
+        values["transforms"] = len(settings.transforms)
+        if sharding:
+            values["sharding"] = [str(sharding.spec), sharding.mesh.axis_names, sharding.mesh.device_ids]
+        else:
+            values["host (its count)"] = self._placement.row_shards
+        in_use = run.schedule.sources_from(step) - run.unopened.errors.keys()
         excluded = run.context.exclude_lists.summary()
-        summary |= {key: excluded[key] for name in opened if (key := f"sources.{name}.exclude") in excluded}
-        return summary | {"the iterator's step": str(step)}
+        for name, rows in zip(run.names, run.sources, strict=True):
+            if name in in_use and "unchecked_hosts" not in rows.context.checks.of_source:
+                source = run.fingerprint.source(name)
+                values[f"sources.{name} (its options)"] = source["options"]
+                values[f"sources.{name} (its data)"] = [
+                    source.get(key) for key in ("data", "counts", "content")
+                ]
+                if (key := f"sources.{name}.exclude") in excluded:
+                    values[key] = excluded[key]
+        transforms = self._transforms_as_made or _summarise_transforms(settings)
+        return _hashed(values) | transforms | {"the iterator's step": str(step)}
 
 
 def _spans_processes(mesh: Any) -> bool:
     return len({device.process_index for device in mesh.devices.flat}) > 1
 
 
-def summarise(
-    settings: Settings,
-    fingerprint: Fingerprint,
-    sharding: NamedSharding | None,
-    names: Iterable[str] | None = None,
-) -> Summary:
-    """All that decides a batch. `names` are the sources whose options and data count, by default all."""
-    values = {key: value for key, value in settings._keys().items() if key not in _FREE_KEYS}
-    values |= fingerprint.settings
-    values["sources"] = list(settings.sources)
-    values["the `repeat` of sources"] = settings.repeats
-    values["transforms"] = len(settings.transforms)
-    values["sharding"] = sharding and [str(sharding.spec), sharding.mesh.axis_names, sharding.mesh.device_ids]
-    for name in settings.sources if names is None else names:
-        described = fingerprint.source(name)
-        values[f"sources.{name} (its options)"] = described["options"]
-        values[f"sources.{name} (its data)"] = [described.get(key) for key in ("data", "counts", "content")]
-    return _hashed(values) | _summarise_transforms(settings)
-
-
 def _summarise_transforms(settings: Settings) -> Summary:
-    return _hashed({f"transforms.{number}": one for number, one in enumerate(settings.transforms)})
+    return _hashed({f"transforms.{number}": item for number, item in enumerate(settings.transforms)})
 
 
 def _hashed(values: Mapping[str, Any]) -> Summary:
@@ -119,12 +115,9 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.hex()
     if isinstance(value, np.ndarray | np.generic):
-        is_numbers = value.dtype.kind in "biuf"
-        return (
-            [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
-            if is_numbers
-            else _plain(value.tolist())
-        )
+        if value.dtype.kind in "biuf":
+            return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
+        return _plain(value.tolist())
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
@@ -138,7 +131,7 @@ def _plain(value: Any) -> Any:
     else:  # Of other objects, only public numbers and texts are sure to be settings.
         attributes = getattr(value, "__dict__", {}).items()
         keys = {
-            name: one for name, one in attributes if name[0] != "_" and isinstance(one, str | int | float)
+            name: item for name, item in attributes if name[0] != "_" and isinstance(item, str | int | float)
         }
     return [type(value).__qualname__, _plain(keys)]
 
@@ -149,13 +142,13 @@ def _differences(summary: Summary, mesh: Any) -> str | None:
         return None
     text = json.dumps(summary).encode()
     longest = max(map(int, _exchange(b"%12d" % len(text), mesh).values()))
-    summaries = {process: json.loads(one) for process, one in _exchange(text.ljust(longest), mesh).items()}
-    keys = dict.fromkeys(key for one in summaries.values() for key in one)
+    summaries = {process: json.loads(own) for process, own in _exchange(text.ljust(longest), mesh).items()}
+    keys = dict.fromkeys(key for own in summaries.values() for key in own)
     differences = []
     for key in keys:
         alike = collections.defaultdict(list)
-        for process, one in summaries.items():
-            alike[one.get(key)].append(process)
+        for process, own in summaries.items():
+            alike[own.get(key)].append(process)
         if len(alike) > 1:
             groups = [_name_processes(group) for group in sorted(alike.values(), key=len)]
             differences.append(f"{key} differs between {_first_few(groups, ' and ')}")
@@ -167,12 +160,12 @@ def _exchange(message: bytes, mesh: Mesh) -> dict[int, bytes]:
     devices = mesh.devices.reshape(-1)
     line = Mesh(devices, ("devices",))
     own = np.frombuffer(message, np.uint8)[None]
-    with our_own_programs(line), jax.disable_jit(False):
+    with default_jax_settings(line), jax.disable_jit(False):
         spread = NamedSharding(line, PartitionSpec("devices"))
         parts = jax.make_array_from_callback((len(devices), len(message)), spread, lambda index: own)
         whole = jax.jit(lambda same: same, out_shardings=NamedSharding(line, PartitionSpec()))(parts)
         messages = np.asarray(whole.addressable_data(0))
-    by_process = {device.process_index: one.tobytes() for device, one in zip(devices, messages, strict=True)}
+    by_process = {device.process_index: row.tobytes() for device, row in zip(devices, messages, strict=True)}
     return dict(sorted(by_process.items()))
 
 

@@ -1,4 +1,8 @@
-"""Delivers batches in order from Grain's thread pool, and saves and restores its place."""
+"""The iterator, which delivers batches in order and saves and restores its place.
+
+Grain's thread pool builds batches ahead. The iterator itself holds only the next step: after an error or a
+restore, it moves the pool to that step.
+"""
 
 import asyncio
 import json
@@ -89,7 +93,7 @@ class LoaderIterator(grain.DatasetIterator[Any]):
         return batch
 
     def _first_element(self, step: int) -> Element:
-        """It is built alone, since it would otherwise share the network with the batches after it."""
+        """The first batch is built alone, so that it does not share the network with later ones."""
         element = self._graph.element(step)
         if step + 1 < len(self._graph.source):
             self._pool_at(step + 1).start_prefetch()
@@ -138,13 +142,13 @@ class LoaderIterator(grain.DatasetIterator[Any]):
 
     def get_state(self) -> dict[str, Any]:
         """JSON values that are the same on every host: the next step, and a fingerprint of the run."""
-        return self._graph.run.checkpoints.state(self._step)
+        return self._graph.checkpoints.state(self._step)
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Moves to a saved step at once, on any mesh. A `ConfigError` if the run is not the same."""
         while isinstance(state, Mapping) and "index_for_rng" in state and "parent" in state:
             state = state["parent"]  # In release 1, Grain's own `random_map` wrapped it.
-        step = self._graph.run.checkpoints.restore(state)
+        step = self._graph.checkpoints.restore(state)
         self._refuse_after_fork()
         with self._lock:
             self._step = step
@@ -157,7 +161,7 @@ class LoaderIterator(grain.DatasetIterator[Any]):
         return {
             "step": step,
             "wait_seconds": self._waited,
-            "queue_depth": sum(step <= one < step + prefetch for one in ready),
+            "queue_depth": sum(step <= built < step + prefetch for built in ready),
             "bytes_read": run.context.files.traffic.bytes_read,
             "bad_records": run.context.bad_records.count,
             "sources": run.source_metrics(step),

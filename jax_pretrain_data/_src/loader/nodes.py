@@ -1,4 +1,8 @@
-"""The nodes of the Grain graph. Its element is one host's part of a step's batch."""
+"""The steps that build one host's part of a batch: reading and packing, transforms, and placement.
+
+Each is a node of the Grain graph (`loader/graph.py`), and runs in a prefetch thread. The exception is a
+transform on the devices, which is a `DeviceProgram` that the consumer's thread launches.
+"""
 
 import abc
 import dataclasses
@@ -6,12 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import grain
+import jax
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.random import fold_members
 from jax_pretrain_data._src.core.spec import ALWAYS_PRESENT, FILLER, ROW_KEYS, Batch, Spec, standard
-from jax_pretrain_data._src.loader.placement import Placement
+from jax_pretrain_data._src.loader.placement import Placement, default_jax_settings
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.vocabulary import IdChecks
 from jax_pretrain_data._src.order.stream import Drawn, Stream
@@ -29,7 +34,7 @@ class Element(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class HostPicks:
-    """It is no tuple, since Grain would walk through one at every step to count its bytes."""
+    """What each reader must build. Not a tuple, which Grain would walk at every step to count its bytes."""
 
     drawn: Drawn
     by_reader: list[tuple[int, Picks]]
@@ -61,14 +66,14 @@ class PackingNode(Node):
 
     name = "reading and packing"
 
-    def __init__(self, run: Run, sources: Sequence[Rows], stream: Stream, *, with_keys: bool) -> None:
-        self._sources = sources
-        self._groups = in_groups(sources)
-        self._files = run.context.files
-        self._stream = stream
-        self._share = 1.0
+    def __init__(
+        self, run: Run, sources: Sequence[Rows], stream: Stream, share: float, *, with_keys: bool
+    ) -> None:
+        """`share` is how much of each batch this host builds. Transforms need the rows' random keys."""
+        self._sources, self._groups, self._files = sources, in_groups(sources), run.context.files
+        self._share = share
         self.id_checks = IdChecks(run, sources, stream)
-        self.picker = stream.picker([group.sources for group in self._groups])
+        self._picker = stream.picker([group.sources for group in self._groups])
         self.spec = _merged_spec(sources).with_fields(standard(*ALWAYS_PRESENT))
         if with_keys:
             self.spec = self.spec.with_fields(standard(ROW_KEYS))
@@ -81,17 +86,12 @@ class PackingNode(Node):
         ]
         keys = np.array([rows.context.key("rows") for rows in sources])
         self._keys = [keys[group.sources] for group in self._groups]
-
-    def set_host_share(self, share: float) -> None:
-        """Tells the sources how much of each batch this host builds, so that they can size their caches."""
-        self._share = share
-        for group in self._groups:
+        for group in self._groups:  # A hint of no rows lets a reader size its caches.
             group.reader.will_read(Picks.of(np.zeros(0, np.int64)), share)
 
-    def picks(self, step: int, rows: np.ndarray) -> HostPicks:
-        """What `apply` takes to build these rows of a step's batch."""
-        drawn = self._stream.draw(step, rows)
-        return HostPicks(drawn, self.picker.picks(drawn))
+    def picks(self, drawn: Drawn) -> HostPicks:
+        """What `apply` takes to build these draws."""
+        return HostPicks(drawn, self._picker.picks(drawn))
 
     def apply(self, step: int, value: HostPicks) -> Batch:
         drawn = value.drawn
@@ -112,7 +112,7 @@ class PackingNode(Node):
         for name in self._lacking[number]:
             batch[name][picks.slots] = self.spec.fields[name].fill
         largest = reader.read(picks, batch)
-        if (upcoming := self.picker.orders[number].upcoming(drawn.draws[picks.slots])) is not None:
+        if (upcoming := self._picker.orders[number].upcoming(drawn.draws[picks.slots])) is not None:
             reader.will_read(upcoming, self._share)
         if ROW_KEYS in batch:
             ids = reader.stable_ids(picks.rows)
@@ -128,25 +128,25 @@ class PackingNode(Node):
 
 
 def _merged_spec(sources: Sequence[Rows]) -> Spec:
-    """What the sources give between them. Where they differ in what is optional, the first decides."""
+    """The fields of all the sources together. Where they differ in what is optional, the first decides."""
     specs = [rows.spec for rows in sources]
     limits = [spec.max_segments or 0 for spec in specs]
     length = next((spec.length for spec in specs if spec.length), None)
     max_segments = max(limits) if all(limits) else None
     fields = {}
-    givers = {name: rows for rows in reversed(sources) for name in rows.spec.fields}
+    owners = {name: rows for rows in reversed(sources) for name in rows.spec.fields}
     resized = {id(rows): rows.spec.resized(length, max_segments) for rows in sources}
-    for name, giver in givers.items():
-        expected = _form(giver.spec, name)
+    for name, owner in owners.items():
+        expected = _shown(owner.spec, name)
         for rows in sources:
-            may_lack = name not in rows.spec and giver.spec.fields[name].optional
-            if not may_lack and _form(rows.spec, name) != expected:
+            may_lack = name not in rows.spec and owner.spec.fields[name].optional
+            if not may_lack and _shown(rows.spec, name) != expected:
                 raise ConfigError(
-                    f"sources: {name!r} is {expected} in {giver.context.name!r}, but "
-                    f"{_form(rows.spec, name)} in {rows.context.name!r}. Sources that are mixed must give "
+                    f"sources: {name!r} is {expected} in {owner.context.name!r}, but "
+                    f"{_shown(rows.spec, name)} in {rows.context.name!r}. Sources that are mixed must give "
                     "rows of one form."
                 )
-        fields[name] = resized[id(giver)].fields[name]
+        fields[name] = resized[id(owner)].fields[name]
     objective = next((spec.objective for spec in specs if spec.objective), None)
     inferred = frozenset().union(*(spec.inferred for spec in specs))
     # The sizes of any further axes are the run's, so every source has the same.
@@ -160,7 +160,8 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
     )
 
 
-def _form(spec: Spec, name: str) -> str:
+def _shown(spec: Spec, name: str) -> str:
+    """A field's type and shape, such as `int32[512]`."""
     return f"{np.dtype(spec.fields[name].dtype)}{list(spec.shape(name))}" if name in spec else "missing"
 
 
@@ -185,37 +186,40 @@ class TransformNode(Node):
                     f"{spec.length or 'no'} tokens and {spec.max_segments or 'any number of'} segments. A "
                     "field has at most one token axis, and a segment axis needs packing.max_segments."
                 )
-        self._forms = {field: (spec.shape(field), np.dtype(one.dtype)) for field, one in spec.fields.items()}
-        self._promised = {field for field in spec.fields if _form(spec, field) != _form(before, field)}
+        self._expected = {
+            field: (spec.shape(field), np.dtype(spec.fields[field].dtype)) for field in spec.fields
+        }
+        self._promised = {field for field in spec.fields if _shown(spec, field) != _shown(before, field)}
 
     def apply(self, step: int, value: Batch) -> Batch:
-        batch = self.joined(value, self.bound.apply(dict(value)))
+        batch = self._updated(value, self.bound.apply(dict(value)))
         if self._check_ids:
             self._check_ids(batch)
         return batch
 
     def apply_to_synthetic(self, batch: Batch) -> Batch:
-        return self.joined(batch, (self.bound.warmup or self.bound.apply)(dict(batch)))
+        return self._updated(batch, (self.bound.warmup or self.bound.apply)(dict(batch)))
 
-    def joined(self, batch: Batch, made: Any) -> Batch:
+    def _updated(self, batch: Batch, made: Any) -> Batch:
         self.check(made, len(batch["row_mask"]))
-        return {name: np.asarray(made[name]) if name in made else batch[name] for name in self._forms}
+        return {name: np.asarray(made[name]) if name in made else batch[name] for name in self._expected}
 
     def check(self, made: Any, rows: int) -> None:
+        """Refuses a result of the transform that departs from its spec."""
         if not isinstance(made, Mapping):
-            raise self._broken(f"a {type(made).__name__}, not a dict of the fields that it adds or replaces")
+            raise self._error(f"a {type(made).__name__}, not a dict of the fields that it adds or replaces")
         if missing := self._promised - made.keys():
-            raise self._broken(f"no {min(missing)!r}")
+            raise self._error(f"no {min(missing)!r}")
         for name, array in made.items():
-            if name not in self._forms:
-                raise self._broken(f"the undeclared field {name!r}")
-            shape, dtype = self._forms[name]
+            if name not in self._expected:
+                raise self._error(f"the undeclared field {name!r}")
+            shape, dtype = self._expected[name]
             count = rows // self._micro_batch_size if self.bound.spec.fields[name].per_micro_batch else rows
             if getattr(array, "shape", None) != (count, *shape) or array.dtype != dtype:
                 got = f"{array.dtype}{list(array.shape)}" if hasattr(array, "shape") else type(array).__name__
-                raise self._broken(f"{name!r} as {got}, not {dtype}{[count, *shape]}")
+                raise self._error(f"{name!r} as {got}, not {dtype}{[count, *shape]}")
 
-    def _broken(self, what: str) -> ConfigError:
+    def _error(self, what: str) -> ConfigError:
         return ConfigError(
             f"transforms: {self.name} gave {what}. Make it agree with the spec that its `bind` returns."
         )
@@ -231,3 +235,41 @@ class PlacementNode(Node):
 
     def apply(self, step: int, value: Batch) -> dict[str, Any]:
         return self._placement.place(value, self._token_axes, self._schedule.period(step).shape)
+
+
+class DeviceProgram:
+    """A transform's `apply`, compiled for global arrays."""
+
+    def __init__(self, node: TransformNode, placement: Any) -> None:
+        self._node, self._placement = node, placement
+        self._compiled = jax.jit(self._trace, static_argnums=1)
+
+    def run(self, batch: dict[str, Any], accumulation_steps: int | None) -> dict[str, Any]:
+        with default_jax_settings(self._placement.sharding.mesh):
+            # Batches may be placed in the host's pinned memory, where nothing can be computed.
+            inputs = {
+                name: _moved(field, field.sharding.with_memory_kind("device"))
+                for name, field in batch.items()
+            }
+            made = self._compiled(inputs, accumulation_steps)
+            made = {name: _moved(made[name], self._sharding(name, accumulation_steps)) for name in made}
+        return {name: made[name] if name in made else batch[name] for name in self._node.bound.spec.fields}
+
+    def _trace(self, batch: dict[str, Any], accumulation_steps: int | None) -> dict[str, Any]:
+        def checked(rows: dict[str, Any]) -> dict[str, Any]:
+            made = self._node.bound.apply(dict(rows))
+            self._node.check(made, len(rows["row_mask"]))
+            return dict(made)
+
+        apply = jax.vmap(checked) if accumulation_steps else checked
+        plain = {name: jax.ShapeDtypeStruct(field.shape, field.dtype) for name, field in batch.items()}
+        specs = {name: self._sharding(name, accumulation_steps).spec for name in jax.eval_shape(apply, plain)}
+        # With automatic axes, the transform need not name any sharding.
+        return jax.sharding.auto_axes(apply, out_sharding=specs)(batch)
+
+    def _sharding(self, name: str, accumulation_steps: int | None) -> Any:
+        return self._placement.sharding_of(self._node.bound.spec.token_axis(name), accumulation_steps)
+
+
+def _moved(field: jax.Array, sharding: Any) -> jax.Array:
+    return field if field.sharding == sharding else jax.device_put(field, sharding)

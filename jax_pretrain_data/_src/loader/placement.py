@@ -1,8 +1,15 @@
-"""Which rows of a batch this host builds, and how they become its part of the global arrays."""
+"""Which rows of a batch this host builds, and the arrays in which it delivers them.
 
+Each accumulation step of a batch is cut into equal *row shards*, and a host holds some of them. `Placement`
+delivers those rows as NumPy arrays. `MeshPlacement` asks a sharding which rows they are, and makes them this
+host's part of global `jax.Array`s.
+"""
+
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,27 +22,35 @@ from jax_pretrain_data._src.core.spec import Batch, Spec
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import BatchShape
 
-TokenAxes = Mapping[str, int | None]
+TokenAxes = Mapping[str, int | None]  # for each field, its axis that runs over tokens
 
 
 class Placement:
-    """This one gives a host whole batches as NumPy arrays. Subclasses give it a share.
+    """Delivers a host's rows as NumPy arrays. By default the host has the whole batch.
 
     Args:
-        shards: Those of the `row_shards` equal slices of every accumulation step that this host holds.
-        shards_are: What the slices are, for messages.
+        shards: Which of the `row_shards` this host holds.
+        shards_are: What messages call the row shards.
     """
 
-    has_devices = False
     sharding: NamedSharding | None = None
     sequence_shards: int | None = None  # how many ways token axes are split; None without a sharding
     sequence_key = "sharding"  # the key that says so
 
     def __init__(self, row_shards: int = 1, shards: Sequence[int] = (0,), shards_are: str = "") -> None:
-        self.row_shards = row_shards
-        self._shards = list(shards)
-        self._shards_are = shards_are
-        self.rows = functools.cache(functools.partial(rows_of_shards, self._shards, row_shards))
+        self.row_shards, self._shards, self._shards_are = row_shards, tuple(shards), shards_are
+
+    def rows(self, shape: BatchShape) -> np.ndarray:
+        """The rows of a batch that this host builds.
+
+        >>> Placement(row_shards=2, shards=[1]).rows(BatchShape(8, accumulation_steps=2)).tolist()
+        [2, 3, 6, 7]
+        """
+        return _rows_of_shards(self._shards, self.row_shards, shape)
+
+    def rows_delivered(self, shape: BatchShape) -> int:
+        """How many rows the arrays of a batch have."""
+        return len(self.rows(shape))
 
     def check_batch_sizes(self, settings: Settings) -> None:
         """Every shard of every accumulation step must hold whole micro-batches."""
@@ -65,19 +80,15 @@ class Placement:
 
     def place(self, batch: Batch, token_axes: TokenAxes, shape: BatchShape) -> dict[str, Any]:
         """The fields in `token_axes` as they are delivered, given this host's `rows` of them."""
-        return {name: split_accumulation(batch[name], shape) for name in token_axes}
+        return {name: _split_accumulation(batch[name], shape) for name in token_axes}
 
 
-def rows_of_shards(shards: list[int], row_shards: int, shape: BatchShape) -> np.ndarray:
-    """The rows of a batch that some of its `row_shards` shards hold.
-
-    >>> rows_of_shards([1], 2, BatchShape(8, accumulation_steps=2)).tolist()
-    [2, 3, 6, 7]
-    """
+@functools.lru_cache(maxsize=64)
+def _rows_of_shards(shards: tuple[int, ...], row_shards: int, shape: BatchShape) -> np.ndarray:
     return np.arange(shape.rows).reshape(shape.accumulation_steps or 1, row_shards, -1)[:, shards].reshape(-1)
 
 
-def split_accumulation(local: np.ndarray, shape: BatchShape) -> np.ndarray:
+def _split_accumulation(local: np.ndarray, shape: BatchShape) -> np.ndarray:
     steps = shape.accumulation_steps
     return local.reshape(steps, len(local) // steps, *local.shape[1:]) if steps else local
 
@@ -85,7 +96,6 @@ def split_accumulation(local: np.ndarray, shape: BatchShape) -> np.ndarray:
 class MeshPlacement(Placement):
     """The sharding's first entry applies to the row axis of every field, and its second to token axes."""
 
-    has_devices = True
     sharding: NamedSharding
 
     def __init__(self, sharding: NamedSharding) -> None:
@@ -94,8 +104,8 @@ class MeshPlacement(Placement):
                 f"sharding: got {quoted(sharding)}, but it must be a NamedSharding, such as "
                 "NamedSharding(mesh, PartitionSpec('data')), or None for NumPy arrays."
             )
-        self.sharding, self.mesh = sharding, sharding.mesh
-        self._plan = functools.cache(self._make_plan)
+        self.sharding = sharding
+        self._layout = functools.cache(self._find_layout)
         self._row_entry, self._token_entry, *others = (*sharding.spec, None, None)
         if any(others):
             raise ConfigError(
@@ -110,6 +120,12 @@ class MeshPlacement(Placement):
                 "sharding: its mesh has no device of this process. Make the loader only where it has."
             )
         super().__init__(row_shards, shards, "the mesh's row shards")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MeshPlacement, (self.sharding,)
+
+    def rows_delivered(self, shape: BatchShape) -> int:
+        return shape.rows
 
     def _count(self, entry: str | tuple[str, ...] | None) -> int:
         axes = (entry,) if isinstance(entry, str) else entry or ()
@@ -131,11 +147,11 @@ class MeshPlacement(Placement):
             return {name: self._place(batch[name], shape, axis) for name, axis in token_axes.items()}
 
     def _place(self, local: np.ndarray, shape: BatchShape, token_axis: int | None) -> jax.Array:
-        whole, sharding, to_local = self._plan(local.shape, shape.accumulation_steps, token_axis)
-        local = split_accumulation(local, shape)
+        whole, sharding, to_local = self._layout(local.shape, shape.accumulation_steps, token_axis)
+        local = _split_accumulation(local, shape)
         return jax.make_array_from_callback(whole, sharding, lambda index: local[to_local(index)])
 
-    def _make_plan(
+    def _find_layout(
         self, local: tuple[int, ...], accumulation_steps: int | None, token_axis: int | None
     ) -> tuple[tuple[int, ...], NamedSharding, Callable[[Any], tuple[slice, ...]]]:
         """A field's global shape and sharding, and where each device's index lies in the local array."""
@@ -150,3 +166,29 @@ class MeshPlacement(Placement):
 
         whole = (*leading, per_shard * self.row_shards, *local[1:])
         return whole, self.sharding_of(token_axis, accumulation_steps), to_local
+
+
+def placement_of(sharding: NamedSharding | None, host: tuple[int, int] | None) -> Placement:
+    """The placement that these arguments of `Loader` ask for."""
+    if host is None:
+        return Placement() if sharding is None else MeshPlacement(sharding)
+    if sharding is not None:
+        raise ConfigError(
+            "host: it says which rows this host builds, as `sharding` does. Keep one of the two."
+        )
+    match host:
+        case (numbers.Integral(), numbers.Integral()) if 0 <= host[0] < host[1]:
+            return Placement(int(host[1]), [int(host[0])], "the number of hosts")
+    raise ConfigError(f"host: got {quoted(host)}, but it must be (index, count), with 0 <= index < count.")
+
+
+@contextlib.contextmanager
+def default_jax_settings(mesh: Any) -> Iterator[None]:
+    """For the loader's programs, which run in the trainer's thread but must not depend on its settings."""
+    with (
+        jax.set_mesh(mesh),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+    ):
+        yield

@@ -1,26 +1,31 @@
-"""A run: its sources opened and its steps scheduled. It is the same on every host and mesh."""
+"""A run: its sources opened and its steps scheduled. It is the same on every host and mesh.
+
+A source that has no weight in the last stage is *retired*, and may fail to open. It then gets a stand-in, and
+its error is raised only by a step that needs it.
+"""
 
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jax_pretrain_data._src.core.checks import Checks
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger
+from jax_pretrain_data._src.core.spec import Batch
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.derived import Artifact, NotBuilt, only_reading, open_cache
 from jax_pretrain_data._src.loader.budgets import check_max_epochs, check_restarts, warn_if_max_length_is_idle
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.loader.state import Checkpoints
-from jax_pretrain_data._src.loader.unopened import Unopened, UnopenedRows
-from jax_pretrain_data._src.order.schedule import BatchShape, Schedule
+from jax_pretrain_data._src.order.schedule import BatchShape, Period, Schedule
 from jax_pretrain_data._src.order.shuffle import geometry_of
 from jax_pretrain_data._src.order.stream import Balance, Stream
-from jax_pretrain_data._src.packing.rows import IdleRows, Rows, Span
+from jax_pretrain_data._src.order.weights import groups_in_use
+from jax_pretrain_data._src.packing.rows import IdleRows, Picks, Rows, Span
 from jax_pretrain_data._src.packing.source import list_artifacts, open_rows, with_any_rows
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.overlap import map_overlapping
@@ -40,7 +45,7 @@ def run_context(settings: Settings) -> Context:
     cache_dir = str(settings.cache_dir or default_cache_dir())
     files = FileSystem(settings.storage, cache_dir)
     cache = open_cache(files, cache_dir, settings.cache).with_checks(Checks(settings.allow))
-    declared = [one for one in settings.transforms if isinstance(one, BatchTransform)]
+    declared = [item for item in settings.transforms if isinstance(item, BatchTransform)]
     return Context(
         seed=settings.seed,
         shuffle=settings.shuffle,
@@ -51,10 +56,10 @@ def run_context(settings: Settings) -> Context:
         cache=cache,
         bad_records=BadRecords(mask=settings.bad_records == "mask"),
         in_loader=True,
-        objective=next((one.objective for one in declared if one.objective), None),
-        raw_columns=frozenset(name for one in declared for name in one.raw_columns),
+        objective=next((item.objective for item in declared if item.objective), None),
+        raw_columns=frozenset(name for item in declared for name in item.raw_columns),
         shows_all_columns=not all(
-            isinstance(one, MapTransform | RandomMapTransform) for one in settings.transforms
+            isinstance(item, MapTransform | RandomMapTransform) for item in settings.transforms
         ),
         all_columns_raw=bool(settings.transforms) and not isinstance(settings.transforms[0], BatchTransform),
     ).with_tokenizer(settings.tokenizer)
@@ -99,7 +104,7 @@ def _open_each(open_one: Callable[[str], Opened], names: Sequence[str]) -> list[
         return None
 
     opened = map_overlapping(open_if_built, names)
-    return [open_one(name) if one is None else one for name, one in zip(names, opened, strict=True)]
+    return [open_one(name) if result is None else result for name, result in zip(names, opened, strict=True)]
 
 
 class Run:
@@ -122,7 +127,9 @@ class Run:
             gone = [
                 settings.sources[name] for name in errors if getattr(settings.sources[name], "exclude", ())
             ]
-            self.context.exclude_lists.check([path for one in gone for path in place_of(one).get("path", ())])
+            self.context.exclude_lists.check(
+                [path for source in gone for path in place_of(source).get("path", ())]
+            )
         self._length = self._packing_length()
         self.sources_at = self._by_length(opened)
         self.schedule = self._schedule(settings)
@@ -136,9 +143,8 @@ class Run:
             length: Stream(sources, self.schedule, epochs, balance)
             for length, sources in self.sources_at.items()
         }
-        rows = {name: one for name, one in zip(self.names, self.sources, strict=True) if name not in errors}
-        self.fingerprint = Fingerprint(settings, self.context, rows)
-        self.checkpoints = Checkpoints(settings, self.context, self.fingerprint, self.schedule, self.unopened)
+        by_name = {rows.context.name: rows for rows in self.sources if rows.context.name not in errors}
+        self.fingerprint = Fingerprint(settings, self.context, by_name)
 
     def _open(self) -> tuple[list[list[Rows]], dict[str, Exception]]:
         """Each source's rows at its lengths, and the errors of those that have stand-ins."""
@@ -157,16 +163,21 @@ class Run:
             error.add_note(f"So source {name!r} did not open, and this needs it.")
             result = "validation leaves it out" if context.is_validation else "a step that needs it will fail"
             logger.warning("Source %r did not open, so %s: %s", name, result, error)
-            like = next(one[0] for one in results.values() if isinstance(one, list))
+            like = next(result[0] for result in results.values() if isinstance(result, list))
             own = dataclasses.replace(context, name=name)
             if context.is_validation:
                 return [IdleRows(like, like.spec.length, own)]
-            lengths = [one or like.spec.length for one in settings.lengths[name] if settings.changes_length]
-            return [UnopenedRows(like, length, own, error) for length in lengths or [like.spec.length]]
+            lengths = [
+                length or like.spec.length for length in settings.lengths[name] if settings.changes_length
+            ]
+            return [_UnopenedRows(like, length, own, error) for length in lengths or [like.spec.length]]
 
         results = dict(zip(self.names, _open_each(attempt, self.names), strict=True))
-        opened = [one if isinstance(one, list) else stand_ins(name, one) for name, one in results.items()]
-        return opened, {name: one for name, one in results.items() if isinstance(one, Exception)}
+        opened = [
+            result if isinstance(result, list) else stand_ins(name, result)
+            for name, result in results.items()
+        ]
+        return opened, {name: result for name, result in results.items() if isinstance(result, Exception)}
 
     def _packing_length(self) -> int:
         """The tokens of a row before any stage changes them, or 0 if rows are not of tokens."""
@@ -241,7 +252,7 @@ class Run:
 
     def __setstate__(self, sources: dict[str, Any]) -> None:
         self.fingerprint.check_copy(
-            {name: one for name, one in sources.items() if name not in self.unopened.errors}
+            {name: source for name, source in sources.items() if name not in self.unopened.errors}
         )
 
     def shape(self, step: int) -> BatchShape:
@@ -267,3 +278,60 @@ class Run:
                 sources, cursors.given.tolist(), cursors.epochs.tolist(), strict=True
             )
         }
+
+
+class _UnopenedRows(IdleRows):
+    """Stands in for a source that failed to open, with the fields of one that opened."""
+
+    def __init__(self, like: Rows, length: int | None, context: Context, error: Exception) -> None:
+        super().__init__(like, length, context)
+        self._error = error
+
+    def __len__(self) -> int:
+        return 2**40  # With so many rows, no source passes its `max_epochs` on account of this guess.
+
+    @property
+    def token_blocks(self) -> tuple[int, int]:
+        return 1, len(self)  # Nor is this one refused for restarting its epoch.
+
+    def read(self, picks: Picks, out: Batch) -> None:
+        raise self._error.with_traceback(None)
+
+
+class Unopened:
+    """Which steps need the sources that failed to open, and so raise their `errors`.
+
+    Every step of a period that gives one weight does, so that all hosts stop at the same step. If its size
+    decides shares, all later steps do too, since nobody knows how far the other sources have got.
+    """
+
+    def __init__(self, errors: Mapping[str, Exception], schedule: Schedule, names: list[str]) -> None:
+        self.errors, self._schedule = errors, schedule
+        self.unknown_from: float = math.inf  # the first step whose shares an unknown size decides
+        self._needed: dict[int, str] = {}  # a source, by the first step of a period
+        sizing = None
+        for period in schedule.periods if errors else ():
+            groups = groups_in_use(schedule.weights(period), names)
+            shared = (name for group in groups if len(group) > 1 for name in group)
+            drawn = errors.keys() & period.mixture.rule.shares  # A validation set draws from none.
+            if sizing := sizing or next((name for name in shared if name in drawn), None):
+                self.unknown_from = min(self.unknown_from, period.step)
+            if name := sizing or self.drawn_in(period):
+                self._needed[period.step] = name
+
+    def drawn_in(self, period: Period) -> str | None:
+        """One of these sources that has weight in a period."""
+        return next((name for name in self.errors if name in period.mixture.rule.shares), None)
+
+    def check_source(self, name: str) -> None:
+        if name in self.errors:
+            raise self.errors[name].with_traceback(None)
+
+    def check_step(self, step: int) -> None:
+        if self._needed and (name := self._needed.get(self._schedule.period(step).step)):
+            self.check_source(name)
+
+    def check_all(self) -> None:
+        """For whoever describes the whole run."""
+        for name in self.errors:
+            self.check_source(name)

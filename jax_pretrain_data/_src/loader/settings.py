@@ -242,10 +242,10 @@ class Settings(RowKeys):
         if not repeated:
             return
         shared_by_size = {
-            name for _, groups in self._mixtures for one in groups if len(one) > 1 for name in one
+            name for _, groups in self._mixtures for group in groups if len(group) > 1 for name in group
         }
         # Retiring a source spells out the shares that it had, and may leave another alone in its pattern.
-        last = next((one.weights for one in reversed(self.stages) if one.weights), self.weights)
+        last = next((stage.weights for stage in reversed(self.stages) if stage.weights), self.weights)
         if last and self.retired:
             shared_by_size |= self.retired | (self.sources.keys() - last.keys())
         for name, repeat in repeated.items():
@@ -277,6 +277,7 @@ def with_zero_weights(keys: Mapping[str, Any]) -> dict[str, Any]:
     parts = [keys, *(keys.get("stages") or ())]
     filled = with_zeros([part.get("weights") for part in parts], keys["sources"])
     top, *stages = (
-        {**part, "weights": one} if one else dict(part) for part, one in zip(parts, filled, strict=True)
+        {**part, "weights": weights} if weights else dict(part)
+        for part, weights in zip(parts, filled, strict=True)
     )
     return top | {"stages": stages} if stages else top

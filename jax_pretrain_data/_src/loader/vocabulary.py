@@ -16,7 +16,6 @@ from jax_pretrain_data._src.corpus.documents import Tokens
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.run import Run
-from jax_pretrain_data._src.loader.running_order import Listed
 from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
@@ -47,9 +46,11 @@ def vocab_size_of(run: Run) -> int | None:
     encoders = {rows.context.encoder for rows in run.sources if rows.context.encoder}
     if not encoders:
         return None
-    own = [one.tokenizer for one in settings.transforms if isinstance(one, TokenizeText) and one.tokenizer]
-    encoders.update(load_tokenizer(one, run.context.files) for one in own)
-    return max([*(one.vocab_size for one in encoders), *(token + 1 for token in named.values())])
+    own = [
+        item.tokenizer for item in settings.transforms if isinstance(item, TokenizeText) and item.tokenizer
+    ]
+    encoders.update(load_tokenizer(tokenizer, run.context.files) for tokenizer in own)
+    return max([*(encoder.vocab_size for encoder in encoders), *(token + 1 for token in named.values())])
 
 
 def _named_ids(options: Options, prefix: str) -> Iterator[tuple[str, int]]:
@@ -62,10 +63,10 @@ def _named_ids(options: Options, prefix: str) -> Iterator[tuple[str, int]]:
         inner: dict[str, Any] = {key: value}
         if key in ("sources", "transforms", "preprocess") and isinstance(value, dict | tuple):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            inner = {f"{key}.{name}": one for name, one in items}
-        for name, one in inner.items():
-            if isinstance(one, Options):
-                yield from _named_ids(one, f"{prefix}{name}.")
+            inner = {f"{key}.{name}": item for name, item in items}
+        for name, item in inner.items():
+            if isinstance(item, Options):
+                yield from _named_ids(item, f"{prefix}{name}.")
 
 
 class IdChecks:
@@ -87,7 +88,9 @@ class IdChecks:
         """`largest` has what each reader of the batch returned."""
         if self._is_causal and "labels" in batch and "labels" in _id_fields(batch):
             self._check_unpacked_labels(batch, drawn)
-        if self._smallest == _NO_LIMIT or all(one is not None and one < self._smallest for one in largest):
+        if self._smallest == _NO_LIMIT or all(
+            token is not None and token < self._smallest for token in largest
+        ):
             return
         sizes = self._sizes[drawn.sources]
         if found := _first_beyond(batch, sizes):
@@ -110,15 +113,15 @@ class IdChecks:
         span = self._sources[source].span_at(pick, field, place)
         return Location(span.file, span.record)
 
-    def after(self, listed: Listed) -> Callable[[Batch], None] | None:
-        """The check of a transform's result, unless it cannot fail."""
+    def after(self, transform: object, subject: str) -> Callable[[Batch], None] | None:
+        """The check of a transform's result, unless it cannot fail. Its error begins with `subject`."""
         size = int(self._sizes.max())
-        if size == _NO_LIMIT or type(listed.transform) in (NextToken, SequenceLayout):
+        if size == _NO_LIMIT or type(transform) in (NextToken, SequenceLayout):
             return None
 
         def check(batch: Batch) -> None:
             if found := _first_beyond(batch, size):
-                raise _beyond(f"transforms.{listed.number}: {listed.name} gave", found[-1], size)
+                raise _beyond(f"{subject} gave", found[-1], size)
 
         return check
 

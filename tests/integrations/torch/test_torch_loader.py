@@ -121,6 +121,11 @@ def test_ranks_that_do_not_fit_are_refused(loader, arguments, message):
         TorchLoader(loader, *arguments)
 
 
+def test_a_loader_that_is_already_one_host_is_not_given_whole():
+    with pytest.raises(jpd.ConfigError, match="^host: rank and world_size decide"):
+        TorchLoader(causal_loader(numbered_documents([9] * 30), 8, host=(1, 2)))
+
+
 def test_a_step_may_be_any_integer_from_zero(loader):
     assert TorchLoader(loader).state_dict(torch.tensor(2)) == state_after(loader, 2)
     with pytest.raises(jpd.ConfigError, match="step: got -1"):
