@@ -13,10 +13,10 @@ from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import Period
 from jax_pretrain_data._src.order.stream import Drawn
 from jax_pretrain_data._src.order.weights import members
-from jax_pretrain_data._src.packing.choosing import ChoosingSource
 from jax_pretrain_data._src.packing.inverse import records_of
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.sources.source import RecordSource
 
 Figures = dict[str, Any]
 
@@ -86,7 +86,7 @@ def _excluded(rows: Rows) -> Figures:
 
 def _tested_columns(source: Any) -> set[str]:
     """They have no part in the tokens, but `where` uses them."""
-    names = (source.where or ()) if isinstance(source, ChoosingSource) else ()
+    names = (source.where or ()) if isinstance(source, RecordSource) else ()
     return {column for name in names for column in (name, name.partition(".")[0])}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.core.errors import ConfigError, keys_of_run, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.core.named_classes import code_of, make_named
 from jax_pretrain_data._src.core.options import LOCATION, OPAQUE
 from jax_pretrain_data._src.corpus import preprocess
@@ -25,14 +25,11 @@ from jax_pretrain_data._src.corpus.tokens.manifest import token_artifacts
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens, TokenRangeShard
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
 from jax_pretrain_data._src.derived import Artifact, Entry
-from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
-from jax_pretrain_data._src.packing.packed import pack
-from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
 from jax_pretrain_data._src.sources.keys import Packing
+from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix, splits
@@ -213,26 +210,8 @@ class Format(FileSource):
         size = sum(shard.file.size for shard in shards)
         return Listing(context, open_documents, size, inputs, shards, content_rule=rule)
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        if self.packing is None and packing is None:
-            return super()._open(context, None)
-        packing = (self.packing or Packing())._over(packing)
-        stored = self._packed_listing(context).open()
-        documents, selection = self._choose(stored, self._select(stored, context), context)
-        with keys_of_run(self.packing is None):
-            return pack(documents, selection, packing, context)
-
-    def _artifacts(
-        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
-    ) -> list[Artifact]:
-        if self.packing is None and packing is None:
-            return super()._artifacts(context, None, lengths)
-        keys = (self.packing or Packing())._over(packing)
-        artifacts = self._artifacts_of(self._packed_listing(context))
-        if keys.method == "concat":
-            return artifacts.of_records()
-        plans = artifacts.of_plans(lambda _: keys, lengths, are_the_runs=self.packing is None)
-        return artifacts.of_records() + plans
+    def _packing(self, run: PackingKeys | None, context: Context) -> PackingKeys | None:
+        return (self.packing or Packing())._over(run) if self.packing or run else None
 
 
 def _record_transforms(listed: Any) -> tuple[Any, ...]:

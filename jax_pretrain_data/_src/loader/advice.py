@@ -21,7 +21,7 @@ from jax_pretrain_data._src.corpus.preprocess import RecordTransform
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.mixture import lowest_terms
 from jax_pretrain_data._src.order.weights import Weights, members, one_line, shared_out, with_zeros
-from jax_pretrain_data._src.packing.source import Source
+from jax_pretrain_data._src.sources.source import Source
 
 # The `step` from which a `batch_size` and `weights` hold, and its `skip`. The weights are a list of names
 # where sources are read one after another. There is a `length` only once a stage has changed it.

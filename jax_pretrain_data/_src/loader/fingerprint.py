@@ -9,7 +9,7 @@ from jax_pretrain_data._src.core.random import ORDER_VERSION
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import Source
+from jax_pretrain_data._src.sources.source import Source
 
 
 def as_json(value: dict[str, Any]) -> dict[str, Any]:

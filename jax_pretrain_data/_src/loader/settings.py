@@ -33,8 +33,8 @@ from jax_pretrain_data._src.order.weights import (
     one_line,
     with_zeros,
 )
-from jax_pretrain_data._src.packing.source import Source, is_indexable
 from jax_pretrain_data._src.sources.keys import Packing, RowKeys
+from jax_pretrain_data._src.sources.source import Source, is_indexable
 from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.transforms.base import BatchTransform
 

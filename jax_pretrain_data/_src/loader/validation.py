@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.packing.source import Source
+from jax_pretrain_data._src.sources.source import Source
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -54,10 +54,15 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
     return Unpacked(documents, selection, keys.length, context, overlong)
 
 
-def pack(documents: Documents, selection: Selection, keys: PackingKeys, context: Context) -> "PackedRows":
+def pack(
+    documents: Documents, selection: Selection, keys: PackingKeys, context: Context, *, is_packed: bool = True
+) -> "PackedRows":
+    """`is_packed` is false for stored rows that are read without a `packing` key."""
     plan = make_plan(documents, selection, keys, context)
     plan.load()
-    return PackedRows(plan, Writer(plan, keys.pad_id or 0, keys._attachments(documents, context)), keys)
+    writer = Writer(plan, keys.pad_id or 0, keys._attachments(documents, context))
+    writer.masks_excluded_rows = not is_packed
+    return PackedRows(plan, writer, keys)
 
 
 class PackedRows(Rows):

@@ -11,6 +11,7 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, Tokens, bases_of
 from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.derived import Entry
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.storage.gather import Upcoming
 
@@ -50,6 +51,8 @@ FindSegments = Callable[[Picks], Segments]
 
 class Plan(SegmentReader):
     is_joinable = False
+    entry: Entry | None = None  # of the plan, if it is stored
+    parts: Any = None
 
     def __init__(self, documents: Documents, selection: Selection, length: int, context: Context) -> None:
         super().__init__(documents, length, context)

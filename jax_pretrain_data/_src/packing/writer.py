@@ -30,6 +30,7 @@ from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
 from jax_pretrain_data._src.packing.plan import SegmentReader, Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.packing.targets import as_target
+from jax_pretrain_data._src.packing.unpacked import Unpacked
 
 _CAUSAL_FIELDS = ("input_ids", "segment_ids", "positions", "targets", "loss_weights")
 _BLANK = -1  # in place of the start of an excluded record's piece
@@ -38,6 +39,8 @@ _NEVER_BLANKED = ("segment_ids", "positions", SEGMENT_KEYS)
 
 class Writer:
     """Writes the fields of `spec`, and leaves causal targets to `next_token`."""
+
+    masks_excluded_rows = False  # Without `packing` a record is a row, so an excluded one is a false row.
 
     def __init__(self, plan: SegmentReader, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
         self.plan, self.pad_id, self.attachments = plan, pad_id, attachments
@@ -63,9 +66,14 @@ class Writer:
             self.spec = attachment.add_to(self.spec)
         self._carried = [attachment for attachment in attachments if attachment.is_in(documents)]
         self._absent = [name for one in attachments if one not in self._carried for name in one.fields]
+        # A short cut for `method: none`: some documents can write whole records straight into a batch.
+        is_whole = isinstance(plan, Unpacked) and not attachments
+        self._write_rows = getattr(documents, "write_rows", None) if is_whole else None
 
     def write(self, picks: Picks, out: Batch) -> int | None:
         """Reads the rows' tokens too. It returns what `Reader.read` does."""
+        if self._write_rows and self._write_whole_records(picks, out):
+            return None
         segments, tokens = self.plan.read(picks)
         lengths = pack.segment_lengths(tokens.bounds, segments.lengths)
         pack.count_built(lengths, segments.bounds, picks.members, self.built)
@@ -86,7 +94,23 @@ class Writer:
             out["row_mask"][picks.slots[good[1:] == good[:-1]]] = False
         if tokens.excluded is not None:
             self._blank(tokens.excluded, lengths, segments.bounds, picks.slots, out)
+            if self.masks_excluded_rows:
+                out["row_mask"][picks.slots[tokens.excluded]] = False
         return largest
+
+    def _write_whole_records(self, picks: Picks, out: Batch) -> bool:
+        """False if a record is bad or overlong, which only the usual way can report."""
+        assert isinstance(self.plan, Unpacked) and self._write_rows
+        records = self.plan.records_in_blocks(picks)  # which, with one a row, are all of them
+        if (tokens := self._write_rows(records, picks.slots, self.pad_id, out)) < 0:
+            return False
+        out[FOLLOWING][picks.slots] = IGNORE
+        if SEGMENT_KEYS in self.spec:
+            keys = fold_each(self.plan.context.key("records"), picks.epochs, records)
+            out[SEGMENT_KEYS][picks.slots, :2] = 0  # Filling whole rows would cost a fifth of the rate.
+            out[SEGMENT_KEYS][picks.slots, 0] = keys
+        self.built[0] += len(records), tokens
+        return True
 
     def _fill_absent_attachments(self, slots: np.ndarray, out: Batch) -> None:
         for name in self._absent:

@@ -1,6 +1,7 @@
 """The run's keys that say how every source turns its records into rows. They decide the attachments."""
 
 import dataclasses
+import functools
 from typing import Annotated, Any, ClassVar
 
 import pydantic
@@ -9,13 +10,12 @@ from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.options import OPAQUE, Options
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.derived import Artifact
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.attachments import Attachment
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.source import Source, list_artifacts, open_rows
 from jax_pretrain_data._src.sources.images import Images
+from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.source import Source, list_artifacts, open_rows
 from jax_pretrain_data._src.text.reading import ImageTokens, Reading
 from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
@@ -68,13 +68,12 @@ class PackedSource(Source):
     packing: Packing
     tokenizer: Tokenizer | None
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        return open_rows(self.source, context.with_tokenizer(self.tokenizer), self.packing)
-
-    def _artifacts(
-        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
-    ) -> list[Artifact]:
-        return list_artifacts(self.source, context.with_tokenizer(self.tokenizer), self.packing, lengths)
+    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+        context = context.with_tokenizer(self.tokenizer)
+        return Opening(
+            functools.partial(open_rows, self.source, context, self.packing),
+            functools.partial(list_artifacts, self.source, context, self.packing),
+        )
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         encoder = rows.context.encoder if self.tokenizer else None

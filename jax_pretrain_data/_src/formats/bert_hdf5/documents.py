@@ -9,7 +9,7 @@ import numpy as np
 from jax_pretrain_data._src.core.addresses import addresses_of, holding
 from jax_pretrain_data._src.core.counting import Parts, running_total
 from jax_pretrain_data._src.core.progress import progress
-from jax_pretrain_data._src.core.spec import STANDARD
+from jax_pretrain_data._src.core.spec import STANDARD, Batch
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
@@ -94,6 +94,11 @@ class BertDocuments(Documents):
 
     def will_read(self, upcoming: Upcoming) -> None:
         self._cache.prefetch(dict.fromkeys(self._index.blocks.holding(upcoming.records).tolist()))
+
+    def write_rows(self, records: np.ndarray, slots: np.ndarray, pad_id: int, out: Batch) -> int:
+        """Writes a record into each slot. Returns their number of tokens, or -1 if one is bad or overlong."""
+        fields = tuple(out[name] for name in bert_blocks.ROW_FIELDS)
+        return bert_blocks.write_rows(self.block_table(records), records, slots, pad_id, fields)
 
     def block_table(self, records: np.ndarray) -> np.ndarray:
         """A table (`bert_blocks.py`) with the blocks of `records`. The last batch's mostly has them all."""

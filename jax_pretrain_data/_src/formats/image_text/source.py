@@ -17,12 +17,12 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
 from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
 from jax_pretrain_data._src.corpus.shards import NumberedRecords, Shard
-from jax_pretrain_data._src.formats.file_source import FileSource
 from jax_pretrain_data._src.formats.image_text import sidecars
 from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES, Captions, read_templates
 from jax_pretrain_data._src.formats.image_text.cells import image_cells, text_cells
 from jax_pretrain_data._src.formats.image_text.pairing import pair_by_name
 from jax_pretrain_data._src.formats.image_text.tsv import Tsv, TsvFiles
+from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix

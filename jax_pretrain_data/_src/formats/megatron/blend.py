@@ -21,14 +21,13 @@ from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.corpus.listing import Listing
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
-from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.megatron import kernels, order
 from jax_pretrain_data._src.formats.megatron.corpus import SUFFIXES, Corpus, open_corpus, prefix_of
 from jax_pretrain_data._src.formats.megatron.kernels import GPT_FIELDS, NO_TOKEN
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import OwnOrder, Picks, Rows, Span, span_holding
-from jax_pretrain_data._src.packing.source import Source
+from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.source import Source
 from jax_pretrain_data._src.storage.paths.locations import absolute
 
 MEGATRON_ORDER = OwnOrder("Megatron's own order", alternative="read its corpora with format megatron")
@@ -136,13 +135,11 @@ class MegatronBlend(InMegatronOrder):
         weights = self._corpora.weights
         return super()._fingerprint() | ({"data_path weights": weights} if weights else {})
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
-        return BlendRows(self, self._find_corpora(context, packing), context)
-
-    def _artifacts(
-        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
-    ) -> list[Artifact]:
-        return _list_corpora(self._find_corpora(context, packing), context).artifacts()
+    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+        corpora = self._find_corpora(context, packing)
+        return Opening(
+            lambda: BlendRows(self, corpora, context), lambda _: _list_corpora(corpora, context).artifacts()
+        )
 
     def _find_corpora(self, context: Context, packing: PackingKeys | None) -> list[Corpus]:
         if packing:

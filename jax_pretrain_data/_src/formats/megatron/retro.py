@@ -4,6 +4,7 @@ The first cuts the blend's samples into chunks, for which Retro searches a datab
 gives the samples for training, with the neighbours that the search left in a work directory (`workdir.py`).
 """
 
+import abc
 import dataclasses
 import functools
 import os
@@ -20,9 +21,9 @@ from jax_pretrain_data._src.formats.megatron.blend import BlendRows, InMegatronO
 from jax_pretrain_data._src.formats.megatron.order import Samples
 from jax_pretrain_data._src.formats.megatron.workdir import DATABASE, MISSING, Database, Neighbors, Workdir
 from jax_pretrain_data._src.packing import pack
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
+from jax_pretrain_data._src.sources.opening import Opening, StageLengths
 from jax_pretrain_data._src.storage.file import digest
 
 
@@ -45,11 +46,15 @@ class _RetroSource(InMegatronOrder):
         """The folder of the work directory that holds, or is to hold, the neighbours of these samples."""
         return self._open_workdir(self._own_context(Context())).neighbor_dir
 
-    def _artifacts(
-        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
-    ) -> list[Artifact]:
-        with keys_of("samples"):
-            return self.samples._artifacts(context, packing, lengths)
+    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+        def artifacts(lengths: StageLengths) -> list[Artifact]:
+            with keys_of("samples"):
+                return self.samples._open(context, packing).artifacts(lengths)
+
+        return Opening(lambda: self._make_rows(context, packing), artifacts)
+
+    @abc.abstractmethod
+    def _make_rows(self, context: Context, packing: PackingKeys | None) -> Rows: ...
 
     def _open_workdir(self, context: Context) -> Workdir:
         if self.workdir is None:
@@ -67,7 +72,7 @@ class RetroChunks(_RetroSource):
         workdir: A Retro work directory, whose corpora and settings the blend must match.
     """
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
+    def _make_rows(self, context: Context, packing: PackingKeys | None) -> Rows:
         return _ChunkRows(self, context, packing)
 
 
@@ -93,7 +98,7 @@ class RetroSamples(_RetroSource):
         if self.samples.eod is None:
             raise ConfigError("samples.eod: short neighbours are filled with this token. Add its id.")
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
+    def _make_rows(self, context: Context, packing: PackingKeys | None) -> Rows:
         return _SampleRows(self, context, packing)
 
 

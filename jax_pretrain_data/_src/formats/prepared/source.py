@@ -31,7 +31,7 @@ from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
 from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.corpus.tokens.writer import table_of
-from jax_pretrain_data._src.derived import FORMAT, Artifact, Build, BuildId, Cache, Entry
+from jax_pretrain_data._src.derived import FORMAT, Build, BuildId, Cache, Entry
 from jax_pretrain_data._src.derived.cache import ExportedEntry
 from jax_pretrain_data._src.derived.export_schema import (
     FORM_KEYS,
@@ -42,13 +42,13 @@ from jax_pretrain_data._src.derived.export_schema import (
     read_contents,
 )
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.file_source import FileSource, packing_required
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.source import FileSource, packing_required
 from jax_pretrain_data._src.storage.cache_errors import CONFIG
 from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 
@@ -72,28 +72,23 @@ class Prepared(Format):
             if field.name not in KEYS_THAT_STAY and getattr(self, field.name) != field.default:
                 raise ConfigError(f"{field.name}: an export's tokens are already made. Remove it.")
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Rows:
+    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
         if self.packing is None and packing is None:
             raise packing_required(context)
-        original, context = self._original(context)
-        with context.checks.active():
-            return original._open(context, packing)
+
+        def opening(*, may_build_in_memory: bool) -> Opening:
+            original, own = self._original(context, may_build_in_memory=may_build_in_memory)
+            with own.checks.active():
+                return original._open(own, packing).within(own.checks.active)
+
+        return Opening(
+            lambda: opening(may_build_in_memory=True).rows(),
+            lambda lengths: opening(may_build_in_memory=False).artifacts(lengths),
+        )
 
     def _listing(self, context: Context) -> Listing:
         original, context = self._original(context)
         return original._packed_listing(context)
-
-    def _artifacts(
-        self, context: Context, packing: PackingKeys | None, lengths: StageLengths
-    ) -> list[Artifact]:
-        if self.packing is None and packing is None:
-            raise packing_required(context)
-        original, context = self._original(context, may_build_in_memory=False)
-        with context.checks.active():
-            return [
-                artifact.within(context.checks.active)
-                for artifact in original._artifacts(context, packing, lengths)
-            ]
 
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         own = cast(ExportedDocuments, cast(PackedRows, rows).documents.stored)
