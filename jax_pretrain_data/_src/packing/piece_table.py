@@ -180,7 +180,7 @@ class PieceTable(Table):
 
     def __init__(self, parts: Sequence[TablePart], files: FileSystem, bases: np.ndarray, length: int) -> None:
         super().__init__(parts, PIECE_BYTES, files)
-        self._bases, self._length = bases, length
+        self._own_files, self._bases, self._length = files, bases, length
 
     @classmethod
     def of(cls, entries: PartEntries, counts: list[int], length: int) -> Self:
@@ -192,7 +192,7 @@ class PieceTable(Table):
     def joined(cls, tables: Sequence[Self], bases: np.ndarray) -> Self:
         """`bases` has the number that each one's first record and token now have."""
         return cls(
-            [part for table in tables for part in table.parts], tables[0]._files, bases, tables[0]._length
+            [part for table in tables for part in table.parts], tables[0]._own_files, bases, tables[0]._length
         )
 
     def segments(
