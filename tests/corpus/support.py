@@ -11,7 +11,6 @@ from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus import page_tables
 from jax_pretrain_data._src.corpus.selecting import kept
 from jax_pretrain_data._src.corpus.tokens import manifest as token_manifest
-from jax_pretrain_data._src.packing import piece_table
 from tests.support import assert_same_batch, write_corpus
 
 
@@ -21,7 +20,7 @@ def as_if_large(page=4, pieces_a_part=16):
         patch.setattr(page_tables, "_MOST_HELD", 0)
         patch.setattr(page_tables, "_PAGE_SIZES", (page,))
         patch.setattr(token_manifest, "_SHARDS_A_SUMMARY", 2)
-        patch.setattr(piece_table, "_PIECES_A_PART", pieces_a_part)
+        patch.setattr(LIMITS, "pieces_per_part", pieces_a_part)
         patch.setattr(kept, "_RECORDS_A_PART", pieces_a_part)
         patch.setattr(LIMITS, "entry_bytes_in_memory", -1)
         yield

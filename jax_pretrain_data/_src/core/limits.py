@@ -30,6 +30,8 @@ class Limits:
     tsv_checked_lines: int = 32  # offsets of a .lineidx that are checked before it is trusted
 
     # Preparing
+    pieces_per_part: int = 1 << 23  # of a plan's table. The parts' keys hold it.
+    export_copy_bytes: int = 16 << 20  # of tokens that are copied at once, to leave out excluded records
 
     # The loader
 

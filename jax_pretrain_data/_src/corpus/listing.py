@@ -82,8 +82,8 @@ class ForEachShard(Artifact):
         return shard.file.size
 
     def _build(self, parts: Sequence[Part]) -> int:
-        self._context.files.map(self._ensure, parts)  # These builds mostly wait for reads.
-        return 0
+        # These builds mostly wait for reads.
+        return sum(self._context.files.map(super()._build, [[part] for part in parts]))
 
 
 class FileHashes(ForEachShard):

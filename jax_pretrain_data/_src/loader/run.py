@@ -4,56 +4,34 @@ A source that has no weight in the last stage is *retired*, and may fail to open
 its error is raised only by a step that needs it.
 """
 
-from collections.abc import Callable
-from collections.abc import Mapping
-from collections.abc import Sequence
-from jax_pretrain_data._src.core.checks import Checks
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import keys_of
-from jax_pretrain_data._src.core.errors import logger
-from jax_pretrain_data._src.core.spec import Batch
-from jax_pretrain_data._src.corpus.bad_records import BadRecords
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.derived import Artifact
-from jax_pretrain_data._src.derived import NotBuilt
-from jax_pretrain_data._src.derived import only_reading
-from jax_pretrain_data._src.derived import open_cache
-from jax_pretrain_data._src.loader.budgets import check_max_epochs
-from jax_pretrain_data._src.loader.budgets import check_restarts
-from jax_pretrain_data._src.loader.budgets import warn_if_max_length_is_idle
-from jax_pretrain_data._src.loader.fingerprint import Fingerprint
-from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.loader.state import Checkpoints
-from jax_pretrain_data._src.loader.unopened import UnopenedRows
-from jax_pretrain_data._src.order.schedule import BatchShape
-from jax_pretrain_data._src.order.schedule import Period
-from jax_pretrain_data._src.order.schedule import Schedule
-from jax_pretrain_data._src.order.shuffle import geometry_of
-from jax_pretrain_data._src.order.stream import Balance
-from jax_pretrain_data._src.order.stream import Stream
-from jax_pretrain_data._src.order.weights import groups_in_use
-from jax_pretrain_data._src.packing.rows import IdleRows
-from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.packing.rows import Span
-from jax_pretrain_data._src.sources.source import list_artifacts
-from jax_pretrain_data._src.sources.source import open_rows
-from jax_pretrain_data._src.sources.source import with_any_rows
-from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.overlap import map_overlapping
-from jax_pretrain_data._src.storage.paths.locations import place_of
-from jax_pretrain_data._src.storage.settings import default_cache_dir
-from jax_pretrain_data._src.transforms.base import BatchTransform
-from jax_pretrain_data._src.transforms.base import MapTransform
-from jax_pretrain_data._src.transforms.base import RandomMapTransform
-from typing import Any
-from typing import TypeVar
 import contextlib
 import dataclasses
 import functools
 import math
 import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger
+from jax_pretrain_data._src.core.spec import Batch
+from jax_pretrain_data._src.corpus.bad_records import BadRecords
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.derived import Artifact, NotBuilt, only_reading, open_cache
+from jax_pretrain_data._src.loader.budgets import check_max_epochs, check_restarts, warn_if_max_length_is_idle
+from jax_pretrain_data._src.loader.fingerprint import Fingerprint
+from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.order.schedule import BatchShape, Period, Schedule
+from jax_pretrain_data._src.order.shuffle import geometry_of
+from jax_pretrain_data._src.order.stream import Balance, Stream
+from jax_pretrain_data._src.order.weights import groups_in_use
+from jax_pretrain_data._src.packing.rows import IdleRows, Picks, Rows, Span
+from jax_pretrain_data._src.sources.source import list_artifacts, open_rows, with_any_rows
+from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.overlap import map_overlapping
+from jax_pretrain_data._src.storage.paths.locations import place_of
+from jax_pretrain_data._src.storage.settings import default_cache_dir
+from jax_pretrain_data._src.transforms.base import BatchTransform, MapTransform, RandomMapTransform
 
 Opened = TypeVar("Opened")
 

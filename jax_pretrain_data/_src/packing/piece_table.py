@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.derived import Entry, EntryWriter, Part, Table, TablePart, table_parts
@@ -17,8 +18,6 @@ from jax_pretrain_data._src.packing.overlong import Overlong
 from jax_pretrain_data._src.packing.piece_tables import PIECE_BYTES, PIECE_VALUES, Rule, unpack_pieces
 from jax_pretrain_data._src.packing.plan import Segments
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-
-_PIECES_A_PART = 1 << 23  # The parts' keys hold it, since it decides what each has.
 
 
 class Stretch(NamedTuple):
@@ -69,7 +68,7 @@ class PartBuilder:
             for stretch in self._stretches(window, blocks):
                 if stretch.weight > room:
                     parts.append([])
-                    room = _PIECES_A_PART
+                    room = LIMITS.pieces_per_part
                 parts[-1].append(stretch)
                 room -= stretch.weight
         return parts
@@ -80,7 +79,7 @@ class PartBuilder:
         if self._rule.stride:
             bounds = self._index.tokens_before(blocks.reshape(-1), exactly=False).reshape(-1, 2)
             weight += int(np.diff(bounds).sum()) // self._rule.stride
-        if weight <= _PIECES_A_PART or records == 1:
+        if weight <= LIMITS.pieces_per_part or records == 1:
             yield Stretch(window, blocks, weight)
             return
         if len(blocks) == 1:
@@ -141,7 +140,7 @@ class PartEntries:
         context: Context,
     ) -> None:
         self.builder, self.context = builder, context
-        self.key = [key, _PIECES_A_PART]
+        self.key = [key, LIMITS.pieces_per_part]
         self._entries: dict[int, Entry] = {}
 
     def entry(self, part: int) -> Entry:
