@@ -99,7 +99,7 @@ def upgrades(copy):
     results = {"first": copy.run(), "again": copy.run()}
     copy.edit("config.py", "import os", "import  os")
     results["unrelated"] = copy.run()
-    copy.edit("packing/targets.py", "label = token if", "label = token + 1 if")
+    copy.edit("packing/writer_kernels.py", "label = token if", "label = token + 1 if")
     results["callee"] = copy.run()
     copy.edit("core/spec.py", "IGNORE = -100", "IGNORE = -101")
     results["constant"] = copy.run()

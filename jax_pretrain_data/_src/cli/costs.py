@@ -9,7 +9,7 @@ from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.packed import PackedRows
-from jax_pretrain_data._src.packing.piece_tables import PIECE_BYTES
+from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
 
 # `docs/scale.md` says where these were measured. The rates are those of one core.
 _TOKENISED_A_SECOND, _INDEXED_A_SECOND, _PLANNED_A_SECOND = 10e6, 80e6, 8e6

@@ -13,8 +13,7 @@ from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import Period
 from jax_pretrain_data._src.order.stream import Drawn
 from jax_pretrain_data._src.order.weights import members
-from jax_pretrain_data._src.packing.inverse import records_of
-from jax_pretrain_data._src.packing.packed import PackedRows
+from jax_pretrain_data._src.packing.packed import PackedRows, records_of
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.source import RecordSource
 

@@ -12,7 +12,7 @@ from jax_pretrain_data._src.corpus.exclude_lists import no_file, no_record, two_
 from jax_pretrain_data._src.corpus.origins import tidy
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period
-from jax_pretrain_data._src.packing.inverse import holders, records_of
+from jax_pretrain_data._src.packing.packed import holders, records_of
 from jax_pretrain_data._src.packing.rows import Rows
 
 _MOST_EPOCHS = 10**7

@@ -8,7 +8,7 @@ respects as a second limit beside the row's length.
 import abc
 import functools
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.spec import IGNORE, Batch, Field, Spec
 from jax_pretrain_data._src.corpus.documents import Documents, Tokens
 from jax_pretrain_data._src.packing.overlong import Overlong, Placer, Survey
-from jax_pretrain_data._src.packing.piece_tables import Rule, place_listed_pieces
+from jax_pretrain_data._src.packing.piece_kernels import Rule, place_listed_pieces
 from jax_pretrain_data._src.packing.plan import Segments
 
 _COUNTED_AT_ONCE, _READ_AT_ONCE = 1 << 16, 64  # records
@@ -87,18 +87,10 @@ class SlotLimit(Overlong):
     Planning reads the tokens of overlong records only, to cut them between items.
     """
 
-    def __init__(
-        self,
-        documents: Documents,
-        records: range,
-        length: int,
-        policy: str | None,
-        source: str,
-        attachment: SizedAttachment,
-    ) -> None:
-        super().__init__(documents, records, length, policy, source)
+    def __init__(self, attachment: SizedAttachment, *args: Any) -> None:
+        super().__init__(*args)
         self._attachment, self._slots = attachment, attachment.slots
-        self.kinds = attachment.most_in_row(length) + 1
+        self.kinds = attachment.most_in_row(self._length) + 1
         self.further_limits = (attachment.slots,)
 
     @property

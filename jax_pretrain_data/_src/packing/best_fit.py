@@ -6,76 +6,52 @@ are interchangeable, so each epoch permutes them: rows keep their shape while re
 
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from jax_pretrain_data._src.core.addresses import addresses_of
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.random import ORDER_VERSION, permutation
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.selection import Selection
-from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.packing.overlong import Overlong, Survey
-from jax_pretrain_data._src.packing.piece_table import PartBuilder, PartEntries, PieceTable
-from jax_pretrain_data._src.packing.plan import FindSegments, Plan, Segments
-from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.packing.window_plans import locate_rows, plan_window
+from jax_pretrain_data._src.corpus.documents import bases_of
+from jax_pretrain_data._src.derived import Entry, EntryWriter, Table
+from jax_pretrain_data._src.packing.best_fit_kernels import bins_of_ranks, locate_rows, moves_in, plan_window
+from jax_pretrain_data._src.packing.overlong import Survey
+from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES, PIECE_VALUES
+from jax_pretrain_data._src.packing.pieces import PiecePlan, equal_range
+from jax_pretrain_data._src.packing.plan import Segments
+from jax_pretrain_data._src.packing.rows import Holders, Picks
 from jax_pretrain_data._src.storage.gather import Upcoming
 
 _WINDOWS_KEPT = 4  # for each lane
 
 
-class BestFit(Plan):
-    """Its entry holds an array for each window (`packing/window_plans.py`), read when it is reached."""
+class _BuiltStretch(NamedTuple):
+    window: int
+    blocks: np.ndarray
+    part: int
+    first: int  # its first piece in that part
+    counts: np.ndarray  # of the pieces that are n short of a row
 
-    is_joinable = True
 
-    def __init__(
-        self,
-        documents: Documents,
-        selection: Selection,
-        length: int,
-        context: Context,
-        overlong: Overlong,
-        max_segments: int | None,
-    ) -> None:
-        super().__init__(documents, selection, length, context)
-        self.overlong, self.max_segments = overlong, max_segments
-        self.continues, self.end_tokens = overlong.continues, overlong.end_tokens
-        self._window_key = context.key("windows") if context.shuffle and selection.window else None
-        rule = overlong.rule(drops_empty=True)
-        key = self.cache_key(ORDER_VERSION, str(self._window_key), rule, *overlong.further_limits)
-        builder = PartBuilder(
-            documents.lengths, lambda: self.windows, overlong, rule, context, is_sorted=True
-        )
-        self.parts = PartEntries(builder, key, context)
-        self.entry = context.cache.entry(
-            "plan",
-            [self.parts.key, overlong.policy, max_segments],
-            self._plan,
-            of=f"source {context.name!r}",
-        )
+class BestFit(PiecePlan):
+    """Its entry holds an array for each window (`packing/best_fit_kernels.py`), read when it is reached."""
 
-    def load(self) -> None:
-        notes = self.entry.notes
-        self.overlong.report(Survey(*notes["overlong"]))
-        self._window_rows = np.array(notes["window_rows"])
-        self._window_bytes = np.array(notes["window_bytes"])
-        self.table = PieceTable.of(self.parts, notes["parts"], self.length)
-        self.window_plan = functools.lru_cache(_WINDOWS_KEPT * self.selection.lanes)(self._read_window)
-        self._finder = _Finder([self], self.table)
+    is_sorted = True
+    entry: Entry
 
-    def __len__(self) -> int:
-        return int(self._window_rows[-1])
+    def __init__(self, max_segments: int | None, *args: Any) -> None:
+        super().__init__(*args)
+        self.max_segments = max_segments
+        shuffles_blocks = self.context.shuffle and self.selection.window
+        self._window_key = self.context.key("windows") if shuffles_blocks else None
+        self._table_key = self._key_of_table(ORDER_VERSION, str(self._window_key))
+        self.entry = self._entry("plan", [self._table_key, self.overlong.policy, max_segments], self._plan)
 
-    @functools.cached_property
-    def windows(self) -> list[np.ndarray]:
-        """For each set of records that is packed together, the (start, stop) of its blocks."""
+    def _blocks_by_window(self) -> list[np.ndarray]:
         if self.selection.window is None:
-            return [np.array([[self.selection.records.start, self.selection.records.stop]])]
+            return super()._blocks_by_window()
         bounds = self.selection.blocks(self.documents)
         blocks = np.stack([bounds[:-1], bounds[1:]], axis=1)
         if self._window_key is not None:  # Dealt once: another deal would give another number of rows.
@@ -83,49 +59,78 @@ class BestFit(Plan):
         window = running_total(blocks[:, 1] - blocks[:, 0])[:-1] // self.selection.lane_window
         return np.split(blocks, np.flatnonzero(np.diff(window)) + 1)
 
+    def _built_stretches(self, window: int | None = None) -> Iterator[_BuiltStretch]:
+        """The stretches of one window, or of all."""
+        for part, stretches in enumerate(self._parts):
+            if window is not None and not stretches[0].window <= window <= stretches[-1].window:
+                continue
+            entry, first = self.part_entry(part), 0
+            ends = entry.array("groups_used").cumsum()[:-1]
+            groups, counts = (np.split(entry.array(name), ends) for name in ("groups", "counts"))
+            for stretch, used, sizes in zip(stretches, groups, counts, strict=True):
+                if window in (None, stretch.window):
+                    dense = np.zeros(self._groups, np.int32)
+                    dense[used] = sizes
+                    yield _BuiltStretch(stretch.window, stretch.blocks, part, first, dense)
+                first += int(sizes.sum())
+
     def _plan(self, writer: EntryWriter) -> dict[str, Any]:
-        survey = self.overlong.survey()
-        self.overlong.refuse_if_due(survey)
-        parts = self.parts.build_all()
+        survey, parts = self.overlong.checked_survey(), self._build_table()
         window_rows, window_bytes, ranks = [0], [0], 0
-        most_pieces = (self.max_segments or self.length) // self.overlong.segments_a_piece
-        for _, group in itertools.groupby(self.parts.stretches(), key=lambda stretch: stretch.window):
+        most = (self.max_segments or self.length) // self.overlong.segments_per_piece
+        for _, group in itertools.groupby(self._built_stretches(), key=lambda stretch: stretch.window):
             stretches = list(group)
             places = np.array([(stretch.part, stretch.first) for stretch in stretches])
             counts = np.array([stretch.counts for stretch in stretches])
-            array, stop = plan_window(
-                counts, places, most_pieces, window_rows[-1], ranks, self.overlong.kinds
-            )
+            array, stop = plan_window(counts, places, most, window_rows[-1], ranks, self.overlong.kinds)
             writer.write(array)
             window_rows.append(stop)
             window_bytes.append(writer.stream_size)
             ranks += int(counts.sum())
         return {"overlong": survey, "parts": parts, "window_rows": window_rows, "window_bytes": window_bytes}
 
-    def _read_window(self, window: int) -> np.ndarray:
-        start, stop = self._window_bytes[window : window + 1], self._window_bytes[window + 1 : window + 2]
-        return self.entry.read_ranges(start, stop - start)
+    def load(self) -> None:
+        notes = self.entry.notes
+        self.overlong.report(Survey(*notes["overlong"]))
+        self._open_table(notes["parts"])
+        self._window_rows, starts = np.array(notes["window_rows"]), np.array(notes["window_bytes"])
+        sizes = np.diff(starts)
+        self._window_plan = functools.lru_cache(_WINDOWS_KEPT * self.selection.lanes)(
+            lambda window: self.entry.read_ranges(starts[[window]], sizes[[window]])
+        )
+        # For each source, its key and the number of its first part.
+        self._sources = np.array([[self.context.key("partners"), 0]], np.uint64).view(np.int64)
+
+    def __len__(self) -> int:
+        return int(self._window_rows[-1])
 
     @functools.cached_property
-    def _only_window(self) -> np.ndarray:
-        return addresses_of([self.window_plan(0)])
+    def _only_windows(self) -> np.ndarray:
+        """The address of each source's array, where each has a single window."""
+        return addresses_of([self._window_plan(0)])
 
-    def segments(self, picks: Picks) -> Segments:
-        return self.overlong.in_segments(self._placed(picks))
+    def joined(self, plans: Sequence[Self]) -> Self:
+        joined, files = super().joined(plans), self.context.files
+        joined.table = Table([part for plan in plans for part in plan.table.parts], PIECE_BYTES, files)
+        joined._bases = bases_of([plan.documents for plan in plans])
+        joined._sources = np.concatenate([plan._sources for plan in plans])
+        joined._sources[:, 1] = running_total([len(plan.table.parts) for plan in plans])[:-1]
+        joined._only_windows = addresses_of(files.map(lambda plan: plan._window_plan(0), plans))
+        return joined
+
+    def _windows_of(self, picks: Picks) -> tuple[np.ndarray, np.ndarray]:
+        """The windows that hold these rows, and each row's place among those."""
+        return np.unique(self._window_rows.searchsorted(picks.rows, side="right") - 1, return_inverse=True)
 
     def _placed(self, picks: Picks) -> Segments:
         if len(self._window_rows) == 2:
-            return self._finder.segments(self._only_window, picks.members, picks)
-        of_rows = self._window_rows.searchsorted(picks.rows, side="right") - 1
-        numbers, places = np.unique(of_rows, return_inverse=True)
-        windows = addresses_of(self.context.files.map(self.window_plan, numbers.tolist()))
-        return self._finder.segments(windows, places, picks)
-
-    @classmethod
-    def join(cls, plans: Sequence[Self], documents: Documents, bases: np.ndarray) -> FindSegments:
-        finder = _Finder(plans, PieceTable.joined([plan.table for plan in plans], bases))
-        windows = addresses_of(plans[0].context.files.map(lambda plan: plan.window_plan(0), plans))
-        return lambda picks: finder.segments(windows, picks.members, picks)
+            windows, places = self._only_windows, picks.members
+        else:
+            numbers, places = self._windows_of(picks)
+            windows = addresses_of(self.context.files.map(self._window_plan, numbers.tolist()))
+        rows = picks.members, picks.epochs, picks.rows
+        located = locate_rows(windows, places, self._sources, self.context.shuffle, *rows)
+        return self._read_pieces(picks.members, *located)
 
     @property
     def piece_count(self) -> int:
@@ -139,28 +144,43 @@ class BestFit(Plan):
         return self._window_rows
 
     def records_in_blocks(self, picks: Picks) -> np.ndarray:
-        windows = np.unique(self._window_rows.searchsorted(picks.rows, side="right") - 1)
-        return np.concatenate([self.windows[window][:, 0] for window in windows])
+        return np.concatenate([self.windows[window][:, 0] for window in self._windows_of(picks)[0]])
 
-    def summary(self) -> dict[str, Any]:
-        return self.overlong.amend(super().summary())
+    def holders(self, record: int) -> Holders:
+        window = next(number for number, blocks in enumerate(self.windows) if _place_in(blocks, record))
+        ranks = self._ranks(list(self._built_stretches(window)), record)
+        moves, key = moves_in(self._window_plan(window)), self.context.key("partners")
 
+        def find(epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            epochs, each = epochs.repeat(len(ranks)), np.tile(ranks, len(epochs))
+            return epochs, bins_of_ranks(moves, each, epochs, key, self.context.shuffle)
 
-class _Finder:
-    def __init__(self, plans: Sequence[BestFit], table: PieceTable) -> None:
-        keys = np.array([plan.context.key("partners") for plan in plans]).view(np.int64)
-        first_parts = running_total([len(plan.table.parts) for plan in plans])[:-1]
-        self._sources, self._table = np.stack([keys, first_parts], axis=1), table
-        self._shuffles = plans[0].context.shuffle
+        return find
 
-    def segments(self, windows: np.ndarray, window_of_row: np.ndarray, picks: Picks) -> Segments:
-        bounds, parts, offsets = locate_rows(
-            windows,
-            window_of_row,
-            self._sources,
-            self._shuffles,
-            picks.members,
-            picks.epochs,
-            picks.rows,
+    def _ranks(self, stretches: list[_BuiltStretch], record: int) -> np.ndarray:
+        """The places of a record's pieces among all those of its window."""
+        number = next(number for number, stretch in enumerate(stretches) if _place_in(stretch.blocks, record))
+        own, own_counts = stretches[number], np.zeros(self._groups, np.int64)
+        place = self.overlong.placer(
+            self.documents.lengths.find(np.array([record]))[1], record, 0, self._rule
         )
-        return self._table.segments(bounds, picks.members, parts, offsets)
+        place(own_counts, np.empty((0, PIECE_VALUES), np.int64))
+
+        def place_of_piece(piece: int) -> object:
+            stored = self.table.read(np.array([own.part]), np.array([PIECE_BYTES * piece]))
+            return _place_in(own.blocks, int(stored[0]))
+
+        counts = np.array([stretch.counts for stretch in stretches], np.int64)
+        ranks = [np.zeros(0, np.int64)]
+        for short in np.flatnonzero(own_counts).tolist():
+            start = own.first + int(own.counts[:short].sum())
+            as_long = range(start, start + int(own.counts[short]))
+            found = equal_range(as_long, _place_in(own.blocks, record), place_of_piece)
+            ranks.append(counts[:, :short].sum() + counts[:number, short].sum() + found - start)
+        return np.concatenate(ranks)
+
+
+def _place_in(blocks: np.ndarray, record: int) -> tuple[int, int] | None:
+    """A key that sorts records in the order of `blocks`, or None if they lack this one."""
+    holding = np.flatnonzero((blocks[:, 0] <= record) & (record < blocks[:, 1]))
+    return (int(holding[0]), record) if len(holding) else None

@@ -1,50 +1,57 @@
-"""`concat`: the records joined in stored order and cut into rows by arithmetic, with no index of rows."""
+"""`concat`: the documents joined in stored order and cut into rows by arithmetic, with no index of rows.
+
+When shuffling, each epoch starts at another token and wraps around, so the cuts move.
+"""
 
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
-from jax_pretrain_data._src.core.counting import divide_up
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.selection import Selection
-from jax_pretrain_data._src.packing.pack import concat_runs
-from jax_pretrain_data._src.packing.plan import FindSegments, Plan, Segments
-from jax_pretrain_data._src.packing.rows import Picks
+from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.counting import divide_up, running_total
+from jax_pretrain_data._src.core.random import fold
+from jax_pretrain_data._src.corpus.documents import bases_of
+from jax_pretrain_data._src.packing.plan import Plan, Segments
+from jax_pretrain_data._src.packing.rows import Holders, Picks
 
 
 class Concat(Plan):
-    max_segments = None
-    is_joinable = True
-
-    def __init__(self, documents: Documents, selection: Selection, length: int, context: Context) -> None:
-        super().__init__(documents, selection, length, context)
-        self._segments = self.join([self], documents, np.zeros((1, 2), np.int64))
+    def load(self) -> None:
+        source = self.tokens.start, self.tokens.stop, self.context.key("rotation")
+        self._sources = np.array([source], np.uint64).view(np.int64)
 
     def __len__(self) -> int:
         return divide_up(len(self.tokens), self.length)
 
+    def joined(self, plans: Sequence[Self]) -> Self:
+        joined = super().joined(plans)
+        joined._sources = np.concatenate([plan._sources for plan in plans])
+        joined._sources[:, :2] += bases_of([plan.documents for plan in plans])[:, 1:]
+        return joined
+
+    def _runs(self, picks: Picks) -> np.ndarray:
+        rotates = self.context.shuffle
+        return _token_runs(self._sources, self.length, rotates, picks.members, picks.epochs, picks.rows)
+
     def segments(self, picks: Picks) -> Segments:
-        return self._segments(picks)
+        return Segments(*self.documents.lengths.cut(self._runs(picks)))
 
-    @classmethod
-    def join(cls, plans: Sequence[Self], documents: Documents, bases: np.ndarray) -> FindSegments:
-        sources = _sources(plans)
-        sources[:, :2] += bases[:, 1:]
-        # When shuffling, each epoch starts at another token and goes round, so the cuts move.
-        index, length, rotates = documents.lengths, plans[0].length, plans[0].context.shuffle
+    def holders(self, record: int) -> Holders:
+        (first,), (size,) = self.documents.lengths.find(np.array([record]))
+        total, length = len(self.tokens), self.length
 
-        def segments(picks: Picks) -> Segments:
-            runs = concat_runs(sources, length, rotates, picks.members, picks.epochs, picks.rows)
-            return Segments(*index.cut(runs))
+        def find(epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            zeros = np.zeros_like(epochs)
+            starts = (first - self._runs(Picks.of(zeros, epochs))[:, 0]) % total
+            # The record that an epoch starts in has its beginning at the epoch's end.
+            stops = np.append(np.minimum(starts + size, total), starts + size - total)
+            starts = np.append(starts, zeros)
+            counts = np.where(starts < stops, (stops - 1) // length + 1 - starts // length, 0)
+            rows = (starts // length - running_total(counts)[:-1]).repeat(counts) + np.arange(counts.sum())
+            return np.tile(epochs, 2).repeat(counts), rows
 
-        return segments
-
-    def first_tokens(self, epochs: np.ndarray) -> np.ndarray:
-        """Where these epochs start, among all the tokens of the source."""
-        zeros = np.zeros_like(epochs)
-        return concat_runs(_sources([self]), self.length, self.context.shuffle, zeros, epochs, zeros)[:, 0]
+        return find
 
     def first_rows_of_blocks(self) -> np.ndarray:
         def first_rows() -> np.ndarray:
@@ -63,7 +70,24 @@ class Concat(Plan):
         return entry.array("rows")
 
 
-def _sources(plans: Sequence[Concat]) -> np.ndarray:
-    """As `concat_runs` takes them."""
-    rows = [(plan.tokens.start, plan.tokens.stop, plan.context.key("rotation")) for plan in plans]
-    return np.array(rows, np.uint64).view(np.int64)
+@brief_kernel
+def _token_runs(
+    sources: np.ndarray, length: int, rotates: bool, members: np.ndarray, epochs: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    """Each row's first token and its number of tokens, with its source's start and stop.
+
+    Args:
+        sources: For each member, its first token, the one after its last, and its key.
+        rotates: Whether each epoch starts at another token.
+
+    >>> zeros = np.zeros(2, np.int64)
+    >>> _token_runs(np.array([[10, 15, 0]]), 4, False, zeros, zeros, np.array([0, 1])).tolist()
+    [[10, 4, 10, 15], [14, 1, 10, 15]]
+    """
+    runs = np.empty((len(rows), 4), np.int64)
+    for i in range(len(rows)):
+        start, stop, key = sources[members[i], 0], sources[members[i], 1], np.uint64(sources[members[i], 2])
+        rotation = np.int64(fold(key, epochs[i]) % np.uint64(stop - start)) if rotates else 0
+        runs[i, 0] = start + (rows[i] * length + rotation) % (stop - start)
+        runs[i, 1], runs[i, 2], runs[i, 3] = min(length, stop - start - rows[i] * length), start, stop
+    return runs

@@ -1,4 +1,8 @@
-"""Turns records into the pieces that `best_fit` and `none` place, as the `overlong` key says."""
+"""Turns documents into the pieces that `best_fit` and `none` place in rows.
+
+A document that fits a row is one piece. The `overlong` key says what becomes of the others: they are refused,
+dropped, truncated or split. A *survey* counts those, for messages and for `inspect`.
+"""
 
 import functools
 import logging
@@ -13,7 +17,7 @@ from jax_pretrain_data._src.core.errors import ConfigError, logger
 from jax_pretrain_data._src.core.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.length_index import Pieces
-from jax_pretrain_data._src.packing.piece_tables import Rule, place_pieces
+from jax_pretrain_data._src.packing.piece_kernels import Rule, place_pieces
 from jax_pretrain_data._src.packing.plan import Segments
 
 _TOKENS_AT_ONCE = 1 << 20
@@ -29,7 +33,7 @@ class Survey(NamedTuple):
     first_length: int = 0
     tokens_lost: int = 0
     cuts: int = 0
-    untrained: int = 0  # those that truncating leaves no trained token
+    untrained: int = 0  # records that truncating leaves no trained token
     first_untrained: int = 0
 
     def with_untrained(self, records: Sequence[int] | np.ndarray) -> "Survey":
@@ -40,7 +44,7 @@ class Survey(NamedTuple):
 class Overlong:
     """Turns records into pieces: whole if they fit a row, and else as the policy says."""
 
-    segments_a_piece = 1
+    segments_per_piece = 1
     kinds = 1  # of pieces of one length. A piece's kind is the number of slots that it takes.
     further_limits: tuple[int, ...] = ()  # for cache keys
 
@@ -104,13 +108,6 @@ class Overlong:
             return 1 + (excess + self.stride - 1) // self.stride
         return np.where(excess > 0, 0, 1) if self.policy == "drop" else np.ones_like(lengths)
 
-    def first_pieces(self, records: np.ndarray) -> Segments:
-        """A row for each record."""
-        firsts, lengths = self._documents.lengths.find(records)
-        counts = np.minimum(lengths, self.rule(drops_empty=False).most)
-        pieces = Pieces(records, np.zeros_like(records), counts, firsts)
-        return Segments(np.arange(len(records) + 1), pieces, np.minimum(counts, self._length))
-
     def in_segments(self, placed: Segments) -> Segments:
         """What rows hold, given the pieces that a plan has put in them."""
         return placed
@@ -118,13 +115,15 @@ class Overlong:
     def _which(self, survey: Survey) -> str:
         return f"{survey.records:,} of {len(self._records):,} records in source {self._source!r} are"
 
-    def refuse_if_due(self, survey: Survey) -> None:
-        """Call it while the plan is built, whose entry then keeps what was found."""
+    def checked_survey(self) -> Survey:
+        """Refuses what the policy forbids. Call it while a plan is built, whose entry keeps the findings."""
+        survey = self.survey()
         if survey.records and self.policy == "error":
             raise self.refusal(self._which(survey), survey.first, survey.first_length)
         if survey.untrained:
             which = f"{survey.untrained:,} records"
             checks.report("untrained_records", self.untrained_problem(which, survey.first_untrained))
+        return survey
 
     def report(self, survey: Survey) -> None:
         """Logs what the policy makes of overlong records."""
@@ -152,7 +151,7 @@ class Overlong:
         )
 
     def untrained(self, records: np.ndarray) -> np.ndarray:
-        """Those of these overlong records that keep no trained token, if they are truncated."""
+        """Which of these overlong records keep no trained token, if they are truncated."""
         if self.policy != "truncate" or not self._documents.spec.has_labels:
             return records[:0]
         is_untrained, at_once = np.zeros(len(records), bool), max(1, _TOKENS_AT_ONCE // self._length)
@@ -182,7 +181,7 @@ class Overlong:
 class Pairs(Overlong):
     """A plan places a pair as one piece, which becomes two segments. A truncated pair fills a row."""
 
-    segments_a_piece = 2
+    segments_per_piece = 2
 
     def in_segments(self, placed: Segments) -> Segments:
         records, documents = placed.pieces.records, self._documents

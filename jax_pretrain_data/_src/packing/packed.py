@@ -1,4 +1,4 @@
-"""Rows of tokens: a plan, and a writer that follows it."""
+"""Rows of tokens: a plan, and a writer that follows it. Sources that are alike share one of each."""
 
 import collections
 import dataclasses
@@ -15,14 +15,16 @@ from jax_pretrain_data._src.core.spec import SEGMENT_KEYS, Batch, Spec
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.length_index import HISTOGRAM_TOPS
+from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.corpus.selection import Locality, Selection
 from jax_pretrain_data._src.packing.attachments import SizedAttachment, SlotLimit
 from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.concat import Concat
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.overlong import Overlong, Pairs
-from jax_pretrain_data._src.packing.plan import JoinedPlans, Plan
-from jax_pretrain_data._src.packing.rows import Picks, Reader, Rows, Span
+from jax_pretrain_data._src.packing.plain import PlainRows
+from jax_pretrain_data._src.packing.plan import Plan
+from jax_pretrain_data._src.packing.rows import Holders, Picks, Reader, Rows, Span, in_every_epoch
 from jax_pretrain_data._src.packing.unpacked import Unpacked
 from jax_pretrain_data._src.packing.writer import CausalWriter, Writer
 from jax_pretrain_data._src.storage.gather import Upcoming
@@ -35,23 +37,22 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
     assert keys.length, "the caller completes the keys"
     if documents.spec.has_pairs:
         keys._check_for_pairs(context.name)
-    carried = (one for one in keys._attachments(documents, context) if one.is_in(documents))
+    carried = (kind for kind in keys._attachments(documents, context) if kind.is_in(documents))
     sized = next((attachment for attachment in carried if isinstance(attachment, SizedAttachment)), None)
     if sized and keys.method == "concat":
         raise ConfigError(
             f"packing.method: source {context.name!r} has {sized.name}, whose tokens concat would cut. Give "
             "it best_fit or none."
         )
+    for_plan = documents, selection, keys.length, context
     if keys.method == "concat":
-        return Concat(documents, selection, keys.length, context)
+        return Concat(*for_plan)
     given = documents, selection.records, keys.length, keys.overlong, context.name
-    if sized:
-        overlong: Overlong = SlotLimit(*given, sized)
-    else:
-        overlong = Pairs(*given) if documents.spec.has_pairs else Overlong(*given)
+    whole = Pairs if documents.spec.has_pairs else Overlong
+    overlong = SlotLimit(sized, *given) if sized else whole(*given)
     if keys.method == "best_fit":
-        return BestFit(documents, selection, keys.length, context, overlong, keys.max_segments)
-    return Unpacked(documents, selection, keys.length, context, overlong)
+        return BestFit(keys.max_segments, *for_plan, overlong)
+    return Unpacked(*for_plan, overlong)
 
 
 def pack(
@@ -62,16 +63,13 @@ def pack(
     plan.load()
     writer = Writer(plan, keys.pad_id or 0, keys._attachments(documents, context))
     writer.masks_excluded_rows = not is_packed
-    return PackedRows(plan, writer, keys)
+    return PackedRows(writer, keys)
 
 
 class PackedRows(Rows):
-    def __init__(
-        self, plan: Plan, writer: Writer, keys: PackingKeys, built: list[np.ndarray] | None = None
-    ) -> None:
-        super().__init__(plan.context)
-        self.writer, self.plan, self.documents = writer, plan, plan.documents
-        self.keys = keys
+    def __init__(self, writer: Writer, keys: PackingKeys, built: list[np.ndarray] | None = None) -> None:
+        super().__init__(writer.plan.context)
+        self.writer, self.plan, self.documents, self.keys = writer, writer.plan, writer.plan.documents, keys
         self.built = built or []  # the counts of every writer that builds this source's rows, for `fill`
         self.built.append(writer.built[0])
 
@@ -101,7 +99,7 @@ class PackedRows(Rows):
         if "targets" in self.spec or self.documents.spec.end_tokens:
             return None
         writer = CausalWriter(self.plan, self.writer.pad_id, self.writer.attachments)
-        return PackedRows(self.plan, writer, self.keys, self.built)
+        return PackedRows(writer, self.keys, self.built)
 
     def at_length(self, length: int) -> Rows:
         keys = dataclasses.replace(self.keys, length=length)
@@ -115,7 +113,7 @@ class PackedRows(Rows):
         return block // self.plan.length, len(self.plan.tokens) // block
 
     def read(self, picks: Picks, out: Batch) -> int | None:
-        return self.writer.write(picks, out)
+        return self.writer.read(picks, out)
 
     def trace(self, picks: Picks) -> list[list[Span]]:
         bounds, pieces, lengths = self.plan.segments(picks)
@@ -184,6 +182,20 @@ class PackedRows(Rows):
         }
 
 
+def records_of(rows: Rows) -> tuple[Collection, range] | None:
+    """What the rows are made of, and which of those they use. None where another system cuts the rows."""
+    if isinstance(rows, PackedRows):
+        return rows.documents, rows.plan.selection.records
+    return (rows.records, rows.selection.records) if isinstance(rows, PlainRows) else None
+
+
+def holders(rows: Rows, record: int) -> Holders:
+    """Finds the rows that hold one of `records_of(rows)`."""
+    if isinstance(rows, PackedRows):
+        return rows.plan.holders(record)
+    return in_every_epoch(record - rows.stable_ids(np.zeros(1, np.int64)))
+
+
 class Group(NamedTuple):
     reader: Reader
     sources: list[int]  # its members, by their numbers in the run
@@ -198,10 +210,7 @@ def in_groups(sources: Sequence[Rows]) -> list[Group]:
             alike[key][number] = rows
         else:
             groups.append(Group(rows, [number]))
-    for members in alike.values():
-        first, *others = members.values()
-        groups.append(Group(_JoinedRows([first, *others]) if others else first, list(members)))
-    return groups
+    return groups + [Group(_joined([*members.values()]), [*members]) for members in alike.values()]
 
 
 def _join_key(rows: PackedRows) -> tuple[object, ...] | None:
@@ -214,17 +223,12 @@ def _join_key(rows: PackedRows) -> tuple[object, ...] | None:
     return rows.documents.join_key, cuts, type(writer), writer.pad_id, writer.attachments
 
 
-class _JoinedRows(Reader):
-    def __init__(self, members: Sequence[PackedRows]) -> None:
-        first = members[0].writer
-        plans = JoinedPlans([rows.plan for rows in members])
-        self._writer = type(first)(plans, first.pad_id, first.attachments)
-        for rows, built in zip(members, self._writer.built, strict=True):
-            rows.built.append(built)
-
-    @property
-    def spec(self) -> Spec:
-        return self._writer.spec
-
-    def read(self, picks: Picks, out: Batch) -> int | None:
-        return self._writer.write(picks, out)
+def _joined(members: Sequence[PackedRows]) -> Reader:
+    if len(members) == 1:
+        return members[0]
+    first = members[0].writer
+    plan = first.plan.joined([rows.plan for rows in members])
+    writer = type(first)(plan, first.pad_id, first.attachments, len(members))
+    for rows, built in zip(members, writer.built, strict=True):
+        rows.built.append(built)
+    return writer

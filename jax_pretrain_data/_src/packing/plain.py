@@ -55,7 +55,7 @@ class PlainRows(Rows):
             try:
                 spec = self._spec_of(columns := _good(record))
                 unsettled = {
-                    name for name, one in spec.fields.items() if one.optional and columns[name] is None
+                    name for name, field in spec.fields.items() if field.optional and columns[name] is None
                 }
                 return _Example(number, spec, spec.fields.keys() - unsettled)
             except BadContent as problem:

@@ -1,8 +1,13 @@
-"""What the loader needs of a source: rows that can be built in any order."""
+"""`Rows`: what the loader needs of a source, which is rows that can be built in any order.
+
+The loader asks for them a batch at a time, as `Picks`. A `Reader` builds the rows of one source, or of
+several that are alike, which are then its *members*.
+"""
 
 import abc
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,6 +48,14 @@ class Picks(NamedTuple):
         """Rows of one source, by default of its first epoch, for the first slots."""
         zeros = np.zeros_like(rows)
         return cls(np.arange(len(rows)), zeros if epochs is None else epochs, rows, zeros)
+
+
+# From some epochs to the epoch and number of each row that holds one record in them. A row may come twice.
+Holders = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def in_every_epoch(rows: np.ndarray) -> Holders:
+    return lambda epochs: (epochs.repeat(len(rows)), np.tile(rows, len(epochs)))
 
 
 class OwnOrder(NamedTuple):
@@ -91,7 +104,7 @@ class Rows(Reader):
 
     @abc.abstractmethod
     def __len__(self) -> int:
-        """Rows an epoch."""
+        """Rows per epoch."""
 
     @property
     @abc.abstractmethod

@@ -1,10 +1,13 @@
-"""Lays tokens out in rows, as a plan says."""
+"""The writer, which reads the pieces that a plan names and lays them out as the fields of rows.
+
+It writes the tokens first, then further fields and attachments, and at last blanks excluded records.
+"""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.random import fold_each
@@ -24,27 +27,26 @@ from jax_pretrain_data._src.core.spec import (
     is_private,
     standard,
 )
-from jax_pretrain_data._src.corpus.documents import Tokens
-from jax_pretrain_data._src.packing import pack
+from jax_pretrain_data._src.corpus.documents import InPlace, Tokens
+from jax_pretrain_data._src.packing import writer_kernels as kernels
 from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
-from jax_pretrain_data._src.packing.plan import SegmentReader, Segments
-from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.packing.targets import as_target
+from jax_pretrain_data._src.packing.plan import Plan, Segments
+from jax_pretrain_data._src.packing.rows import Picks, Reader
 from jax_pretrain_data._src.packing.unpacked import Unpacked
 
-_CAUSAL_FIELDS = ("input_ids", "segment_ids", "positions", "targets", "loss_weights")
-_BLANK = -1  # in place of the start of an excluded record's piece
 _NEVER_BLANKED = ("segment_ids", "positions", SEGMENT_KEYS)
 
 
-class Writer:
+class Writer(Reader):
     """Writes the fields of `spec`, and leaves causal targets to `next_token`."""
 
     masks_excluded_rows = False  # Without `packing` a record is a row, so an excluded one is a false row.
 
-    def __init__(self, plan: SegmentReader, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
+    def __init__(
+        self, plan: Plan, pad_id: int, attachments: tuple[Attachment, ...], members: int = 1
+    ) -> None:
         self.plan, self.pad_id, self.attachments = plan, pad_id, attachments
-        self.built = np.zeros((plan.members, 2), np.int64)  # the rows and tokens of each source so far
+        self.built = np.zeros((members, 2), np.int64)  # the rows and tokens of each source so far
         documents, context = plan.documents, plan.context
         self._labels_are_targets = (
             documents.spec.has_own_targets and context.in_loader and context.objective != "causal"
@@ -61,22 +63,26 @@ class Writer:
         if documents.spec.has_excluded_records or (documents.spec.has_labels and not has_masks):
             fields |= standard(LABELS)
         objective: Objective | None = "masked" if has_masks else None
-        self.spec = Spec(fields, plan.length, plan.max_segments, objective)
+        spec = Spec(fields, plan.length, plan.max_segments, objective)
         for attachment in attachments:
-            self.spec = attachment.add_to(self.spec)
+            spec = attachment.add_to(spec)
+        self._spec = self._left_to_blank = spec
         self._carried = [attachment for attachment in attachments if attachment.is_in(documents)]
-        self._absent = [name for one in attachments if one not in self._carried for name in one.fields]
+        self._absent = [name for kind in attachments if kind not in self._carried for name in kind.fields]
         # A short cut for `method: none`: some documents can write whole records straight into a batch.
         is_whole = isinstance(plan, Unpacked) and not attachments
         self._write_rows = getattr(documents, "write_rows", None) if is_whole else None
 
-    def write(self, picks: Picks, out: Batch) -> int | None:
-        """Reads the rows' tokens too. It returns what `Reader.read` does."""
+    @property
+    def spec(self) -> Spec:
+        return self._spec
+
+    def read(self, picks: Picks, out: Batch) -> int | None:
         if self._write_rows and self._write_whole_records(picks, out):
             return None
         segments, tokens = self.plan.read(picks)
-        lengths = pack.segment_lengths(tokens.bounds, segments.lengths)
-        pack.count_built(lengths, segments.bounds, picks.members, self.built)
+        lengths = kernels.segment_lengths(tokens.bounds, segments.lengths)
+        kernels.count_built(lengths, segments.bounds, picks.members, self.built)
         largest = self._write_tokens(tokens, lengths, segments.bounds, picks.slots, out)
         self._write_further_fields(picks, segments, tokens, lengths, out)
         for attachment in self._carried:
@@ -93,7 +99,7 @@ class Writer:
             good = running_total(~tokens.bad)[segments.bounds]
             out["row_mask"][picks.slots[good[1:] == good[:-1]]] = False
         if tokens.excluded is not None:
-            self._blank(tokens.excluded, lengths, segments.bounds, picks.slots, out)
+            _blank_pieces(tokens.excluded, lengths, segments.bounds, picks.slots, self._left_to_blank, out)
             if self.masks_excluded_rows:
                 out["row_mask"][picks.slots[tokens.excluded]] = False
         return largest
@@ -116,22 +122,17 @@ class Writer:
         for name in self._absent:
             out[name][slots] = self.spec.fields[name].fill
 
-    def _blank(
-        self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
-    ) -> None:
-        _blank_pieces(excluded, lengths, bounds, slots, self.spec, out)
-
     def _write_tokens(
         self, tokens: Tokens, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
     ) -> int | None:
         labels = tokens.ids if tokens.labels is None else tokens.labels
-        pack.write_tokens(tokens.ids, tokens.bounds, lengths, bounds, slots, self.pad_id, out["input_ids"])
+        kernels.write_tokens(tokens.ids, tokens.bounds, lengths, bounds, slots, self.pad_id, out["input_ids"])
         if LABELS in self.spec:
             trained = tokens.ids if self.spec.objective == "masked" else labels  # Stored masks are no labels.
-            pack.write_tokens(trained, tokens.bounds, lengths, bounds, slots, SAME_AS_INPUT, out[LABELS])
-        pack.write_layout(lengths, bounds, slots, out["segment_ids"], out["positions"])
+            kernels.write_tokens(trained, tokens.bounds, lengths, bounds, slots, SAME_AS_INPUT, out[LABELS])
+        kernels.write_layout(lengths, bounds, slots, out["segment_ids"], out["positions"])
         if self.plan.continues:
-            pack.write_following(labels, tokens.bounds, lengths, bounds, slots, out[FOLLOWING])
+            kernels.write_following(labels, tokens.bounds, lengths, bounds, slots, out[FOLLOWING])
         else:
             out[FOLLOWING][slots] = IGNORE
         return None
@@ -153,33 +154,34 @@ class Writer:
             per_segment[SEGMENT_KEYS] = keys + segments.pieces.starts.astype(np.uint64)
         for name, values in per_token.items():
             fill = self.spec.fields[name].fill
-            pack.write_tokens(values, tokens.bounds, lengths, segments.bounds, picks.slots, fill, out[name])
+            kernels.write_tokens(
+                values, tokens.bounds, lengths, segments.bounds, picks.slots, fill, out[name]
+            )
         for name, values in per_segment.items():
             numbers = np.arange(len(lengths) + 1)
             present = np.minimum(lengths, 1)
             fill = self.spec.fields[name].fill
-            pack.write_tokens(values, numbers, present, segments.bounds, picks.slots, fill, out[name])
+            kernels.write_tokens(values, numbers, present, segments.bounds, picks.slots, fill, out[name])
 
 
 class CausalWriter(Writer):
     """Does `next_token`'s work in the same pass over memory, which is what limits the common case."""
 
-    def __init__(self, plan: SegmentReader, pad_id: int, attachments: tuple[Attachment, ...] = ()) -> None:
-        super().__init__(plan, pad_id, attachments)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         spec = self.spec.without(LABELS, FOLLOWING).with_fields(standard("targets", "loss_weights"))
-        self.spec = dataclasses.replace(spec, objective="causal")
-        self._left_to_blank = self.spec.without(*_CAUSAL_FIELDS)
+        self._spec = dataclasses.replace(spec, objective="causal")
+        self._left_to_blank = self._spec.without(*kernels.CAUSAL_FIELDS)
 
-    def write(self, picks: Picks, out: Batch) -> int | None:
+    def read(self, picks: Picks, out: Batch) -> int | None:
         if self._carried or not self.plan.documents.spec.is_in_place:
-            return super().write(picks, out)
+            return super().read(picks, out)
         segments = self.plan.segments(picks)
-        ids, starts, bounds, excluded = self.plan.documents.in_place(segments.pieces)
-        pieces = _blanked(starts, excluded), segments.lengths, bounds
-        largest = self._write_causal(ids, ids, pieces, segments.bounds, picks.slots, out)
+        pieces = self.plan.documents.in_place(segments.pieces)
+        largest = self._write_causal(pieces, pieces.ids, segments.lengths, segments.bounds, picks.slots, out)
         if largest >= 2**31:
-            return super().write(picks, out)  # which names the record that holds a negative id
-        pack.count_built(segments.lengths, segments.bounds, picks.members, self.built)
+            return super().read(picks, out)  # which names the record that holds a negative id
+        kernels.count_built(segments.lengths, segments.bounds, picks.members, self.built)
         self._fill_absent_attachments(picks.slots, out)
         return largest
 
@@ -188,96 +190,29 @@ class CausalWriter(Writer):
     ) -> int | None:
         ids = np.ascontiguousarray(tokens.ids)
         labels = ids if tokens.labels is None else np.ascontiguousarray(tokens.labels)
-        pieces = _blanked(tokens.bounds, tokens.excluded), lengths, tokens.bounds
-        return self._write_causal(ids, labels, pieces, bounds, slots, out)
-
-    def _blank(
-        self, excluded: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, out: Batch
-    ) -> None:
-        if self._left_to_blank.fields:
-            _blank_pieces(excluded, lengths, bounds, slots, self._left_to_blank, out)
+        pieces = InPlace(ids, tokens.bounds, tokens.bounds, tokens.excluded)
+        return self._write_causal(pieces, labels, lengths, bounds, slots, out)
 
     def _write_causal(
         self,
-        ids: np.ndarray,
+        pieces: InPlace,
         labels: np.ndarray,
-        pieces: tuple[np.ndarray, np.ndarray, np.ndarray],
+        lengths: np.ndarray,
         bounds: np.ndarray,
         slots: np.ndarray,
         out: Batch,
     ) -> int:
-        fields = tuple(out[name] for name in _CAUSAL_FIELDS)
-        return _write_causal_rows(
-            ids, labels, pieces, bounds, slots, self.pad_id, self.plan.continues, fields
+        starts, fields = pieces.starts, tuple(out[name] for name in kernels.CAUSAL_FIELDS)
+        if pieces.excluded is not None:
+            starts = starts.copy()
+            starts[pieces.excluded] = kernels.BLANK
+        segments = starts, lengths, pieces.bounds
+        return kernels.write_causal_rows(
+            pieces.ids, labels, segments, bounds, slots, self.pad_id, self.plan.continues, fields
         )
 
 
-@kernel
-def _write_causal_rows(
-    ids: np.ndarray,
-    labels: np.ndarray,
-    segments: tuple[np.ndarray, np.ndarray, np.ndarray],
-    bounds: np.ndarray,
-    slots: np.ndarray,
-    pad_id: int,
-    continues: bool,
-    out: tuple[np.ndarray, ...],
-) -> int:
-    """Writes `_CAUSAL_FIELDS` for rows as `packing/pack.py` lists them. Returns the largest id or target.
-
-    A negative id counts as unsigned, and so as 2**31 or more.
-
-    Args:
-        segments: Where each one starts in `ids` and `labels`, its length, and the bounds of the pieces.
-        continues: Whether a piece's token beyond its segment is that segment's last target.
-    """
-    starts, lengths, read = segments
-    input_ids, segment_ids, positions, targets, weights = out
-    largest, one = np.uint32(0), np.uint64(1)  # Unsigned indices let the loops become vector code.
-    for row in range(len(slots)):
-        slot, at, number = np.uint64(slots[row]), np.uint64(0), 0
-        for segment in range(bounds[row], bounds[row + 1]):
-            length = np.uint64(lengths[segment])
-            if not length:
-                continue
-            if starts[segment] == _BLANK:
-                number += 1
-                for i in range(length):
-                    input_ids[slot, at + i] = pad_id
-                    segment_ids[slot, at + i] = number
-                    positions[slot, at + i] = i
-                    targets[slot, at + i], weights[slot, at + i] = 0, 0
-                at += length
-                continue
-            piece, piece_labels = ids[starts[segment] :], labels[starts[segment] :]
-            number, largest = number + 1, max(largest, np.uint32(piece[0]))
-            goes_on = continues and lengths[segment] < read[segment + 1] - read[segment]
-            for i in range(length if goes_on else length - one):
-                token, label = np.int32(piece[i + one]), np.int32(piece_labels[i + one])
-                input_ids[slot, at + i], segment_ids[slot, at + i] = piece[i], number
-                target, weights[slot, at + i] = as_target(token, label)
-                positions[slot, at + i], targets[slot, at + i] = i, target
-                largest = max(largest, max(np.uint32(token), np.uint32(target)))
-            at += length
-            if not goes_on:
-                last = slot, at - one
-                input_ids[last], segment_ids[last] = piece[length - one], number
-                positions[last], targets[last], weights[last] = length - one, 0, 0
-        for i in range(at, np.uint64(input_ids.shape[1])):
-            input_ids[slot, i], segment_ids[slot, i], positions[slot, i] = pad_id, 0, 0
-            targets[slot, i], weights[slot, i] = 0, 0
-    return int(largest)
-
-
-def _blanked(starts: np.ndarray, excluded: np.ndarray | None) -> np.ndarray:
-    """The starts of pieces, with the excluded ones marked as `_write_causal_rows` takes them."""
-    if excluded is not None:
-        starts = starts.copy()
-        starts[excluded] = _BLANK
-    return starts
-
-
-def _further_fields(plan: SegmentReader) -> dict[str, Field]:
+def _further_fields(plan: Plan) -> dict[str, Field]:
     stored, fields = plan.documents.spec, {}
     for name, dtype in {**stored.token_fields, **stored.record_fields}.items():
         if is_private(name):
@@ -321,16 +256,16 @@ def _blank_pieces(
     pieces: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray, spec: Spec, out: Batch
 ) -> None:
     """Blanks the excluded `pieces` of rows that have been written. Their segments and positions stay."""
-    if not len(pieces):
+    if not len(pieces) or not spec.fields:
         return
-    spans = _spans_in_rows(pieces, lengths, bounds, slots)
+    spans = kernels.spans_in_rows(pieces, lengths, bounds, slots)
     for name, field in spec.fields.items():
         if field.axes[:1] == ("token",) and name not in _NEVER_BLANKED:
-            _fill_spans(spans, IGNORE if name == LABELS else int(field.fill), out[name])
+            kernels.fill_spans(spans, IGNORE if name == LABELS else int(field.fill), out[name])
         elif field.axes[:1] == ("segment",):
-            _fill_spans(_as_segments(spans, out["segment_ids"]), int(field.fill), out[name])
+            kernels.fill_spans(_as_segments(spans, out["segment_ids"]), int(field.fill), out[name])
     if "pair_mask" in spec:
-        _fill_spans(_as_segments(spans, out["segment_ids"], together=2), False, out["pair_mask"])
+        kernels.fill_spans(_as_segments(spans, out["segment_ids"], together=2), False, out["pair_mask"])
     if FOLLOWING in spec:
         span_slots, _, _, ends_row = spans.T
         out[FOLLOWING][span_slots[ends_row > 0]] = IGNORE
@@ -341,26 +276,3 @@ def _as_segments(spans: np.ndarray, segment_ids: np.ndarray, together: int = 1) 
     slots, starts, _, _ = spans[spans[:, 1] < spans[:, 2]].T
     places = (segment_ids[slots, starts] - 1) // together
     return np.stack([slots, places, places + 1], axis=1)
-
-
-@brief_kernel
-def _spans_in_rows(
-    pieces: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, slots: np.ndarray
-) -> np.ndarray:
-    """The slot, start and stop of these ascending segments, and whether each is its row's last."""
-    spans, row = np.empty((len(pieces), 4), np.int64), 0
-    for i in range(len(pieces)):
-        while bounds[row + 1] <= pieces[i]:
-            row += 1
-        start = lengths[bounds[row] : pieces[i]].sum()
-        spans[i, 0], spans[i, 1], spans[i, 2] = slots[row], start, start + lengths[pieces[i]]
-        spans[i, 3] = pieces[i] == bounds[row + 1] - 1
-    return spans
-
-
-@brief_kernel
-def _fill_spans(spans: np.ndarray, value: int, out: np.ndarray) -> None:
-    for i in range(len(spans)):
-        row = out[spans[i, 0]][spans[i, 1] : spans[i, 2]]
-        for column in range(len(row)):
-            row[column] = value

@@ -7,7 +7,7 @@ for its artifacts, so that it can estimate them and share them out. Both go thro
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, ForEachShard, Listing
 from jax_pretrain_data._src.corpus.selecting.choice import Choice
@@ -15,7 +15,8 @@ from jax_pretrain_data._src.corpus.selecting.kept import BYTES_A_JUDGED_RECORD, 
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived import Artifact, Entry, Part, Scope
-from jax_pretrain_data._src.packing.piece_tables import PIECE_BYTES
+from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
+from jax_pretrain_data._src.packing.pieces import PiecePlan
 from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import Rows
 
@@ -96,11 +97,11 @@ def subset_artifacts(
 
 def plan_artifacts(listing: Listing, plan: Callable[[], Plan], suffix: str = "") -> list[Artifact]:
     """The artifacts of a `best_fit` or `none` plan: its table of pieces, and then the plan itself."""
-    plan = functools.cache(plan)
+    made = cast(Callable[[], PiecePlan], functools.cache(plan))
     pieces = Artifact(
         f"pieces{suffix}",
-        lambda number: parts.entry(number) if (parts := plan().parts) else None,
-        lambda: parts.listed() if (parts := plan().parts) else (),
+        lambda number: made().part_entry(number),
+        lambda: made().listed_parts(),
         PIECE_BYTES * (listing.size // BYTES_A_RECORD),
     )
-    return [pieces, Artifact(f"plan{suffix}", lambda _: plan().entry)]
+    return [pieces, Artifact(f"plan{suffix}", lambda _: made().entry)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, LABELS, Batch, Spec, standard
-from jax_pretrain_data._src.packing.targets import shift_rows
+from jax_pretrain_data._src.packing.writer_kernels import shift_rows
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import (
     Bound,

@@ -20,7 +20,7 @@ from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.megatron.blend import BlendRows, InMegatronOrder, MegatronBlend
 from jax_pretrain_data._src.formats.megatron.order import Samples
 from jax_pretrain_data._src.formats.megatron.workdir import DATABASE, MISSING, Database, Neighbors, Workdir
-from jax_pretrain_data._src.packing import pack
+from jax_pretrain_data._src.packing import writer_kernels as pack
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.sources.opening import Opening, StageLengths

@@ -1,4 +1,4 @@
-"""Writes and reads the table of a plan's pieces (`packing/piece_table.py`).
+"""The kernels that write and read a plan's table of pieces (`packing/pieces.py`).
 
 A piece is three int64 values: its record, its first token in the source, and its start and count together.
 """
