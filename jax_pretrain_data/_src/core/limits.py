@@ -15,6 +15,11 @@ class Limits:
     # Text
 
     # Shards and records
+    chunk_bytes: int = 2 << 20  # of records, scanned at a time: enough to keep every core tokenising
+    chunk_records: int = 8192
+    # Decoded bytes that a shuffle mixes at once where records can only be read in large blocks. It decides the
+    # shuffled order, so it can never change.
+    window_bytes: int = 256 << 20
 
     # Documents and subsets
 

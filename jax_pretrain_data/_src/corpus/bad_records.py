@@ -1,13 +1,13 @@
-"""The `bad_records` key."""
+"""The `bad_records` key: an unusable record raises, or else is masked, counted and logged."""
 
 import collections
 import threading
 from collections.abc import Iterable, Sequence
 
 from jax_pretrain_data._src.core.errors import BadContent, DataError, logger
-from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shards import Location
 
-LOGGED = 20  # After these, only each power of two is.
+LOGGED = 20  # After this many, a bad record is logged only if its count is a power of two.
 _RECORDS_A_MASK = 4096
 
 

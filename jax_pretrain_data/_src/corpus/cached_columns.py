@@ -8,8 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.corpus.cells import Cells, Scan
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.derived import Entry, EntryWriter
+from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 
 _NUMBER_TYPES = ("?", "<i8", "<u8", "<f2", "<f4", "<f8")  # Entries hold places in this, or else _JSON.
 _JSON = -1
@@ -28,10 +27,11 @@ class CachedColumns:
         names: Sequence[str],
         key: Any,
         path: str,
-        context: Context,
+        cache: Cache,
     ) -> "CachedColumns":
         """Nothing is read yet. `key` covers all that decides the records."""
         listed = sorted(names)
+        cache = getattr(cache, "cache", cache)  # OLD
 
         def build(writer: EntryWriter) -> dict[str, Any]:
             layout = []
@@ -48,7 +48,7 @@ class CachedColumns:
             writer.add("layout", np.array(layout, np.int64).reshape(-1, len(listed), 4))
             return {"names": listed, "records": sum(row[0] for row in layout) // len(listed)}
 
-        return cls(context.cache.entry("columns", [key, listed], build, of=path))
+        return cls(cache.entry("columns", [key, listed], build, of=path))
 
     def __len__(self) -> int:
         """It builds the entry unless that is stored."""

@@ -16,8 +16,8 @@ import numpy as np
 from jax_pretrain_data._src.core.counting import groups
 from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.corpus.exclude_hashes import NO_HASH, check_entries
-from jax_pretrain_data._src.corpus.origins import Origins, tidy
 from jax_pretrain_data._src.corpus.records import Collection
+from jax_pretrain_data._src.corpus.shard_list import Origins, tidy
 from jax_pretrain_data._src.derived import Cache, EntryWriter
 from jax_pretrain_data._src.storage.contents.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest

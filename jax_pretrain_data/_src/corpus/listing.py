@@ -6,7 +6,7 @@ from typing import Any
 
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.file_hashes import hash_files, needs_pass, read_whole
+from jax_pretrain_data._src.corpus.manifest import hash_files, needs_pass, read_whole
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived import Artifact, Entry, Part, other_data
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer

@@ -1,26 +1,32 @@
 """A source's manifest: all that a start needs to know of its files, so that it lists them and opens none.
 
-It is stored under the source's place and settings, and holds the listing that it was built from.
+It is stored under the source's place and settings, and holds the listing that it was built from, with the
+files' hashes. A file's sampled `identity`, size and time miss an edit that keeps all three, so a file that is
+read whole also gets a SHA-256, which its derived data is stored under. That hash is cached under the file's
+status, so a file that was only touched or copied is hashed again, but not tokenised again.
 """
 
+import hashlib
 import json
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.file_hashes import hash_entry, hash_files
-from jax_pretrain_data._src.derived import Build, EntryReader, EntryWriter
+from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.derived import Build, Entry, EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.cache_errors import CacheError
 from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
-from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
+from jax_pretrain_data._src.storage.paths.locations import absolute
 
 _HASH = np.dtype("S32")
-_NAMED = 3
+_NAMED = 3  # paths in a message
 
 
 class _Listed(NamedTuple):
@@ -111,7 +117,7 @@ def _take_hashes(stored: EntryReader, files: Sequence[File], touched: np.ndarray
         if context.cache.mode != "require":
             return False  # A new manifest spares the next start this.
         file._identity = identities[number]
-        entry = hash_entry(file, context)  # `prepare` may have run on this host's own copy.
+        entry = _hash_entry(file, context)  # `prepare` may have run on this host's own copy.
         return entry.find() and entry.notes["hash"] == contents[number]
 
     doubtful = np.flatnonzero(stored.array("touched") != touched).tolist()
@@ -124,7 +130,7 @@ def _take_hashes(stored: EntryReader, files: Sequence[File], touched: np.ndarray
 
 
 def _changes(before: _Listed, now: _Listed) -> str:
-    old, new = ({path: rest for path, *rest in zip(*one, strict=True)} for one in (before, now))
+    old, new = ({path: rest for path, *rest in zip(*side, strict=True)} for side in (before, now))
     sentences = (
         _named("Added", [path for path in new if path not in old]),
         _named("Removed", [path for path in old if path not in new]),
@@ -136,3 +142,58 @@ def _changes(before: _Listed, now: _Listed) -> str:
 def _named(what: str, paths: list[str]) -> str:
     more = f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else ""
     return f"{what}: {', '.join(paths[:_NAMED])}{more}." if paths else ""
+
+
+def hash_files(files: Sequence[File], context: Context) -> None:
+    """Gives each file its content hash, and so its final `cache_key`."""
+
+    def hash_file(file: File) -> None:
+        file._content_hash = _hash_entry(file, context).notes["hash"] if needs_pass(file) else file.identity
+
+    context.files.map(
+        hash_file, [file for file in files if file._content_hash is None and not isinstance(file, MemoryFile)]
+    )
+
+
+def read_whole(shards: Sequence[Shard], context: Context) -> list[File]:
+    """The files to hash. `holdout` and `where` also read those whole that are otherwise read in place."""
+    scanned = (shard for shard in shards if shard.is_read_whole or context.scans_records)
+    return [file for shard in scanned if not shard.has_a_file_a_record for file in shard.files]
+
+
+def needs_pass(file: File) -> bool:
+    """Whether its hash takes a pass over it. A small file's sample is all of it."""
+    return len(file._sampled_ranges()) > 1
+
+
+def _hash_entry(file: File, context: Context) -> Entry:
+    def build(writer: object) -> dict[str, str]:
+        with file.open() as stream:
+            return {"hash": hashlib.file_digest(stream, "sha256").hexdigest()[:32]}  # type: ignore[call-overload]
+
+    key = [file.identity, file.name, file.version, file.touched, file.inode]
+    return context.cache.entry("file-hash", key, build, of=file.path)
+
+
+def distinct_settings(shards: Sequence[Shard]) -> list[str]:
+    """A hash of each of the shards' `settings`, of which even 10^5 shards share a few."""
+    by_object = {id(shard.settings): shard.settings for shard in shards}
+    return sorted({digest(settings) for settings in by_object.values()})
+
+
+def refuse_copies(contents: Iterable[tuple[str, Any]]) -> None:
+    """The check `duplicate_files`.
+
+    Args:
+        contents: Each shard's path, with JSON values for its content, or None if that does not count.
+    """
+    first_paths: dict[str, str] = {}
+    for path, content in contents:
+        first = path if content is None else first_paths.setdefault(digest(content), path)
+        if first != path and absolute(first) != absolute(path):  # A blend may name one corpus twice.
+            checks.report(
+                "duplicate_files",
+                f"{first} and {path} hold the same data, so an epoch would repeat it. Remove one of them, "
+                "or leave it out of `path`.",
+            )
+            return

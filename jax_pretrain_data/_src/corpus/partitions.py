@@ -13,7 +13,6 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.shards import DerivedShard, NumberedRecords, Scanned, Shard
 from jax_pretrain_data._src.text.columns import Record
 
@@ -40,7 +39,7 @@ def with_partitions(
         values = {name: column[number] for name, column in sorted(columns.items()) if number in column}
         if in_records := {name: value for name, value in values.items() if name in read}:
             shard = _Partition(shard, in_records)
-        shard._partition = {name: value for name, value in values.items() if name in compared}
+        shard.partition_values = {name: value for name, value in values.items() if name in compared}
         made.append(shard)
     return made
 
@@ -54,7 +53,7 @@ def _column(shards: Sequence[Shard], name: str) -> dict[int, Any]:
         if "=" in shard.file.path and (found := folder.match(shard.file.path))
     }
     distinct = set(texts.values()) - {_NULL}
-    fitting = (kind for form, kind in _TYPES.items() if all(re.fullmatch(form, text) for text in distinct))
+    fitting = (kind for regex, kind in _TYPES.items() if all(re.fullmatch(regex, text) for text in distinct))
     convert = next(fitting, str)
     return {number: None if text == _NULL else convert(text) for number, text in texts.items()}
 
@@ -66,33 +65,24 @@ def _filled(record: Record | BadContent, values: dict[str, Any]) -> Record | Bad
 
 
 class _Partition(DerivedShard):
-    def __init__(self, shard: Shard, values: dict[str, Any]) -> None:
-        super().__init__(shard)
-        self._values, self.first, self.settings = values, shard.first, [shard.settings, values]
-        self._has_a_file_a_record = shard._has_a_file_a_record
+    """A shard whose records get its folders' values."""
 
-    @property
-    def cache_key(self) -> str:
-        return self._shard.cache_key
+    def __init__(self, original: Shard, values: dict[str, Any]) -> None:
+        super().__init__(original, [original.settings, values])
+        self._values = values
 
-    def _watch_every_file(self) -> None:
-        self._shard._watch_every_file()
-
-    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
-        return self._shard._scan_hashes(rule) if self._has_a_file_a_record else super()._scan_hashes(rule)
-
-    def locate(self, record: int, line: int | None = None) -> Location:
-        return self._shard.locate(record, line)
+    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        return self.original.scan_hashes(rule) if self.has_a_file_a_record else super().scan_hashes(rule)
 
     def scan(self) -> Iterator[Record | BadContent | Scanned]:
-        for item in self._shard.scan():
+        for item in self.original.scan():
             if isinstance(item, Scanned):
                 yield item._replace(record=_filled(item.record, self._values))
             else:
                 yield _filled(item, self._values)
 
     def by_number(self, context: Context) -> NumberedRecords | None:
-        stored = self._shard.by_number(context)
+        stored = self.original.by_number(context)
         return None if stored is None else _PartitionRecords(stored, self._values)
 
 
@@ -111,5 +101,5 @@ class _PartitionRecords(NumberedRecords):
     def will_read(self, records: np.ndarray) -> None:
         self._stored.will_read(records)
 
-    def stored_at(self, record: int) -> tuple[int, int | None]:
-        return self._stored.stored_at(record)
+    def line_of(self, record: int) -> int | None:
+        return self._stored.line_of(record)

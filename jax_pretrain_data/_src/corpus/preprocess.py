@@ -16,10 +16,9 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError, prefixed, quoted
 from jax_pretrain_data._src.core.named_classes import code_of, stored_name
 from jax_pretrain_data._src.core.options import Options, Seed
-from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Shard, in_chunks
+from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Shard
 from jax_pretrain_data._src.text.columns import Columns, Record, as_record, renamed
 from jax_pretrain_data._src.text.encoding.spliced import Vocabulary
-from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 
 Apply = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any] | None]
@@ -55,7 +54,7 @@ BASES = {
 
 
 def describe(transform: Any) -> dict[str, Any]:
-    """Its name, fields and version, for states and cache keys."""
+    """A transform's name, fields and version, for states and cache keys."""
     if isinstance(transform, Options):
         fields = transform._keys()
     else:
@@ -72,7 +71,7 @@ def describe(transform: Any) -> dict[str, Any]:
 
 
 def _private_arguments(transform: Any) -> dict[str, Any]:
-    """The JSON values that its constructor keeps as in `self._rate = rate`."""
+    """The JSON values that a transform's constructor keeps as in `self._rate = rate`."""
     found = {}
     for name in inspect.signature(type(transform)).parameters:
         with contextlib.suppress(KeyError, TypeError, ValueError):
@@ -117,21 +116,16 @@ class Preprocessed(DerivedShard):
         described: list[Any],
         encoder: Encoder | None,
     ) -> None:
-        super().__init__(shard)
+        super().__init__(shard, [shard.settings, columns, described])
         self._preprocessing = functools.partial(Preprocessing, columns, transforms, encoder)
-        self.first, self.settings = shard.first, [shard.settings, columns, described]
-
-    @property
-    def cache_key(self) -> str:
-        return self._shard.cache_key
 
     def scan(self) -> Iterator[Any]:
-        for chunk in self._chunks_to_tokenise(None, AS_USUAL):
+        for chunk in self.scan_chunks():
             yield from chunk.records
 
-    def _chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
+    def scan_chunks(self) -> Iterator[Chunk]:
         done, preprocessing = 0, self._preprocessing()
-        for chunk in in_chunks(self._shard):
+        for chunk in self.original.scan_chunks():
             records = []
             for record in chunk.records:
                 try:

@@ -1,8 +1,13 @@
-"""A Python object with `__len__` and `__getitem__` as a source: its records, their origins, its documents."""
+"""A Python object with `__len__` and `__getitem__` as a source.
+
+Its records are read from the object whenever a row needs them. With `packing` they are tokenised then too,
+and only their lengths are cached.
+"""
 
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import sys
 import threading
@@ -16,20 +21,19 @@ from jax_pretrain_data._src.core.errors import BadContent, DataError
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.core.ranges import copy_ranges
 from jax_pretrain_data._src.core.spec import IMAGE_COUNT, IMAGE_MARKS
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, cells_of_records
+from jax_pretrain_data._src.corpus.cells import cells_of_records
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_with_numbers
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.corpus.page_tables import index_lengths
-from jax_pretrain_data._src.corpus.records import Location, Records
+from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.selecting.conditions import Condition
 from jax_pretrain_data._src.corpus.selecting.holdout import are_given
-from jax_pretrain_data._src.corpus.shard_origins import ColumnOrigins
-from jax_pretrain_data._src.derived import Entry, EntryWriter
+from jax_pretrain_data._src.corpus.shard_list import ShardList
+from jax_pretrain_data._src.corpus.shards import Batches, Location, Select, Shard
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.storage.file import MemoryFile, digest
 from jax_pretrain_data._src.text.arrow_cells import as_written
 from jax_pretrain_data._src.text.columns import Record, as_record, candidates, holds_only_ids, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
@@ -39,159 +43,86 @@ from jax_pretrain_data._src.text.images import find_images, images_of
 from jax_pretrain_data._src.text.reading import Reading
 from jax_pretrain_data._src.text.stored_ids import check_labels, ids_of_table, lengths_of_records
 
-_SAMPLED_RECORDS, _SAMPLED_IN_MEMORY = 64, 4096
+_SAMPLED, _SAMPLED_IN_MEMORY = 64, 4096  # how many records stand for a source
 _READ_AT_ONCE, _ROWS_A_BATCH = 64, 8192
 _CHUNK = 1024
 
 
-class PythonOrigins(ColumnOrigins):
-    """A Python source as one file, which has the source's name.
+class _ObjectShard(Shard):
+    """A Python source as one shard, whose file has the source's name.
 
-    Nothing says when a Python object has changed, so its cached columns are known by their values.
-
-    Args:
-        read_stored: Reads records in the form in which they are hashed.
-        is_in_memory: Whether it is quick to look at all of them. Otherwise a sample stands for them.
-        dataset: The source, if it is a Hugging Face dataset, whose columns are Arrow's.
+    Nothing says when an object has changed, so what is cached of it is stored under the values of its records:
+    all of them if it is a list or a tuple, and otherwise a sample.
     """
 
-    def __init__(
-        self,
-        records: Records,
-        read_stored: Callable[[np.ndarray], Sequence[Any]],
-        *,
-        is_in_memory: bool,
-        dataset: Any,
-    ) -> None:
-        super().__init__([records.locate(0).file], Parts([len(records)]))
-        self._records, self._is_in_memory, self._dataset = records, is_in_memory, dataset
-        self._read_stored = read_stored
-        self._hashes_key: str | None = None
-        self._content_keys: dict[tuple[str, ...], str] = {}
+    identity = None  # Only its index decides a record's `sample`, under any name.
+    cache_key = ""
+    files = ()
 
-    def identity(self, shard: int) -> Any:
-        return None  # Only its index decides a record's sample, under any name.
-
-    def sample_hash(self) -> str:
-        """A hash of records from all over the source, which stands for it in states."""
-        count = _SAMPLED_IN_MEMORY if self._is_in_memory else _SAMPLED_RECORDS
-        return digest(self._records.record_hashes(self._spread(count)).tolist())
-
-    def _spread(self, count: int) -> np.ndarray:
-        return np.unique(np.linspace(0, len(self._records) - 1, count).astype(np.int64))
-
-    def records(self, shard: int) -> Iterable[Any]:
-        for start in range(0, len(self._records), _READ_AT_ONCE):
-            yield from self._read_stored(np.arange(start, min(start + _READ_AT_ONCE, len(self._records))))
-
-    def _scan(self, names: Sequence[str]) -> Scan:
-        if self._dataset is None:
-            return cells_of_records(self.records(0), names)
-        used = [one for one in self._dataset.column_names if any(name.startswith(one) for name in names)]
-        tables = self._dataset.with_format("arrow", columns=used or None).iter(_ROWS_A_BATCH)
-        return cells_of_batches((batch for table in tables for batch in table.to_batches()), names)
-
-    def _witnesses(self) -> Iterable[Any]:
-        """The records by which the cache knows the source."""
-        return self.records(0) if self._is_in_memory else self._records.read(self._spread(_SAMPLED_RECORDS))
-
-    def hashes_key(self, rule: ContentRule) -> str:
-        if self._dataset is not None:
-            return self._dataset._fingerprint
-        if self._hashes_key is None:
-            self._hashes_key = hashlib.blake2b(rule.hashes(self._witnesses()).tobytes()).hexdigest()
-        return self._hashes_key
-
-    def content_hashes(self, shard: int, rule: ContentRule, context: Context) -> Entry:
-        def build(writer: EntryWriter) -> None:
-            writer.append_to_table("hashes", rule.hashes(self.records(0)))
-
-        key = [self._records.identity, self.hashes_key(rule), rule]
-        return context.cache.entry("content-hashes", key, build, of=f"source {context.name!r}")
-
-    def content_key(self, names: Sequence[str]) -> str:
-        if self._dataset is not None:
-            return self._dataset._fingerprint
-        if tuple(names) not in self._content_keys:
-            content, chunks = hashlib.blake2b(), cells_of_records(self._witnesses(), names)
-            for codes, values in (cells for chunk in chunks for cells in chunk):
-                content.update(codes.tobytes())
-                content.update(json.dumps(values).encode() if isinstance(values, list) else values.tobytes())
-            self._content_keys[tuple(names)] = content.hexdigest()
-        return self._content_keys[tuple(names)]
-
-    def columns(self, shard: int, names: Sequence[str], context: Context) -> CachedColumns:
-        key = [self._records.identity, self.content_key(names)]
-        return CachedColumns.of(self._scan, names, key, f"source {context.name!r}", context)
-
-    def check_of(
-        self, where: Sequence[tuple[str, Condition]], rule: ContentRule, context: Context
-    ) -> Callable[[np.ndarray], None] | None:
-        """If only a sample vouches for the cached selection, each record is judged again when it is read."""
-
-        def refuse_unless(passes: np.ndarray, numbers: Sequence[int], key: str) -> None:
-            if not passes.all():
-                raise DataError(
-                    f"{self._records.locate(numbers[int(passes.argmin())])}: it fails {key}, but passed when "
-                    "the source was selected. If the data has changed, run once with `cache: rebuild`."
-                )
-
-        def check(records: np.ndarray) -> None:
-            read, numbers = self._records.read(records), records.tolist()
-            if context.holdout:
-                refuse_unless(are_given(rule.hashes(read), context), numbers, "holdout")
-            for columns in cells_of_records(read, [name for name, _ in where]) if where else ():
-                for (_, condition), cells in zip(where, columns, strict=True):
-                    refuse_unless(condition.holds(cells, self._records, numbers), numbers, condition.key)
-                numbers = numbers[len(columns[0].codes) :]
-
-        is_known = self._is_in_memory or self._dataset is not None
-        return check if (where or context.holdout) and not is_known else None
-
-
-class PythonRecords(Records):
-    def __init__(self, source: Any, name: str, reading: Reading) -> None:
-        self._source, self._name, self._count = source, name, len(source)
-        self._reading = reading
-
-    def __len__(self) -> int:
-        return self._count
-
-    def locate(self, record: int) -> Location:
-        return Location(self._name, record)
-
-    @property
-    def identity(self) -> str:
-        return digest(self._name, self._count)
-
-    @functools.cached_property
-    def content_hash(self) -> str:
-        return self.origins.sample_hash()
-
-    @property
-    def cache_key(self) -> str:
-        return self.identity
-
-    @functools.cached_property
-    def origins(self) -> PythonOrigins:
-        dataset = self._source if self._is_hugging_face else None
-        is_in_memory = type(self._source) in (list, tuple)
-        return PythonOrigins(self, self._read_stored, is_in_memory=is_in_memory, dataset=dataset)
+    def __init__(self, source: Any, name: str) -> None:
+        super().__init__(MemoryFile(name, np.zeros(0, np.uint8)))
+        self._source, self.count = source, len(source)
+        self.settings = [name, self.count]
+        self.is_in_memory = type(source) in (list, tuple)
+        self.is_known_by_a_sample = not self.is_in_memory
+        self._keys: dict[str, str] = {}
 
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
-        items = [self._source[record] for record in records.tolist()]
-        return [as_record(self._as_written(item) if self._is_hugging_face else item) for item in items]
+        return [as_record(self._source[record]) for record in records.tolist()]
 
-    def record_hashes(self, records: np.ndarray) -> np.ndarray:
-        return np.fromiter(map(hash_with_numbers, self._read_stored(records)), np.uint64)
+    def read_stored(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        """The records in the form in which they are hashed."""
+        return self.read(records)
 
-    def _read_stored(self, records: np.ndarray) -> Sequence[Record | BadContent]:
-        """Records to hash: those of a Hugging Face dataset as its files store them.
+    def read_ids(self, records: np.ndarray) -> Encoded | None:
+        """The records' tokens, if they can be had in bulk."""
+        return None
 
-        What it gives depends on its format, which rounds floats, and on the version of the image decoder.
-        """
-        if not self._is_hugging_face:
-            return self.read(records)
+    def scan(self) -> Iterator[Record | BadContent]:
+        for start in range(0, self.count, _READ_AT_ONCE):
+            yield from self.read_stored(np.arange(start, min(start + _READ_AT_ONCE, self.count)))
+
+    def spread(self, count: int) -> np.ndarray:
+        """The numbers of up to `count` records from all over the source."""
+        return np.unique(np.linspace(0, self.count - 1, count).astype(np.int64))
+
+    def columns_key(self, names: Sequence[str]) -> str:
+        def contents(records: Iterable[Any]) -> Iterator[bytes]:
+            for codes, values in itertools.chain.from_iterable(cells_of_records(records, names)):
+                yield codes.tobytes()
+                yield json.dumps(values).encode() if isinstance(values, list) else values.tobytes()
+
+        return self._key(digest("columns", list(names)), contents)
+
+    def hashes_key(self, rule: ContentRule) -> str:
+        return self._key(digest("hashes", rule), lambda records: [rule.hashes(records).tobytes()])
+
+    def _key(self, name: str, contents: Callable[[Iterable[Any]], Iterable[bytes]]) -> str:
+        """A hash of the `contents` of the records that stand for the source. It is made once for a name."""
+        if name not in self._keys:
+            hasher = hashlib.blake2b()
+            for content in contents(self.scan() if self.is_in_memory else self.read(self.spread(_SAMPLED))):
+                hasher.update(content)
+            self._keys[name] = hasher.hexdigest()
+        return self._keys[name]
+
+
+class _HuggingFaceShard(_ObjectShard):
+    """A Hugging Face dataset, whose columns are Arrow's, and whose fingerprint says when it has changed."""
+
+    def __init__(self, source: Any, name: str, reading: Reading) -> None:
+        super().__init__(source, name)
+        self.is_known_by_a_sample = False
+        names = source.column_names if source.format["output_all_columns"] else source.format["columns"]
+        self._as_arrow = source.with_format("arrow", columns=names)
+        names = self._as_arrow.format["columns"]
+        self._has_only_ids = "input_ids" in names and holds_only_ids(names, None, reading)
+
+    def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        return [as_record(self._as_written(self._source[record])) for record in records.tolist()]
+
+    def read_stored(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        """What a dataset gives depends on its format, which rounds floats, and on the image decoder."""
         from datasets.features.features import require_decoding
         from datasets.table import embed_table_storage
 
@@ -199,12 +130,6 @@ class PythonRecords(Records):
         if any(require_decoding(self._source.features[name]) for name in table.column_names):
             table = embed_table_storage(table)  # An image's path would change when the data moves.
         return [self._as_written(item, parse_json=True) for item in table.to_pylist()]
-
-    @functools.cached_property
-    def _is_hugging_face(self) -> bool:
-        # A subclass or a transform may give other records than those that are stored.
-        is_plain = type(self._source) is getattr(sys.modules.get("datasets"), "Dataset", None)
-        return is_plain and self._source.format["type"] != "custom"
 
     def _as_written(self, item: Any, *, parse_json: bool = False) -> Any:
         if not isinstance(item, dict):
@@ -215,24 +140,77 @@ class PythonRecords(Records):
         }
 
     def read_ids(self, records: np.ndarray) -> Encoded | None:
-        """Skips the Python lists that a tokenised Hugging Face dataset would make of its Arrow columns."""
         if not self._has_only_ids or not len(records):
             return None
         is_run = bool((np.diff(records) == 1).all())
         rows = slice(int(records[0]), int(records[-1]) + 1) if is_run else records.tolist()
         return ids_of_table(self._as_arrow[rows])
 
-    @functools.cached_property
-    def _has_only_ids(self) -> bool:
-        names = self._as_arrow.format["columns"] if self._is_hugging_face else []
-        return "input_ids" in names and holds_only_ids(names, None, self._reading)
+    def scan_batches(self, select: Select) -> Batches:
+        selected = self._source.with_format("arrow", columns=select(self._source.column_names) or None)
+        return ((batch, 0) for table in selected.iter(_ROWS_A_BATCH) for batch in table.to_batches())
+
+    def _key(self, name: str, contents: Any) -> str:
+        return self._source._fingerprint
+
+
+class PythonRecords(Records):
+    def __init__(self, source: Any, name: str, reading: Reading) -> None:
+        # A subclass or a transform may give other records than those that are stored.
+        is_dataset = type(source) is getattr(sys.modules.get("datasets"), "Dataset", None)
+        is_plain = is_dataset and source.format["type"] != "custom"
+        self.shard = _HuggingFaceShard(source, name, reading) if is_plain else _ObjectShard(source, name)
+
+    def __len__(self) -> int:
+        return self.shard.count
 
     @functools.cached_property
-    def _as_arrow(self) -> Any:
-        """A Hugging Face dataset that gives the same columns in Arrow tables."""
-        source = self._source
-        names = source.column_names if source.format["output_all_columns"] else source.format["columns"]
-        return source.with_format("arrow", columns=names)
+    def shard_list(self) -> ShardList:
+        shards = ShardList([self.shard], Parts([len(self)]))
+        shards.check_of = self.check_of  # type: ignore[attr-defined]  # OLD
+        return shards
+
+    @property
+    def identity(self) -> str:
+        return digest(self.shard.file.path, len(self))
+
+    @functools.cached_property
+    def content_hash(self) -> str:
+        records = self.shard.spread(_SAMPLED_IN_MEMORY if self.shard.is_in_memory else _SAMPLED)
+        return digest(self.record_hashes(records).tolist())
+
+    @property
+    def cache_key(self) -> str:
+        return self.identity
+
+    def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
+        return self.shard.read(records)
+
+    def record_hashes(self, records: np.ndarray) -> np.ndarray:
+        return np.fromiter(map(hash_with_numbers, self.shard.read_stored(records)), np.uint64)
+
+    def check_of(
+        self, where: Sequence[tuple[str, Condition]], rule: ContentRule, context: Context
+    ) -> Callable[[np.ndarray], None] | None:
+        """If only a sample vouches for the cached selection, each record is judged again when it is read."""
+
+        def refuse_unless(passes: np.ndarray, numbers: Sequence[int], key: str) -> None:
+            if not passes.all():
+                raise DataError(
+                    f"{self.locate(numbers[int(passes.argmin())])}: it fails {key}, but passed when "
+                    "the source was selected. If the data has changed, run once with `cache: rebuild`."
+                )
+
+        def check(records: np.ndarray) -> None:
+            read, numbers = self.read(records), records.tolist()
+            if context.holdout:
+                refuse_unless(are_given(rule.hashes(read), context), numbers, "holdout")
+            for columns in cells_of_records(read, [name for name, _ in where]) if where else ():
+                for (_, condition), cells in zip(where, columns, strict=True):
+                    refuse_unless(condition.holds(cells, self, numbers), numbers, condition.key)
+                numbers = numbers[len(columns[0].codes) :]
+
+        return check if (where or context.holdout) and self.shard.is_known_by_a_sample else None
 
 
 class PythonDocuments(Documents):
@@ -263,7 +241,7 @@ class PythonDocuments(Documents):
     def _first_good_record(self) -> tuple[int, Encoded]:
         for number in range(len(self)):
             records = np.array([number])
-            encoded = self._records.read_ids(records) or encode_records(
+            encoded = self._records.shard.read_ids(records) or encode_records(
                 self._records.read(records), self._context.encoder, None, self._context.reading
             )
             if not encoded.bad:
@@ -274,7 +252,7 @@ class PythonDocuments(Documents):
         return number, encoded
 
     def _starts_all_bad(self) -> bool:
-        read = self._records.read(np.arange(min(len(self), _SAMPLED_RECORDS)))
+        read = self._records.read(np.arange(min(len(self), _SAMPLED)))
         return len(encode_records(read, self._context.encoder, None, self._context.reading).bad) == len(read)
 
     def _report_findings(self, records: np.ndarray, encoded: Encoded) -> None:
@@ -296,9 +274,6 @@ class PythonDocuments(Documents):
     def __len__(self) -> int:
         return len(self._records)
 
-    def locate(self, record: int) -> Location:
-        return self._records.locate(record)
-
     @property
     def identity(self) -> str:
         return self._records.identity
@@ -311,15 +286,17 @@ class PythonDocuments(Documents):
         return self._records.record_hashes(records)
 
     @property
-    def origins(self) -> PythonOrigins:
-        return self._records.origins
+    def shard_list(self) -> ShardList:
+        return self._records.shard_list
 
     def unused_columns(self) -> list[str]:
         records = (self._records.read(np.array([number]))[0] for number in range(len(self)))
         return unused_in(records, None, self._context.reading)
 
     def _encode(self, records: np.ndarray) -> Encoded:
-        encoded = self._records.read_ids(records) or self._encode_read(records, self._records.read(records))
+        encoded = self._records.shard.read_ids(records) or self._encode_read(
+            records, self._records.read(records)
+        )
         checks = self._context.checks
 
         def locate(place: int) -> Location:
@@ -341,7 +318,7 @@ class PythonDocuments(Documents):
         return encoded
 
     def _lengths(self, records: np.ndarray) -> np.ndarray:
-        if encoded := self._records.read_ids(records):
+        if encoded := self._records.shard.read_ids(records):
             return encoded.lengths
         read = self._records.read(records)
         if tokenised := all_tokenised(read, None, self._context.reading):
@@ -351,7 +328,7 @@ class PythonDocuments(Documents):
 
     @functools.cached_property
     def _sample(self) -> Encoded:
-        evenly_spread = np.arange(_SAMPLED_RECORDS) * (len(self) - 1) // (_SAMPLED_RECORDS - 1)
+        evenly_spread = np.arange(_SAMPLED) * (len(self) - 1) // (_SAMPLED - 1)
         return self._encode(np.unique(evenly_spread))
 
     @functools.cached_property

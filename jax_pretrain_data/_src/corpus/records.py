@@ -1,27 +1,20 @@
-"""What a format provides: its records, numbered across its files."""
+"""What an open source holds: `Records` as they are stored, or documents, which are records as tokens.
+
+Both are a `Collection`, which is all that selecting, shuffling and saved states need to know of them.
+"""
 
 import abc
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.corpus.content_hash import hash_with_numbers
-from jax_pretrain_data._src.corpus.origins import Origins
+from jax_pretrain_data._src.corpus.shard_list import ShardList
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record
-
-
-class Location(NamedTuple):
-    """Where a record is stored. A Python source's `file` is its name."""
-
-    file: str
-    record: int  # from 0 within the file
-    line: int | None = None  # from 1, in formats that have lines
-
-    def __str__(self) -> str:
-        return f"{self.file} record {self.record}" if self.line is None else f"{self.file} line {self.line}"
 
 
 class Collection(abc.ABC):
@@ -33,8 +26,12 @@ class Collection(abc.ABC):
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
-    @abc.abstractmethod
-    def locate(self, record: int) -> Location: ...
+    @property
+    def shard_list(self) -> ShardList:
+        return self.origins  # OLD
+
+    def locate(self, record: int) -> Location:
+        return self.shard_list.locate(record)
 
     @property
     @abc.abstractmethod
@@ -51,9 +48,9 @@ class Collection(abc.ABC):
     def cache_key(self) -> str:
         """What data derived from the records, or from their lengths, is stored under."""
 
-    @property
-    @abc.abstractmethod
-    def origins(self) -> Origins: ...
+    @property  # OLD
+    def origins(self) -> ShardList:  # OLD
+        return self.shard_list  # OLD
 
     @abc.abstractmethod
     def record_hashes(self, records: np.ndarray) -> np.ndarray:

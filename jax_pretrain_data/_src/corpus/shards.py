@@ -1,29 +1,50 @@
-"""What a format turns its files into."""
+"""Shards: what a format turns its files into.
+
+A shard is the records of one file. All that it must do is `scan` them in order. It may also `divide` itself
+among workers, scan some columns alone, or read records `by_number`; whatever it does not define is made from
+its scan. Shards that give ranges of tokens are in `tokens/shards.py`.
+"""
 
 import abc
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.cells import Scan, cells_of_records, filled
+from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, cells_of_records, filled, split_name
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.records import Location
-from jax_pretrain_data._src.derived import Entry, EntryWriter
+from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File, digest
-from jax_pretrain_data._src.text.columns import Columns, Record
+from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
 from jax_pretrain_data._src.text.encoded import Encoded
+from jax_pretrain_data._src.text.kept import with_kept_of_table, without_kept
 from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.stored_ids import ids_of_table
 
-# Enough at a time to keep every core tokenising.
-CHUNK_BYTES = 2 << 20
-CHUNK_RECORDS = 8192
+if TYPE_CHECKING:
+    import pyarrow
+
+CHUNK_BYTES, CHUNK_RECORDS = 2 << 20, 8192  # OLD
+
+Select = Callable[[list[str]], list[str]]  # from the names of a file's columns to those that are wanted
+Batches = Iterable[tuple["pyarrow.RecordBatch", int]]  # each with the bytes of the file read so far
+
+
+class Location(NamedTuple):
+    """Where a record is stored. A Python source's `file` is its name."""
+
+    file: str
+    record: int  # from 0 within the file
+    line: int | None = None  # from 1, in formats that have lines
+
+    def __str__(self) -> str:
+        return f"{self.file} record {self.record}" if self.line is None else f"{self.file} line {self.line}"
 
 
 class Scanned(NamedTuple):
@@ -38,16 +59,15 @@ class Scanned(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive records, or their tokens if the format can give those in bulk."""
 
-    records: Sequence[Any] | Encoded  # each a record, a `BadContent`, or None if a filter dropped it
+    records: Sequence[Any] | Encoded  # each a record, a `BadContent`, or None if `preprocess` dropped it
     progress: int
     lines: Sequence[int] | None = None
 
 
 class NumberedRecords(abc.ABC):
-    """One shard's records, in any order."""
+    """An open shard, whose records can be read in any order."""
 
-    # Record numbers from 0 that bound the runs which are read as a whole, if there are such runs.
-    blocks: np.ndarray | None = None
+    blocks: np.ndarray | None = None  # the bounds of the runs of records that are decoded together, if any
     decoded_bytes = 0  # the size of all blocks in memory
     must_decode = False  # whether reading a block is costly even from a local disk
 
@@ -60,13 +80,7 @@ class NumberedRecords(abc.ABC):
     def will_read(self, records: np.ndarray) -> None:  # noqa: B027
         """A hint that the blocks with these records come next."""
 
-    def stored_at(self, record: int) -> tuple[int, int | None]:
-        """Its number in the shard, and its line if it has one."""
-        return record, None
-
-    @property
-    def listed(self) -> np.ndarray | None:
-        """Those numbers for all records, if they are not the records' own."""
+    def line_of(self, record: int) -> int | None:
         return None
 
 
@@ -77,122 +91,197 @@ class Shard(abc.ABC):
     # JSON values for all that decides the records, besides the file. By default, its format's keys and code.
     settings: list[Any] | None = None
     is_read_whole = False  # whether opening it reads all of its files, which are then hashed whole
-    _has_a_file_a_record = False  # which `locate` then names
-    _partition: Mapping[str, Any] = MappingProxyType({})  # the columns that folders `key=value` give `where`
-    _line_count = 0  # so far, blank ones included, in a part that `_divided` gave
+    has_a_file_a_record = False  # whether each record is a file of its own, which `locate` names
+    partition_values: Mapping[str, Any] = MappingProxyType({})  # what folders `key=value` give `where`
+    line_count = 0  # In a part from `divide`: the lines that its scan has passed, blank ones included.
 
     def __init__(self, file: File) -> None:
         self.file = file
+
+    def __init_subclass__(cls) -> None:  # OLD
+        for old in "scan_cells scan_hashes chunks_to_tokenise".split():  # OLD
+            if f"_{old}" in vars(cls):  # OLD
+                setattr(cls, old, vars(cls)[f"_{old}"])  # OLD
+        if "_divided" in vars(cls):  # OLD
+            cls.divide = vars(cls)["_divided"]  # type: ignore[method-assign]  # OLD
+
+    # What a format defines
 
     @abc.abstractmethod
     def scan(self) -> Iterable[Record | BadContent | Scanned]:
         """Every record in order, in bounded memory. A `BadContent` stands for one that is unusable."""
 
-    def by_number(self, context: Context) -> NumberedRecords | None:
-        """For runs without `packing`. With None, the records are copied to the cache and read from there."""
-        return None
-
-    def _chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
-        """A format may leave out the columns that do not decide the tokens."""
-        return in_chunks(self)
-
-    def _watch_every_file(self) -> None:  # noqa: B027
-        """Called before anything is derived from the records, for a shard whose `files` are only a sample."""
-
-    def _divided(self, size: int) -> Sequence["Shard"]:
+    def divide(self, size: int) -> Sequence["Shard"]:
         """Parts of about `size` bytes that give its records between them, if a scan can start midway."""
         return []
+
+    def scan_batches(self, select: Select) -> Batches | None:
+        """The same records as Arrow batches of the selected columns, if the file stores columns apart."""
+        return None
+
+    def records_in(self, batch: "pyarrow.RecordBatch") -> Sequence[Record | BadContent]:
+        """The records of a batch from `scan_batches`."""
+        return batch.to_pylist()
+
+    def by_number(self, context: Any) -> NumberedRecords | None:
+        """Opens the shard for a run without `packing`. With None, its records are copied to the cache."""
+        return None
+
+    # Which data it is, and where
 
     @property
     def files(self) -> Sequence[File]:
         """All the files that decide the records. A start notices when one of them has changed."""
         return (self.file,)
 
+    def watch_every_file(self) -> None:  # noqa: B027
+        """Called before anything is derived from the records, for a shard whose `files` are only a sample."""
+
     @property
     def identity(self) -> Any:
         """JSON values that are the same for every copy of the data. Saved states hold a hash of them."""
-        return _one_or_all([file.identity for file in self.files])
+        return _combined([file.identity for file in self.files])
 
     @property
     def cache_key(self) -> str:
         """With `settings`, what derived data is stored under."""
-        return _one_or_all([file.cache_key for file in self.files])
+        return _combined([file.cache_key for file in self.files])
 
     def locate(self, record: int, line: int | None = None) -> Location:
         return Location(self.file.path, self.first + record, line or None)
 
-    def _cached_columns(self, names: Sequence[str], context: Context) -> CachedColumns:
-        """All that `where` needs of a shard."""
-        partition = {name: self._partition[name] for name in names if name in self._partition}
+    @property
+    def numbers_in_file(self) -> np.ndarray | None:
+        """Each record's number in its file, or None if those count up from `first`."""
+        return None
+
+    # What is made from the scans. A format with a quicker way may replace any of these.
+
+    def scan_records(self) -> Iterator[Record | BadContent]:
+        return (item.record if isinstance(item, Scanned) else item for item in self.scan())
+
+    def scan_chunks(self) -> Iterator[Chunk]:
+        records: list[Record | BadContent] = []
+        lines: list[int] = []
+        size = 0
+        for item in self.scan():
+            scanned = item if isinstance(item, Scanned) else Scanned(item, _rough_size(item))
+            records.append(scanned.record)
+            lines.append(scanned.line)
+            size += scanned.size
+            if size >= LIMITS.chunk_bytes or len(records) == LIMITS.chunk_records:
+                yield Chunk(records, scanned.progress, lines)
+                records, lines, size = [], [], 0
+        if records:
+            yield Chunk(records, self.file.size, lines)
+
+    def chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
+        """Chunks that may lack the columns which do not decide the tokens."""
+        batches = self.scan_batches(lambda stored: worth_reading(stored, columns, reading))
+        if batches is None:
+            return self.scan_chunks()
+        return (
+            Chunk(_ids_in_bulk(batch, columns, reading) or self.records_in(batch), progress)
+            for batch, progress in batches
+            if batch.num_rows
+        )
+
+    def scan_cells(self, names: Sequence[str]) -> Scan:
+        """The values of the columns that `where` compares. A dotted name looks into a column."""
+
+        def select(stored: list[str]) -> list[str]:
+            used = {found[0] for name in names if (found := split_name(name, stored.__contains__))}
+            return [name for name in stored if name in used]
+
+        if (batches := self.scan_batches(select)) is None:
+            return cells_of_records(self.scan_records(), names)
+        return cells_of_batches((batch for batch, _ in batches), names)
+
+    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        """The hash of each record's content, by which `holdout` decides."""
+        return map(rule.hash, self.scan_records())
+
+    def columns_key(self, names: Sequence[str]) -> Any:
+        """JSON values for what decides `cached_columns`, besides `cache_key` and `settings`."""
+        return {name: value for name, value in self.partition_values.items() if name in names} or None
+
+    def hashes_key(self, rule: ContentRule) -> Any:
+        """JSON values for what decides `content_hashes`, besides the files and `settings`."""
+        return None
+
+    def cached_columns(self, names: Sequence[str], cache: Cache) -> CachedColumns:
 
         def scan(listed: Sequence[str]) -> Scan:
-            for chunk in self._scan_cells(listed):
-                yield [filled(cells, partition.get(name)) for name, cells in zip(listed, chunk, strict=True)]
+            defaults = [self.partition_values.get(name) for name in listed]
+            return (list(map(filled, chunk, defaults)) for chunk in self.scan_cells(listed))
 
-        key = [self.cache_key, self.settings, *([partition] if partition else [])]
-        return CachedColumns.of(scan, names, key, self.file.path, context)
+        key = [self.cache_key, self.settings, self.columns_key(names)]
+        return CachedColumns.of(scan, names, key, self.file.path, cache)
 
-    def _content_hashes(self, rule: ContentRule, context: Context) -> Entry:
-        """All that `holdout` needs of a shard: the entry whose table "hashes" has each record's hash."""
+    def content_hashes(self, rule: ContentRule, cache: Cache) -> Entry:
+        """The entry whose table "hashes" holds the result of `scan_hashes`."""
 
         def build(writer: EntryWriter) -> None:
-            hashes = self._scan_hashes(rule)
+            hashes = self.scan_hashes(rule)
             writer.append_to_table("hashes", np.zeros(0, np.uint64))
-            while len(chunk := np.fromiter(itertools.islice(hashes, CHUNK_RECORDS), np.uint64)):
+            while len(chunk := np.fromiter(itertools.islice(hashes, LIMITS.chunk_records), np.uint64)):
                 writer.append_to_table("hashes", chunk)
 
-        key = [self.cache_key, [file.cache_key for file in self.files], self.settings, rule]
-        return context.cache.entry("content-hashes", key, build, of=self.file.path)
+        files = [file.cache_key for file in self.files]
+        key = [self.cache_key, files, self.settings, rule, self.hashes_key(rule)]
+        return cache.entry("content-hashes", key, build, of=self.file.path)
 
-    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
-        return map(rule.hash, self._records())
+    # OLD from here
 
-    def _scan_cells(self, names: Sequence[str]) -> Scan:
-        return cells_of_records(self._records(), names)
+    def _cached_columns(self, names: Any, context: Any) -> Any:
+        return self.cached_columns(names, context.cache)
 
-    def _records(self) -> Iterator[Record | BadContent]:
-        return (item.record if isinstance(item, Scanned) else item for item in self.scan())
+    def _content_hashes(self, rule: Any, context: Any) -> Any:
+        return self.content_hashes(rule, context.cache)
+
+    def _watch_every_file(self) -> None:
+        self.watch_every_file()
+
+    @property
+    def _has_a_file_a_record(self) -> bool:
+        return self.has_a_file_a_record
+
+    # OLD to here
 
 
 class DerivedShard(Shard):
-    """What is made of another shard's records. It is the same data, in the same files."""
+    """A shard that is made from the records of an `original`. It is the same data, in the same files."""
 
-    def __init__(self, shard: Shard) -> None:
-        super().__init__(shard.file)
-        self._shard, self._has_a_file_a_record = shard, shard._has_a_file_a_record
+    def __init__(self, original: Shard, settings: list[Any] | None) -> None:
+        super().__init__(original.file)
+        self.original, self.settings, self.first = original, settings, original.first
+        self.is_read_whole, self.has_a_file_a_record = original.is_read_whole, original.has_a_file_a_record
 
     @property
     def files(self) -> Sequence[File]:
-        return self._shard.files
+        return self.original.files
+
+    def watch_every_file(self) -> None:
+        self.original.watch_every_file()
 
     @property
     def identity(self) -> Any:
-        return self._shard.identity
+        return self.original.identity
+
+    @property
+    def cache_key(self) -> str:
+        return self.original.cache_key
+
+    def locate(self, record: int, line: int | None = None) -> Location:
+        return self.original.locate(record, line)
+
+    @property  # OLD
+    def _shard(self) -> Shard:  # OLD
+        return self.original  # OLD
 
 
-def _one_or_all(hashes: list[str]) -> str:
+def _combined(hashes: list[str]) -> str:
     return hashes[0] if len(hashes) == 1 else digest(hashes)
-
-
-def distinct_settings(shards: Sequence[Shard]) -> list[str]:
-    by_object = {id(shard.settings): shard.settings for shard in shards}
-    return sorted({digest(settings) for settings in by_object.values()})
-
-
-def in_chunks(shard: Shard) -> Iterator[Chunk]:
-    records: list[Record | BadContent] = []
-    lines: list[int] = []
-    size = 0
-    for item in shard.scan():
-        scanned = item if isinstance(item, Scanned) else Scanned(item, _rough_size(item))
-        records.append(scanned.record)
-        lines.append(scanned.line)
-        size += scanned.size
-        if size >= CHUNK_BYTES or len(records) == CHUNK_RECORDS:
-            yield Chunk(records, scanned.progress, lines)
-            records, lines, size = [], [], 0
-    if records:
-        yield Chunk(records, shard.file.size, lines)
 
 
 def _rough_size(record: Record | BadContent) -> int:
@@ -202,7 +291,20 @@ def _rough_size(record: Record | BadContent) -> int:
     )
 
 
+def _ids_in_bulk(batch: "pyarrow.RecordBatch", columns: Columns, reading: Reading) -> Encoded | None:
+    """The tokens of a batch that holds nothing but token ids, with no Python for each record."""
+    import pyarrow
+
+    ours = renamed(dict(zip(batch.column_names, batch.columns, strict=True)), columns)
+    if reading.pairs or isinstance(ours, BadContent) or "input_ids" not in ours:
+        return None
+    if not holds_only_ids(ours, columns, reading):
+        return None
+    encoded = ids_of_table(pyarrow.record_batch(without_kept(ours, reading.keep_columns)))
+    return with_kept_of_table(encoded, ours, reading.keep_columns) if encoded else None
+
+
 def split_bytes(joined: np.ndarray, sizes: np.ndarray) -> list[bytes]:
-    """The pieces that `read_ranges` joined."""
+    """The ranges that `read_ranges` joined, one by one."""
     bounds = running_total(sizes).tolist()
-    return [joined[bounds[i] : bounds[i + 1]].tobytes() for i in range(len(sizes))]
+    return [joined[start:stop].tobytes() for start, stop in itertools.pairwise(bounds)]

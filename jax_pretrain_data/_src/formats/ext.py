@@ -11,8 +11,7 @@ from jax_pretrain_data._src.core.options import LOCATION, Paths
 from jax_pretrain_data._src.corpus.shards import Scanned, Shard
 from jax_pretrain_data._src.corpus.tokens.ranges import TokenRangeShard
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.folder_shard import FolderShard
-from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
+from jax_pretrain_data._src.formats.random_access import FolderShard, NumberedShard, RangeShard
 from jax_pretrain_data._src.storage import paths
 from jax_pretrain_data._src.storage.contents.compression import open_decompressed
 from jax_pretrain_data._src.storage.contents.decoding import open_text

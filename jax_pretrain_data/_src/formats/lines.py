@@ -1,4 +1,7 @@
-"""Files with a record on each line, which are read a block at a time and can be divided among tasks."""
+"""Shards of files with a record on each line, which are parsed a chunk of lines at a time.
+
+A plain UTF-8 file can be divided among workers by bytes: each part takes the lines that start within it.
+"""
 
 import abc
 import codecs
@@ -11,14 +14,13 @@ from typing import Self, TextIO
 
 from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.core.errors import BadContent, DataError
-from jax_pretrain_data._src.corpus import shards
-from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard, in_chunks
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard
 from jax_pretrain_data._src.storage.contents.decoding import Text, open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.seekable import open_ranges
-from jax_pretrain_data._src.text.columns import Columns, Record
+from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
-from jax_pretrain_data._src.text.reading import Reading
 
 _SEARCHED_AT_ONCE = 1 << 16
 _DECODED_AT_ONCE = 1 << 14  # A single emoji makes every character of a string take four bytes.
@@ -31,21 +33,21 @@ def too_large(file: File, line: int) -> DataError:
 
 
 def line_blocks(file: File, stream: TextIO) -> Iterator[tuple[int, list[str]]]:
-    """Lines without their ends, and the first's number."""
+    """Chunks of lines without their ends, each with the number of its first line."""
     number = 1
     while lines := _next_lines(stream):
         if max(map(len, lines)) >= MAX_RECORD_BYTES:
             raise too_large(file, number + [len(line) >= MAX_RECORD_BYTES for line in lines].index(True))
-        for first in range(0, len(lines), shards.CHUNK_RECORDS):
-            yield number + first, lines[first : first + shards.CHUNK_RECORDS]
+        for first in range(0, len(lines), LIMITS.chunk_records):
+            yield number + first, lines[first : first + LIMITS.chunk_records]
         number += len(lines)
 
 
 def _next_lines(stream: TextIO) -> list[str]:
-    """About a chunk of them. Joining files leaves byte-order marks, which go."""
+    """About a chunk of lines. Joining files leaves byte-order marks, which go."""
     lines: list[str] = []
     size = 0
-    while size < shards.CHUNK_BYTES and (text := stream.read(_DECODED_AT_ONCE)):
+    while size < LIMITS.chunk_bytes and (text := stream.read(_DECODED_AT_ONCE)):
         some = text.split("\n")
         if last := some.pop():
             some.append(last + stream.readline(MAX_RECORD_BYTES).removesuffix("\n"))
@@ -81,15 +83,15 @@ class LineShard(Shard):
             assert isinstance(records, list) and numbers
             yield from map(Scanned, records, map(len, lines), itertools.repeat(progress), numbers)
 
-    def _chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
+    def scan_chunks(self) -> Iterator[Chunk]:
         if self._part is None and self.scan_otherwise() is not None:
-            return in_chunks(self)
+            return super().scan_chunks()
         return (chunk for _, chunk in self._chunks())
 
     def _chunks(self) -> Iterator[tuple[list[str], Chunk]]:
         with open_text(self.file) if self._part is None else self._open_part(*self._part) as text:
             for first, lines in line_blocks(self.file, text.stream):
-                self._line_count = first + len(lines) - 1
+                self.line_count = first + len(lines) - 1
                 numbers: Sequence[int] = range(first, first + len(lines))
                 if not all(lines) or any(map(str.isspace, lines)):
                     numbers = [number for number in numbers if lines[number - first].strip()]
@@ -97,7 +99,7 @@ class LineShard(Shard):
                 if lines:
                     yield lines, Chunk(self.parse(lines), text.stored_bytes_read(), numbers)
 
-    def _divided(self, size: int) -> list[Self]:
+    def divide(self, size: int) -> list[Self]:
         if self.file.size <= size or not is_plain_utf8(self.file) or self.scan_otherwise() is not None:
             return []
         parts = [copy.copy(self) for _ in range(divide_up(self.file.size, size))]
@@ -112,13 +114,13 @@ class LineShard(Shard):
         def fill(offset: int, out: memoryview) -> None:
             out[:] = self.file.read(start + offset, len(out))
 
-        with open_ranges(self.file.path, stop - start, fill, read_ahead=shards.CHUNK_BYTES) as stored:
+        with open_ranges(self.file.path, stop - start, fill, read_ahead=LIMITS.chunk_bytes) as stored:
             yield Text(
                 io.TextIOWrapper(stored, "utf-8" if start else "utf-8-sig", "surrogateescape"), stored.tell
             )
 
     def _line_start(self, offset: int) -> int:
-        """The first at or after `offset`."""
+        """The offset of the first line that starts at or after `offset`."""
         while 0 < offset < self.file.size:
             found = self.file.read(offset - 1, min(_SEARCHED_AT_ONCE, self.file.size - offset)).find(b"\n")
             if found >= 0:

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.file_hashes import read_whole
+from jax_pretrain_data._src.corpus.manifest import read_whole
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.derived import Entry

@@ -27,8 +27,8 @@ from jax_pretrain_data._src.core.spec import (
 )
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.corpus.image_paths import ImagePaths
+from jax_pretrain_data._src.corpus.manifest import hash_files, read_whole
 from jax_pretrain_data._src.corpus.preprocess import Preprocessing
 from jax_pretrain_data._src.corpus.shard_records import ShardRecords, by_number
 from jax_pretrain_data._src.corpus.shards import Shard

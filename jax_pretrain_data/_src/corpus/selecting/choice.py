@@ -17,7 +17,7 @@ from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.corpus.selecting import conditions, holdout
 from jax_pretrain_data._src.corpus.selecting.kernels import sampled
-from jax_pretrain_data._src.corpus.shard_origins import ColumnOrigins
+from jax_pretrain_data._src.corpus.shard_list import ColumnOrigins
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.derived import Entry
 from jax_pretrain_data._src.storage.file import digest

@@ -8,7 +8,7 @@ from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.records import Collection
-from jax_pretrain_data._src.corpus.shard_origins import ColumnOrigins
+from jax_pretrain_data._src.corpus.shard_list import ColumnOrigins
 from jax_pretrain_data._src.derived import Entry, EntryWriter
 from jax_pretrain_data._src.text.columns import Columns
 

@@ -17,12 +17,12 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, InPlace, Tokens, bases_of
 from jax_pretrain_data._src.corpus.exclude_lists import Given
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.corpus.origins import Origins
 from jax_pretrain_data._src.corpus.records import Collection, Location, Records
 from jax_pretrain_data._src.corpus.selecting.choice import Choice
 from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut
 from jax_pretrain_data._src.corpus.selecting.kept import Kept, KeptTable
 from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.corpus.shard_list import Origins
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record

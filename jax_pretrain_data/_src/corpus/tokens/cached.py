@@ -11,8 +11,8 @@ from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.spec import IMAGE_COUNT
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.corpus.listing import ForEachShard
+from jax_pretrain_data._src.corpus.manifest import hash_files, read_whole
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.shards import DerivedShard, Shard
 from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList

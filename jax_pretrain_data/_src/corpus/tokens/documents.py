@@ -12,9 +12,8 @@ from jax_pretrain_data._src.core.spec import is_private
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, InPlace, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.corpus.origins import Origins
 from jax_pretrain_data._src.corpus.records import Collection, Location
-from jax_pretrain_data._src.corpus.shard_origins import ShardOrigins
+from jax_pretrain_data._src.corpus.shard_list import Origins, ShardOrigins
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.manifest import Described, open_token_shards
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard

@@ -11,11 +11,9 @@ from jax_pretrain_data._src.core.counting import groups, running_total
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.bad_records import LOGGED
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.copies import refuse_copies
-from jax_pretrain_data._src.corpus.file_hashes import hash_files, read_whole
 from jax_pretrain_data._src.corpus.length_index import LengthIndex
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, FileHashes, ForEachShard, Listing
-from jax_pretrain_data._src.corpus.manifest import open_manifest
+from jax_pretrain_data._src.corpus.manifest import hash_files, open_manifest, read_whole, refuse_copies
 from jax_pretrain_data._src.corpus.page_tables import PageWriter, load_index, page_size
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.shards import distinct_settings

@@ -13,10 +13,10 @@ from jax_pretrain_data._src.core.spec import STANDARD, Batch
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.corpus.origins import Origins
 from jax_pretrain_data._src.corpus.page_tables import index_lengths
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.selection import Selection
+from jax_pretrain_data._src.corpus.shard_list import Origins
 from jax_pretrain_data._src.formats.bert_hdf5 import bert_blocks
 from jax_pretrain_data._src.formats.bert_hdf5.decode import Block, read_block, read_lengths
 from jax_pretrain_data._src.formats.bert_hdf5.index import ShardIndex

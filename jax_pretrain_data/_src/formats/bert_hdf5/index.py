@@ -12,8 +12,7 @@ from jax_pretrain_data._src.core.counting import Parts, running_total
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.copies import refuse_copies
-from jax_pretrain_data._src.corpus.manifest import open_manifest
+from jax_pretrain_data._src.corpus.manifest import open_manifest, refuse_copies
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import Dataset

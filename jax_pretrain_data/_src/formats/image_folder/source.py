@@ -13,9 +13,9 @@ from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataErro
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.shards import DerivedShard, Shard
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.folder_shard import FolderShard
 from jax_pretrain_data._src.formats.image_folder import classes, listing
 from jax_pretrain_data._src.formats.image_folder.metadata import Metadata, read_metadata
+from jax_pretrain_data._src.formats.random_access import FolderShard
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.storage.contents.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest

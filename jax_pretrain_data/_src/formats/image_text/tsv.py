@@ -11,7 +11,7 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import DataError, logger
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.file_hashes import hash_files
+from jax_pretrain_data._src.corpus.manifest import hash_files
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.image_text import sidecars
