@@ -20,6 +20,8 @@ class Limits:
     # Decoded bytes that a shuffle mixes at once where records can only be read in large blocks. It decides the
     # shuffled order, so it can never change.
     window_bytes: int = 256 << 20
+    smallest_token_part: int = 16 << 20  # bytes of a file that is divided to be tokenised
+    shards_per_index_part: int = 256
 
     # Documents and subsets
 

@@ -28,7 +28,7 @@ from jax_pretrain_data._src.corpus.manifest import (
 )
 from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.shard_list import ShardList
-from jax_pretrain_data._src.corpus.shards import NumberedRecords, Shard, split_bytes
+from jax_pretrain_data._src.corpus.shards import NumberedRecords, Shard, files_key, split_bytes
 from jax_pretrain_data._src.derived import Artifact, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Upcoming
@@ -76,7 +76,7 @@ class ShardRecords(Records):
         counts = np.array([len(reader) for reader in readers], np.int64)
         writer.add("counts", counts)
         refuse_copies(
-            (shard.file.path, _content_key(shard, reader))
+            (shard.file.path, reader.content_key if isinstance(reader, _CachedCopy) else files_key(shard))
             for shard, reader in zip(self._shards, readers, strict=True)
             if len(reader) and not shard.has_a_file_a_record
         )
@@ -147,12 +147,6 @@ class ShardRecords(Records):
         with self._context.checks.active():  # A format may report what it finds in a record.
             self._context.files.map(read_shard, self._parts.split(records))
         return [found[i] for i in range(len(records))]
-
-
-def _content_key(shard: Shard, reader: NumberedRecords) -> Any:
-    if isinstance(reader, _CachedCopy):
-        return reader.content_key
-    return [shard.first, [file._content_hash or file.identity for file in shard.files]]
 
 
 def by_number(shard: Shard, context: Context) -> NumberedRecords:

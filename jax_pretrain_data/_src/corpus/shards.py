@@ -280,6 +280,11 @@ class DerivedShard(Shard):
         return self.original  # OLD
 
 
+def files_key(shard: Shard) -> list[Any]:
+    """JSON values that an exact copy of a shard's files shares, for `duplicate_files`."""
+    return [shard.first, [file._content_hash or file.identity for file in shard.files]]
+
+
 def _combined(hashes: list[str]) -> str:
     return hashes[0] if len(hashes) == 1 else digest(hashes)
 

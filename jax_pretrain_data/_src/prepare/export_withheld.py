@@ -12,8 +12,7 @@ from jax_pretrain_data._src.corpus.cells import FAILS, PASSES, Cells
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.corpus.selecting.choice import Choice
-from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList, BadListWriter
-from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
+from jax_pretrain_data._src.corpus.tokens.shards import BadList, BadListWriter, TokenShard
 from jax_pretrain_data._src.corpus.tokens.writer import table_of
 from jax_pretrain_data._src.derived import Entry, EntryWriter
 

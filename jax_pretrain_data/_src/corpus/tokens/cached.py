@@ -1,54 +1,60 @@
-"""Tokenises files of records once, each into a cache entry of its own, so an interrupted run carries on."""
+"""The token cache: each file of records is tokenised once, into an entry of its own.
+
+So an interrupted run carries on, and workers share the files. If a file is too large for one worker and can be
+divided, its parts are tokenised apart, and then joined into the entry that one pass would give.
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import BadContent, DataError
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.spec import IMAGE_COUNT
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard
 from jax_pretrain_data._src.corpus.manifest import hash_files, read_whole
-from jax_pretrain_data._src.corpus.records import Location
-from jax_pretrain_data._src.corpus.shards import DerivedShard, Shard
-from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList
-from jax_pretrain_data._src.corpus.tokens.parts import JoinedParts, write_part
-from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
-from jax_pretrain_data._src.corpus.tokens.writer import TokenWriter, Width, table_of
+from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Shard
+from jax_pretrain_data._src.corpus.tokens.shards import BadList, EntryTokens, ShardSummary, TokenLayout
+from jax_pretrain_data._src.corpus.tokens.writer import TokenWriter, Width
 from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part, sealed_size
-from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, unused_in
+from jax_pretrain_data._src.text.encoded import Encoded
 
 # Raise it whenever a record comes to give other tokens, or they are stored in another way.
 _VERSION = 3
 # Parts are stored until they are joined, so files are divided only as far as it takes to keep workers busy.
-_SMALLEST_PART, _PARTS_A_WORKER = 16 << 20, 4
+_PARTS_A_WORKER = 4
 _JOINING_SPEED_UP = 16  # over tokenising the file
+_ARRAY = "\0array"  # In a part's JSON, the key of an object that stands for the next array.
 
 
-class CachedTokens(DerivedShard, TokenShard):
+class CachedTokens(DerivedShard, EntryTokens):
     """One file's tokens. A bad record has none, so masking it moves no other."""
 
-    is_read_whole = True
-
     def __init__(self, shard: Shard, columns: Columns, context: Context, settings: list[Any]) -> None:
-        super().__init__(shard)
-        self._columns, self._context, self.settings = columns, context, settings
+        super().__init__(shard, settings)
+        self._columns, self._context, self.is_read_whole = columns, context, True
         self._entry: Entry | None = None
 
     @property
     def entry(self) -> Entry:
         if self._entry is None:
-            self._entry = self._entry_of(self.facts.build)
+            self._entry = self._entry_of(self.summary.build)
         return self._entry
 
     def _entry_of(self, expected: BuildId | None) -> Entry:
-        key = [self._shard.cache_key, *(self.settings or ())]
-        build = self._writer(self._shard, self._context).build
+        key = [self.original.cache_key, *(self.settings or ())]
+        build = TokenWriter(self.original, self._columns, self._context).build
         return self._context.cache.entry("tokens", key, build, of=self.file.path, expected=expected)
 
     def look_ahead(self) -> None:
@@ -58,51 +64,63 @@ class CachedTokens(DerivedShard, TokenShard):
 
     @property
     def content_key(self) -> Any:
-        """By its tokens, so that a copy is found under another compression too."""
-        if not self.entry.stream_size or self._shard._has_a_file_a_record:
+        """A hash of the tokens, so that a copy is found under another compression too."""
+        if not self.entry.stream_size or self.has_a_file_a_record:
             return None
-        has_images = IMAGE_COUNT in self.facts.form.record_fields  # The tokens do not tell images apart.
+        has_images = IMAGE_COUNT in self.summary.layout.record_fields  # The tokens do not tell images apart.
         return super().content_key if has_images else self.entry.content_hash(without=["lines"])
 
-    @property
-    def is_unbuilt(self) -> bool:
-        return not self.entry.is_open
-
-    def divided(self, size: int) -> Sequence[Shard]:
-        """None of a file whose tokens only have to be copied from another cache."""
-        return () if self._entry and self._entry.is_in_seed() else self._shard._divided(size)
+    def divide(self, size: int) -> Sequence[Shard]:
+        """A file whose tokens only have to be copied from another cache has no parts."""
+        return () if self._entry and self._entry.is_in_seed() else self.original.divide(size)
 
     def part_entries(self, size: int) -> list[Entry]:
-        # A bad record is refused once the parts are joined, since only then is its line known.
-        masking = dataclasses.replace(self._context, bad_records=BadRecords(mask=True))
-
         def entry(number: int, part: Shard) -> Entry:
-            def build(writer: EntryWriter) -> dict[str, Any]:
-                return write_part(part, self._writer(part, masking).encoded_chunks(), writer)
+            build = functools.partial(self._write_part, part)
+            key = [self.entry.key, size, number]
+            return self._context.cache.entry("token-parts", key, build, of=self.file.path)
 
-            return self._context.cache.entry(
-                "token-parts", [self.entry.key, size, number], build, of=self.file.path
-            )
+        return [entry(number, part) for number, part in enumerate(self.original.divide(size))]
 
-        return [entry(number, part) for number, part in enumerate(self._shard._divided(size))]
+    def _write_part(self, part: Shard, writer: EntryWriter) -> dict[str, Any]:
+        """A part's lines count from its own start, since those before it are not known yet."""
+        # So a bad record is refused only once the parts are joined.
+        masking = dataclasses.replace(self._context, bad_records=BadRecords(mask=True))
+        tokens = 0
+        writer.append("sizes", np.zeros(0, np.int64))
+        for chunk, encoded in TokenWriter(part, self._columns, masking).encoded_chunks():
+            stored = _to_bytes(encoded._asdict() | {"lines": np.array(chunk.lines or (), np.int64)})
+            writer.write(stored)
+            writer.append("sizes", np.array([len(stored)]))
+            tokens += len(encoded.ids)
+        return {"lines": part.line_count, "tokens": tokens}
+
+    def _read_parts(self, parts: Sequence[Entry]) -> Iterator[Chunk]:
+        lines_before = 0
+        for number, entry in enumerate(parts):
+            for start, stop in itertools.pairwise(running_total(entry.array("sizes")).tolist()):
+                fields = _from_bytes(entry.read_ranges(np.array([start]), np.array([stop - start])).tobytes())
+                lines = (fields.pop("lines") + lines_before).tolist()
+                fields["bad"] = {int(place): BadContent(problem) for place, problem in fields["bad"].items()}
+                yield Chunk(Encoded(**fields), self.file.size * number // len(parts), lines)
+            lines_before += entry.notes["lines"]
 
     def join(self, parts: Sequence[Entry]) -> None:
         """Builds the file's entry from its parts, or in one pass if one of them failed, and deletes them."""
         are_built = all(self._context.files.map(lambda part: part.find(), parts))
-        joined = self._writer(JoinedParts(self._shard, parts), self._context)
-        self.entry.ensure(joined.build if are_built else None)
+        tokens = TokenWriter(self.original, self._columns, self._context)
+        self.entry.ensure(
+            (lambda writer: tokens.build(writer, self._read_parts(parts))) if are_built else None
+        )
         for part in parts:
             part.delete()
 
-    def _writer(self, shard: Shard, context: Context) -> TokenWriter:
-        return TokenWriter(shard, self._columns, context)
-
-    def describe(self) -> Facts:
+    def describe(self) -> ShardSummary:
         """Tokenises the file unless that is done."""
         notes = self.entry.notes
         width = Width(notes["layout"])
         further = (*(["labels"] if width is Width.WIDE else []), *notes.get("token_fields", ()))
-        form = Form(
+        layout = TokenLayout(
             "<u2" if width is Width.NARROW else "<i4",
             ("input_ids", *further),
             has_labels=notes["labels"] or width is Width.WIDE,
@@ -114,8 +132,8 @@ class CachedTokens(DerivedShard, TokenShard):
             bool_fields=tuple(notes.get("bool_fields", ())),
         )
         # The lengths are the entry's first array.
-        return Facts(
-            form,
+        return ShardSummary(
+            layout,
             notes["records"],
             sealed_size(self.entry.stream_size),
             BadList(self.entry).count,
@@ -123,47 +141,17 @@ class CachedTokens(DerivedShard, TokenShard):
             build=self.entry.build_id,
         )
 
-    def tokens_file(self) -> File:
-        size = self.facts.lengths_at + 4 * self.facts.record_count
-        return self.entry.presumed_file(size)
-
-    def lengths_file(self) -> File:
-        return self.tokens_file()
-
-    def repair_lengths(self) -> None:
-        self.entry.array("lengths")
-
-    def lengths(self) -> Iterator[np.ndarray]:
-        return lengths_in(self.entry)
-
-    def record_field(self, name: str, records: np.ndarray) -> np.ndarray:
-        if name in self.facts.form.record_fields:
-            return self.entry.take(table_of(name), records)
-        return super().record_field(name, records)
-
     def unused_columns(self) -> list[str]:
-        records = filter(None, self._shard._records())  # `preprocess` drops a record as None.
+        records = filter(None, self.original.scan_records())  # `preprocess` drops a record as None.
         return unused_in(records, self._columns, self._context.reading)
-
-    def is_bad(self, records: np.ndarray) -> np.ndarray:
-        return BadList(self.entry).holds(records) if self.facts.bad_count else super().is_bad(records)
-
-    def bad_records(self) -> Iterator[tuple[Location, str]]:
-        for record, problem in BadList(self.entry) if self.facts.bad_count else ():
-            yield self.locate(record), problem
 
     @property
     def cache_key(self) -> str:
         return self.entry.key
 
-    def locate(self, record: int, line: int | None = None) -> Location:
-        if self.entry.count("lines"):
-            return self._shard.locate(record, int(self.entry.take("lines", np.array([record]))[0]))
-        return self._shard.locate(record, None)
-
 
 def token_caches(shards: Sequence[Shard], columns: Columns, context: Context) -> list[CachedTokens]:
-    """Nothing is read or tokenised yet."""
+    """The token cache of each shard. Nothing is read or tokenised yet."""
     tokenizer = context.encoder and context.encoder.identity
     further = [context.reading.keys_set] if context.reading.keys_set else []
     settings = {
@@ -200,10 +188,10 @@ class TokensArtifact(ForEachShard):
     def rounds(self, parts: Sequence[Part], workers: int) -> list[Sequence[Part]]:
         share = sum(part.size for part in parts) // (_PARTS_A_WORKER * workers)
         # A power of two, so that a run which is started again finds the parts of the last.
-        size = max(_SMALLEST_PART, 1 << share.bit_length())
+        size = max(LIMITS.smallest_token_part, 1 << share.bit_length())
         with self._in_scopes():
             counts = self._context.files.map(
-                lambda part: len(self._tokens[part.argument].divided(size)), parts
+                lambda part: len(self._tokens[part.argument].divide(size)), parts
             )
         reading, joining = [], []
         for whole, count in zip(parts, counts, strict=True):
@@ -226,7 +214,7 @@ class TokensArtifact(ForEachShard):
             return 0
         shard = self._tokens[number]
         if not divided:
-            return entry.stream_size // shard.describe().form.width
+            return entry.stream_size // shard.describe().layout.width
         entries = shard.part_entries(divided.size)
         if divided.part is None:
             shard.join(entries)
@@ -235,3 +223,23 @@ class TokensArtifact(ForEachShard):
         with contextlib.suppress(DataError):
             return entries[divided.part].notes["tokens"]
         return 0
+
+
+def _to_bytes(fields: Mapping[str, Any]) -> bytes:
+    """A line of JSON, and then its arrays in NumPy's format."""
+    arrays = io.BytesIO()
+
+    def replace(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            np.save(arrays, value, allow_pickle=False)
+            return {_ARRAY: True}
+        return str(value) if isinstance(value, BadContent) else dict(value)
+
+    return json.dumps(fields, default=replace).encode() + b"\n" + arrays.getvalue()
+
+
+def _from_bytes(stored: bytes) -> dict[str, Any]:
+    stream = io.BytesIO(stored)
+    return json.loads(
+        stream.readline(), object_hook=lambda value: np.load(stream) if _ARRAY in value else value
+    )

@@ -12,10 +12,10 @@ from jax_pretrain_data._src.core.spec import is_private
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, InPlace, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.corpus.records import Collection, Location
-from jax_pretrain_data._src.corpus.shard_list import Origins, ShardOrigins
+from jax_pretrain_data._src.corpus.records import Collection
+from jax_pretrain_data._src.corpus.shard_list import ShardList
 from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.corpus.tokens.manifest import Described, open_token_shards
+from jax_pretrain_data._src.corpus.tokens.manifest import SourceSummary, open_token_shards
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
 from jax_pretrain_data._src.corpus.tokens.store import TokenStore
 from jax_pretrain_data._src.storage.file import digest
@@ -33,34 +33,44 @@ class Originals(Protocol):
 
 
 class ShardDocuments(Documents):
+    """Making one reads the source's manifest, or else builds it.
+
+    Args:
+        stored: The format's own shard for each of `shards`.
+        summary: Stands for the manifest, where sources are joined.
+        open_originals: Called if the documents have attachments.
+        working_directory: As for `ShardList`.
+    """
+
     def __init__(
         self,
         shards: Sequence[TokenShard],
         stored: Sequence[Shard],
         context: Context,
-        described: Described | None = None,
+        summary: SourceSummary | None = None,
         open_originals: Callable[[], Originals] | None = None,
+        working_directory: str = "",
     ) -> None:
-        """`stored` has the format's own shard for each of `shards`."""
+        self._working_directory = working_directory
         self.shards, self.stored_shards, self._context = shards, stored, context
-        self._described = described or open_token_shards(shards, context)
-        self.parts = Parts([shard.facts.record_count for shard in shards])
+        self._summary = summary or open_token_shards(shards, context)
+        self.parts = Parts([shard.summary.record_count for shard in shards])
         store = self._store = TokenStore(shards, self.lengths.first_tokens, context.files)
-        record_fields = sorted({name for form in store.forms for name in form.record_fields})
+        record_fields = sorted({name for layout in store.layouts for name in layout.record_fields})
         if mixed := {*store.token_fields} & {*record_fields}:
             raise _list_and_number(min(mixed), shards)
-        holds_documents = all(form.holds_documents for form in store.forms)
+        holds_documents = all(layout.holds_documents for layout in store.layouts)
         self.spec = DocumentSpec(
             has_labels=store.has_labels,
-            has_own_targets=any(form.has_own_targets for form in store.forms),
+            has_own_targets=any(layout.has_own_targets for layout in store.layouts),
             token_fields={name: store.field_types[name] for name in store.token_fields},
             record_fields={name: store.field_types[name] for name in record_fields},
             end_tokens=context.encoder.end_tokens if context.encoder and holds_documents else None,
             is_in_place=store.is_in_place,
         )
         # A record that `preprocess` dropped has no tokens, and a subset leaves it out.
-        self.has_dropped_records = any(form.has_dropped_records for form in store.forms)
-        self._has_bad_records = any(shard.facts.bad_count for shard in shards)
+        self.has_dropped_records = any(layout.has_dropped_records for layout in store.layouts)
+        self._has_bad_records = any(shard.summary.bad_count for shard in shards)
         self._originals = open_originals() if open_originals and self.spec.attachments else None
         if self._originals:  # Attachments are far more costly to read at random than tokens are.
             self.default_window = self._originals.records.default_window
@@ -84,8 +94,8 @@ class ShardDocuments(Documents):
         if (spec := self.spec).record_fields:
             return None
         stored = frozenset(
-            (form.dtype, form.columns, form.has_labels, form.has_gaps, form.has_mask)
-            for form in self._store.forms
+            (layout.dtype, layout.columns, layout.has_labels, layout.has_gaps, layout.has_mask)
+            for layout in self._store.layouts
         )
         return (
             stored,
@@ -97,16 +107,16 @@ class ShardDocuments(Documents):
 
     @classmethod
     def joined(cls, several: Sequence[Self]) -> Self:
-        described = Described(
-            LengthIndex.joined([one.lengths for one in several]),
-            digest([one.identity for one in several]),
-            digest([one.cache_key for one in several]),
+        summary = SourceSummary(
+            LengthIndex.joined([source.lengths for source in several]),
+            digest([source.identity for source in several]),
+            digest([source.cache_key for source in several]),
         )
         return cls(
-            [shard for one in several for shard in one.shards],
-            [shard for one in several for shard in one.stored_shards],
+            [shard for source in several for shard in source.shards],
+            [shard for source in several for shard in source.stored_shards],
             several[0]._context,
-            described,
+            summary,
         )
 
     def __len__(self) -> int:
@@ -114,35 +124,34 @@ class ShardDocuments(Documents):
 
     @property
     def lengths(self) -> LengthIndex:
-        return self._described.lengths
+        return self._summary.lengths
 
     @property
     def identity(self) -> str:
-        return self._described.identity
+        return self._summary.identity
 
     @property
     def content_hash(self) -> str | None:
-        return self._described.content_hash
+        return self._summary.content_hash
 
     @property
     def cache_key(self) -> str:
-        return self._described.cache_key
+        return self._summary.cache_key
 
     @functools.cached_property
-    def origins(self) -> Origins:
-        return ShardOrigins(self.stored_shards, self.parts)
+    def shard_list(self) -> ShardList:
+        def line_of(shard: int, record: int) -> int | None:
+            return self.shards[shard].line_of(record)
+
+        return ShardList(self.stored_shards, self.parts, line_of, self._working_directory)
 
     def are_dropped(self, records: range, lengths: np.ndarray) -> np.ndarray:
         """Whether `preprocess` dropped each of these records, which have those lengths."""
         is_dropped, empty = np.zeros(len(records), bool), np.flatnonzero(lengths == 0)
         for file, where, within in self.parts.split(records.start + empty):
-            if (shard := self.shards[file]).facts.form.has_dropped_records:
+            if (shard := self.shards[file]).summary.layout.has_dropped_records:
                 is_dropped[empty[where]] = ~shard.is_bad(within)
         return is_dropped
-
-    def locate(self, record: int) -> Location:
-        shard, within = self.parts.find(record)
-        return self.shards[shard].locate(within)
 
     def unused_columns(self) -> list[str]:
         return self.shards[0].unused_columns()
@@ -188,8 +197,8 @@ class ShardDocuments(Documents):
 
 
 def _list_and_number(column: str, shards: Sequence[TokenShard]) -> DataError:
-    with_list = next(one for one in shards if column in one.facts.form.token_fields)
-    with_number = next(one for one in shards if column in one.facts.form.record_fields)
+    with_list = next(one for one in shards if column in source.summary.layout.token_fields)
+    with_number = next(one for one in shards if column in source.summary.layout.record_fields)
     where = "others" if with_number is with_list else with_number.file.path
     return DataError(
         f"{with_list.file.path}: the kept column {quoted(column)} is a list in some records, and a number in "

@@ -1,4 +1,8 @@
-"""Token ids that are read in place, from files whose record lengths have to be worked out and cached."""
+"""Token ids that are read in place, from files that do not list their records' lengths as a run needs them.
+
+A format says where each record lies with a `TokenRangeShard`. `IndexedTokens` checks those ranges and caches
+them, once.
+"""
 
 import abc
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +15,8 @@ from jax_pretrain_data._src.core.errors import BadContent, DataError
 from jax_pretrain_data._src.corpus.cells import Scan, no_columns
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.shards import DerivedShard, Scanned, Shard
-from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
+from jax_pretrain_data._src.corpus.tokens.shards import ShardSummary, TokenLayout, TokenShard, lengths_in
 from jax_pretrain_data._src.derived import Entry, EntryWriter, sealed_size
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Record
@@ -61,19 +64,19 @@ class TokenRangeShard(Shard):
                     yield Scanned(record, size, offset + size)
                     number += 1
 
-    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
-        return super()._scan_hashes(ContentRule({"input_ids": self.column}))
+    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        return super().scan_hashes(ContentRule({"input_ids": self.column}))
 
-    def _scan_cells(self, names: Sequence[str]) -> Scan:
+    def scan_cells(self, names: Sequence[str]) -> Scan:
         raise no_columns()
 
     def _checked_token_ranges(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Kernels will trust them."""
+        """The result of `token_ranges`, checked, since kernels will trust it."""
         dtype, end = self.dtype(), None
         if dtype.kind not in "iu" or dtype.byteorder == ">":
             raise DataError(f"{self.file.path}: it holds {dtype}, but token ids are little-endian integers.")
         for given in self.token_ranges():
-            offsets, lengths = (np.asarray(one, np.int64) for one in given)
+            offsets, lengths = (np.asarray(values, np.int64) for values in given)
             if not len(lengths):
                 continue
             room = (self.file.size - offsets) // dtype.itemsize
@@ -113,24 +116,21 @@ def _cut(offsets: np.ndarray, lengths: np.ndarray, width: int) -> tuple[np.ndarr
 class IndexedTokens(DerivedShard, TokenShard):
     """A `TokenRangeShard` with its cache entry: the lengths, after a stream of offsets if there are gaps."""
 
-    _shard: TokenRangeShard
+    original: TokenRangeShard
 
     def __init__(self, shard: TokenRangeShard, context: Context) -> None:
-        super().__init__(shard)
-        self._context, self.settings, self.is_read_whole = context, shard.settings, shard.is_read_whole
+        super().__init__(shard, shard.settings)
+        self._context = context
         self._index: Entry | None = None
 
     @property
     def cache_key(self) -> str:
         return self.ranges_entry().key
 
-    def locate(self, record: int, line: int | None = None) -> Location:
-        return self._shard.locate(record)
-
     def ranges_entry(self) -> Entry:
         if self._index is None:
-            key = [self._shard.cache_key, self.settings]
-            expected = self.facts.build if hasattr(self, "facts") else None
+            key = [self.original.cache_key, self.settings]
+            expected = self.summary.build if hasattr(self, "summary") else None
             self._index = self._context.cache.entry(
                 "token-ranges", key, self._build, of=self.file.path, expected=expected
             )
@@ -139,26 +139,26 @@ class IndexedTokens(DerivedShard, TokenShard):
     def _build(self, writer: EntryWriter) -> dict[str, Any]:
         first, tokens = None, 0
         writer.append("lengths", np.zeros(0, np.int32))
-        for offsets, lengths in self._shard._checked_token_ranges():
+        for offsets, lengths in self.original._checked_token_ranges():
             first = int(offsets[0]) if first is None else first
             tokens += int(lengths.sum())
             writer.append("lengths", lengths.astype(np.int32))
-            if self._shard.has_gaps:
+            if self.original.has_gaps:
                 writer.write(offsets)
         return {
-            "dtype": self._shard.dtype().str,
+            "dtype": self.original.dtype().str,
             "tokens_at": first or 0,
-            "mask_at": self._shard._mask_at(tokens),
+            "mask_at": self.original._mask_at(tokens),
         }
 
     def look_ahead(self) -> None:
         self.ranges_entry().ensure()  # Unlike tokenising, building it mostly waits for reads.
 
-    def describe(self) -> Facts:
+    def describe(self) -> ShardSummary:
         index = self.ranges_entry()
         notes = index.notes
-        return Facts(
-            Form(notes["dtype"], has_gaps=self._shard.has_gaps, has_mask=bool(self._shard.mask)),
+        return ShardSummary(
+            TokenLayout(notes["dtype"], has_gaps=self.original.has_gaps, has_mask=bool(self.original.mask)),
             index.count("lengths"),
             lengths_at=sealed_size(index.stream_size),
             tokens_at=notes["tokens_at"],
@@ -170,11 +170,11 @@ class IndexedTokens(DerivedShard, TokenShard):
         return lengths_in(self.ranges_entry())
 
     def lengths_file(self) -> File:
-        return self.ranges_entry().presumed_file(self.facts.lengths_at + 4 * self.facts.record_count)
+        return self.ranges_entry().presumed_file(self.summary.lengths_at + 4 * self.summary.record_count)
 
     def repair_lengths(self) -> None:
         self.ranges_entry().array("lengths")
 
     def mask_file(self) -> File:
-        assert self._shard.mask
-        return self._shard.mask
+        assert self.original.mask
+        return self.original.mask

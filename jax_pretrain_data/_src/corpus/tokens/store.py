@@ -1,6 +1,11 @@
-"""Reads pieces of tokens from the shards of one source, or of several, in one gather."""
+"""Reads pieces of tokens from the shards of one source, or of several, in one gather.
+
+A piece's first token counts across all the shards, so its file and offset follow from the shards' summaries.
+Only shards with gaps or masks need a further read.
+"""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -12,7 +17,8 @@ from jax_pretrain_data._src.core.spec import IGNORE, fill_of
 from jax_pretrain_data._src.corpus.documents import InPlace
 from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.corpus.tokens.labels import unfold_column, unfold_labels
-from jax_pretrain_data._src.corpus.tokens.shards import Form, TokenShard
+from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens
+from jax_pretrain_data._src.corpus.tokens.shards import TokenLayout, TokenShard
 from jax_pretrain_data._src.derived import Entry, StreamGather
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
@@ -25,46 +31,44 @@ class TokenStore:
     """Either all of the shards are token caches, or none is."""
 
     def __init__(self, shards: Sequence[TokenShard], first_tokens: np.ndarray, files: FileSystem) -> None:
-        self.forms = list(dict.fromkeys(shard.facts.form for shard in shards))
-        numbers = {form: number for number, form in enumerate(self.forms)}
+        self.layouts = list(dict.fromkeys(shard.summary.layout for shard in shards))
+        numbers = {layout: number for number, layout in enumerate(self.layouts)}
         self._first_tokens = first_tokens
-        self._form_of = np.array([numbers[shard.facts.form] for shard in shards])
-        self._widths = np.array([form.width for form in self.forms])[self._form_of]
-        self.has_labels = any(form.has_labels or form.has_mask for form in self.forms)
-        self.token_fields = tuple(sorted({name for form in self.forms for name in form.token_fields}))
+        self._layout_of = np.array([numbers[shard.summary.layout] for shard in shards])
+        self._widths = np.array([layout.width for layout in self.layouts])[self._layout_of]
+        self.has_labels = any(layout.has_labels or layout.has_mask for layout in self.layouts)
+        self.token_fields = tuple(sorted({name for layout in self.layouts for name in layout.token_fields}))
         self.field_types = {
             name: widest(
-                form.type_of(name) for form in self.forms if name in (*form.columns, *form.record_fields)
+                layout.type_of(name)
+                for layout in self.layouts
+                if name in (*layout.columns, *layout.record_fields)
             )
-            for form in self.forms
-            for name in (*form.token_fields, *form.record_fields)
+            for layout in self.layouts
+            for name in (*layout.token_fields, *layout.record_fields)
         }
-        common = np.result_type(*(form.dtype for form in self.forms))
+        common = np.result_type(*(layout.dtype for layout in self.layouts))
         self._like = np.zeros(0, np.int64 if common.kind == "f" else common)  # as for uint64 beside int32
         self.is_cached = shards[0].entry is not None
         self.is_in_place = (
-            not (self.is_cached or self.has_labels) and len(self.forms) == 1 and self._like.itemsize <= 4
+            not (self.is_cached or self.has_labels) and len(self.layouts) == 1 and self._like.itemsize <= 4
         )
-        self._tokens_at = np.array([shard.facts.tokens_at for shard in shards])
-        self._gaps = _Gaps(shards, files) if any(form.has_gaps for form in self.forms) else None
-        self._masks = _Masks(shards, files) if any(form.has_mask for form in self.forms) else None
-
-        def entry_of(number: int) -> Entry:
-            entry = shards[number].entry
-            assert entry is not None
-            return entry
+        self._tokens_at = np.array([shard.summary.tokens_at for shard in shards])
+        indexed = cast(Sequence[IndexedTokens], shards)  # Only they have gaps or masks.
+        self._gaps = _Gaps(indexed, files) if any(layout.has_gaps for layout in self.layouts) else None
+        self._masks = _Masks(indexed, files) if any(layout.has_mask for layout in self.layouts) else None
 
         def file_of(number: int) -> File:
             return shards[number].tokens_file()
 
         self._gather = (
-            StreamGather(len(shards), entry_of, file_of, files)
+            StreamGather(len(shards), lambda number: cast(Entry, shards[number].entry), file_of, files)
             if self.is_cached
             else Gather(len(shards), file_of, files)
         )
 
     def will_read(self, upcoming: Upcoming, tokens_per_record: float) -> None:
-        self._gather.will_read(upcoming, tokens_per_record * max(form.width for form in self.forms))
+        self._gather.will_read(upcoming, tokens_per_record * max(layout.width for layout in self.layouts))
 
     def _locate(self, pieces: Pieces) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         bounds, files, offsets, sizes = _locate_pieces(
@@ -96,16 +100,16 @@ class TokenStore:
     def _columns(
         self, pieces: Pieces, bounds: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
     ) -> dict[str, np.ndarray]:
-        if len(self.forms) == 1:
-            return _decoded(self._gather.read_joined(files, offsets, sizes), self.forms[0])
+        if len(self.layouts) == 1:
+            return _decoded(self._gather.read_joined(files, offsets, sizes), self.layouts[0])
         total = int(bounds[-1])
         columns = {"input_ids": buffers.empty((total,), self._like.dtype)}
         columns |= {name: np.full(total, fill_of(name), self.field_types[name]) for name in self.token_fields}
         if self.has_labels:
             columns["labels"] = buffers.empty((total,), np.int32)
-        for form, own in groups(self._form_of[files]):
+        for layout, own in groups(self._layout_of[files]):
             joined = self._gather.read_joined(files[own], offsets[own], sizes[own])
-            stored = _decoded(joined, self.forms[form])
+            stored = _decoded(joined, self.layouts[layout])
             if self.has_labels:
                 stored.setdefault("labels", stored["input_ids"])
             for name, values in stored.items():
@@ -144,13 +148,13 @@ def _locate_pieces(
 class _Gaps:
     """Finds the records of the shards in which they lie apart."""
 
-    def __init__(self, shards: Sequence[TokenShard], files: FileSystem) -> None:
-        self._has_gaps = np.array([shard.facts.form.has_gaps for shard in shards])
-        self._first_records = running_total([shard.facts.record_count for shard in shards])
+    def __init__(self, shards: Sequence[IndexedTokens], files: FileSystem) -> None:
+        self._has_gaps = np.array([shard.summary.layout.has_gaps for shard in shards])
+        self._first_records = running_total([shard.summary.record_count for shard in shards])
         self._offsets = StreamGather(
             len(shards),
-            lambda one: shards[one].ranges_entry(),
-            lambda one: shards[one].lengths_file(),
+            lambda number: shards[number].ranges_entry(),
+            lambda number: shards[number].lengths_file(),
             files,
         )
 
@@ -165,10 +169,10 @@ class _Gaps:
 class _Masks:
     """Says which tokens are trained. In a shard without a mask, all are."""
 
-    def __init__(self, shards: Sequence[TokenShard], files: FileSystem) -> None:
+    def __init__(self, shards: Sequence[IndexedTokens], files: FileSystem) -> None:
         self._shards = shards
-        self._has_mask = np.array([shard.facts.form.has_mask for shard in shards])
-        self._mask_at = np.array([shard.facts.mask_at for shard in shards])
+        self._has_mask = np.array([shard.summary.layout.has_mask for shard in shards])
+        self._mask_at = np.array([shard.summary.mask_at for shard in shards])
         self._gather = Gather(len(shards), lambda number: shards[number].mask_file(), files)
 
     def read(
@@ -187,25 +191,25 @@ class _Masks:
         return trained.view(bool)
 
 
-def _decoded(stored: np.ndarray, form: Form) -> dict[str, np.ndarray]:
-    values = stored.view(form.dtype)
-    if len(form.columns) > 1:
-        return _in_columns(values.reshape(-1, len(form.columns)), form)
-    if not form.has_labels:
+def _decoded(stored: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]:
+    values = stored.view(layout.dtype)
+    if len(layout.columns) > 1:
+        return _in_columns(values.reshape(-1, len(layout.columns)), layout)
+    if not layout.has_labels:
         return {"input_ids": values}
     labels = buffers.empty(values.shape, np.int32)
     unfold_labels(values, IGNORE, labels)
     return {"input_ids": values, "labels": labels}
 
 
-def _in_columns(table: np.ndarray, form: Form) -> dict[str, np.ndarray]:
+def _in_columns(table: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]:
     """Further fields stay where they lie, since the writer copies them anyway."""
-    columns = dict(zip(form.columns, table.T, strict=True))
-    for name in form.token_fields:
-        dtype = form.type_of(name)
+    columns = dict(zip(layout.columns, table.T, strict=True))
+    for name in layout.token_fields:
+        dtype = layout.type_of(name)
         columns[name] = columns[name] != 0 if dtype.kind == "b" else columns[name].view(dtype)
     if "labels" in columns:
         return columns | {name: columns[name].copy() for name in ("input_ids", "labels")}
     ids, labels = (buffers.empty((len(table),), np.int32) for _ in range(2))
     unfold_column(table, IGNORE, ids, labels)
-    return columns | {"input_ids": ids} | ({"labels": labels} if form.has_labels else {})
+    return columns | {"input_ids": ids} | ({"labels": labels} if layout.has_labels else {})

@@ -1,4 +1,8 @@
-"""Writes one file's token cache."""
+"""Writes one file's entry of the token cache.
+
+Its stream holds the tokens, in the narrowest `Width` that fits them all. Its arrays hold each record's length,
+line and further fields, and the bad records.
+"""
 
 import enum
 from collections.abc import Iterator, Sequence
@@ -7,12 +11,10 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.progress import progress
-from jax_pretrain_data._src.core.spec import STANDARD
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.records import Location
-from jax_pretrain_data._src.corpus.shards import Chunk, Shard
-from jax_pretrain_data._src.corpus.tokens.bad_lists import BadListWriter
+from jax_pretrain_data._src.corpus.shards import Chunk, Location, Shard
 from jax_pretrain_data._src.corpus.tokens.labels import fold_labels
+from jax_pretrain_data._src.corpus.tokens.shards import BadListWriter, table_of
 from jax_pretrain_data._src.derived import EntryWriter, StartAgain
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.overlap import one_ahead
@@ -31,13 +33,8 @@ class Width(enum.IntEnum):
     WIDE = 2  # two int32 values: the id and its label
 
 
-def table_of(field: str) -> str:
-    """Where a field with a value for each record is stored. A kept column can have any name."""
-    return field if field in STANDARD else f"field {field}"
-
-
 class TokenWriter:
-    """It starts again whenever a record needs more than those before it were stored with."""
+    """Tokenises a shard. It starts again whenever a record needs more room than those before it were given."""
 
     def __init__(self, shard: Shard, columns: Columns, context: Context) -> None:
         self._shard, self._columns, self._context = shard, columns, context
@@ -46,7 +43,8 @@ class TokenWriter:
         self._record_fields: list[str] = []
         self._types: dict[str, np.dtype] = {}
 
-    def build(self, writer: EntryWriter) -> dict[str, Any]:
+    def build(self, writer: EntryWriter, chunks: Iterator[Chunk] | None = None) -> dict[str, Any]:
+        """`chunks` stands for the shard's own, if its parts have been tokenised already."""
         notes: dict[str, Any] = {
             "records": 0,
             "dropped": 0,
@@ -59,7 +57,7 @@ class TokenWriter:
         writer.append("lengths", np.zeros(0, np.int32))
         writer.append_to_table("lines", np.zeros(0, np.int64))
         with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
-            for chunk, encoded in self.encoded_chunks():
+            for chunk, encoded in self.encoded_chunks(chunks):
                 if first_bare is None and encoded.first_bare is not None:
                     first_bare = self._locate(chunk, notes["records"], encoded.first_bare)
                 writer.write(self._stored(encoded, is_first=not notes["records"]))
@@ -93,9 +91,11 @@ class TokenWriter:
                 fields[key] = sorted(names)
         return notes | fields | {"layout": int(self._width), "bad": bad.count}
 
-    def encoded_chunks(self) -> Iterator[tuple[Chunk, Encoded]]:
+    def encoded_chunks(self, chunks: Iterator[Chunk] | None = None) -> Iterator[tuple[Chunk, Encoded]]:
         records = 0
-        for chunk in one_ahead(self._shard._chunks_to_tokenise(self._columns, self._context.reading)):
+        for chunk in one_ahead(
+            chunks or self._shard.chunks_to_tokenise(self._columns, self._context.reading)
+        ):
             yield chunk, (encoded := self._encode(chunk, records))
             records += len(encoded.lengths)
 

@@ -78,13 +78,13 @@ class _CsvShard(ext.Shard):
         super().__init__(file)
         self.types, self._compared, self.settings = types, compared, ["csv", types]
 
-    def _cached_columns(self, names: Sequence[str], context: Any) -> Any:
+    def cached_columns(self, names: Sequence[str], cache: Any) -> Any:
         """A condition gives its column one type in all files. The tokens do not depend on that."""
         wanted = [name for name, is_text in self._compared.items() if not is_text]
         kinds: dict[str, Kind] = {name: "text" for name in self._compared if name not in wanted}
         twin = _CsvShard(self.file, _Types(kinds, self.types.required, wanted), {})
-        twin._partition = self._partition
-        return ext.Shard._cached_columns(twin, names, context)
+        twin.partition_values = self.partition_values
+        return ext.Shard.cached_columns(twin, names, cache)
 
     def columns(self) -> dict[str, Column]:
         with open_table(self.file) as table:

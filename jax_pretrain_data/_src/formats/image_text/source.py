@@ -1,32 +1,48 @@
 """`format: image_text_tsv`."""
 
-import dataclasses
-import functools
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any, Literal
-
-import numpy as np
-
+from collections.abc import Iterator
+from collections.abc import Sequence
 from jax_pretrain_data._src.core import checks
-from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, prefixed, quoted
-from jax_pretrain_data._src.core.options import LOCATION, Paths, Size
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.errors import prefixed
+from jax_pretrain_data._src.core.errors import quoted
+from jax_pretrain_data._src.core.options import LOCATION
+from jax_pretrain_data._src.core.options import Paths
+from jax_pretrain_data._src.core.options import Size
 from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.content_hash import UNREADABLE, ContentRule, hash_of_texts
+from jax_pretrain_data._src.corpus.content_hash import ContentRule
+from jax_pretrain_data._src.corpus.content_hash import UNREADABLE
+from jax_pretrain_data._src.corpus.content_hash import hash_of_texts
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
-from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
-from jax_pretrain_data._src.corpus.shards import NumberedRecords, Shard
+from jax_pretrain_data._src.corpus.shard_records import ShardRecords
+from jax_pretrain_data._src.corpus.shard_records import list_records
+from jax_pretrain_data._src.corpus.shards import Location
+from jax_pretrain_data._src.corpus.shards import NumberedRecords
+from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.image_text import sidecars
-from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES, Captions, read_templates
-from jax_pretrain_data._src.formats.image_text.cells import image_cells, text_cells
+from jax_pretrain_data._src.formats.image_text.captions import Captions
+from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES
+from jax_pretrain_data._src.formats.image_text.captions import read_templates
+from jax_pretrain_data._src.formats.image_text.cells import image_cells
+from jax_pretrain_data._src.formats.image_text.cells import text_cells
 from jax_pretrain_data._src.formats.image_text.pairing import pair_by_name
-from jax_pretrain_data._src.formats.image_text.tsv import Tsv, TsvFiles
+from jax_pretrain_data._src.formats.image_text.tsv import Tsv
+from jax_pretrain_data._src.formats.image_text.tsv import TsvFiles
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
+from jax_pretrain_data._src.storage.paths import find_files
+from jax_pretrain_data._src.storage.paths import has_text_suffix
 from jax_pretrain_data._src.text.columns import Record
+from typing import Any
+from typing import Literal
+import dataclasses
+import functools
+import numpy as np
+import os
 
 _HASHED_AT_ONCE = 64
 
@@ -137,6 +153,7 @@ class _Pair(Shard, NumberedRecords):
         """`decided_by` holds JSON values for all that decides the records, besides the files."""
         super().__init__(images)
         self._captions, self._decided_by, self._files = captions, decided_by, context.files
+        self._context = context
         self._stored = [TsvFiles.around(tsv, context.files) for tsv in (images, texts)]
         self.linelists = [stored.linelist for stored in self._stored if stored.linelist]
 
@@ -144,8 +161,16 @@ class _Pair(Shard, NumberedRecords):
     def files(self) -> Sequence[File]:
         return [file for stored in self._stored for file in stored.all]
 
+    @functools.cached_property
+    def _images(self) -> Tsv:
+        return Tsv(self._stored[0], self._context)
+
+    @functools.cached_property
+    def _texts(self) -> Tsv:
+        return Tsv(self._stored[1], self._context)
+
     def by_number(self, context: Context) -> NumberedRecords:
-        self._images, self._texts = images, texts = [Tsv(stored, context) for stored in self._stored]
+        images, texts = self._images, self._texts
         if len(images) != len(texts):
             raise DataError(
                 f"{images.file.path} has {len(images):,} rows, but {texts.file.path} has {len(texts):,}. "
@@ -165,7 +190,7 @@ class _Pair(Shard, NumberedRecords):
         for record in range(len(self)):
             yield from self.read(np.array([record]))
 
-    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
         """The image alone counts, since keys such as `prompts` change the texts."""
         for start in range(0, len(self), _HASHED_AT_ONCE):
             for line in self._images.read(np.arange(start, min(start + _HASHED_AT_ONCE, len(self)))):
@@ -175,15 +200,14 @@ class _Pair(Shard, NumberedRecords):
                     yield UNREADABLE
 
     @property
-    def listed(self) -> np.ndarray | None:
+    def numbers_in_file(self) -> np.ndarray | None:
         return self._images.listed
 
-    def _cached_columns(self, names: Sequence[str], context: Context) -> CachedColumns:
-        key = [[file.cache_key for file in self.files], self._decided_by]
-        return CachedColumns.of(self._scan_cells, names, key, self.file.path, context)
+    def columns_key(self, names: Sequence[str]) -> Any:
+        return self._decided_by
 
-    def stored_at(self, record: int) -> tuple[int, int | None]:
-        return self._images.locate(record)[1:]
+    def locate(self, record: int, line: int | None = None) -> Location:
+        return self._images.locate(record)
 
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
         images, texts = self._files.map(lambda tsv: tsv.read(records), (self._images, self._texts))

@@ -23,13 +23,11 @@ from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_ids
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
-from jax_pretrain_data._src.corpus.origins import Origins
 from jax_pretrain_data._src.corpus.records import Location
-from jax_pretrain_data._src.corpus.shard_origins import ShardOrigins
-from jax_pretrain_data._src.corpus.tokens.bad_lists import BadList
+from jax_pretrain_data._src.corpus.shard_list import Origins, ShardOrigins
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
-from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard, lengths_in
+from jax_pretrain_data._src.corpus.tokens.shards import BadList, Facts, Form, TokenShard, lengths_in
 from jax_pretrain_data._src.corpus.tokens.writer import table_of
 from jax_pretrain_data._src.derived import FORMAT, Build, BuildId, Cache, Entry
 from jax_pretrain_data._src.derived.cache import ExportedEntry
