@@ -5,7 +5,6 @@ import tracemalloc
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.corpus import shards
 from jax_pretrain_data._src.formats.text import TextShard
 from tests.formats.columns import documents, epoch, spare_descriptors, token_lists
 from tests.support import assert_same_batch, causal_loader, segments
@@ -27,10 +26,8 @@ def jsonl(path, records):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("chunk", [1, 100])
-def test_every_layout_survives_the_loss_of_the_cache_in_mid_run(
-    tmp_path, monkeypatch, cache_dir, count, chunk
-):
-    monkeypatch.setattr(shards, "CHUNK_RECORDS", chunk)
+def test_every_layout_survives_the_loss_of_the_cache_in_mid_run(tmp_path, limits, cache_dir, count, chunk):
+    limits(chunk_records=chunk)
     source = jsonl(tmp_path / "a.jsonl", WIDENING[:count])
     loader = causal_loader(source, 4, "none", epochs=1, shuffle=False, allow=MIXED)
     batch = loader.batch(0)
@@ -54,7 +51,7 @@ def test_files_of_different_layouts_make_one_source(tmp_path):
 def test_an_interrupted_run_carries_on_and_an_edit_is_seen(tmp_path, monkeypatch):
     for name in "abc":
         (tmp_path / f"{name}.txt").write_text(name)
-    scanned, scan = [], TextShard._chunks_to_tokenise
+    scanned, scan = [], TextShard.chunks_to_tokenise
 
     def scan_until_b(reader, *how):
         scanned.append(reader.file.name[0])
@@ -62,7 +59,7 @@ def test_an_interrupted_run_carries_on_and_an_edit_is_seen(tmp_path, monkeypatch
         if scanned == ["a", "b"]:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(TextShard, "_chunks_to_tokenise", scan_until_b)
+    monkeypatch.setattr(TextShard, "chunks_to_tokenise", scan_until_b)
     source = jpd.sources.Text(path=tmp_path)
     with pytest.raises(KeyboardInterrupt):
         documents(source)
@@ -90,8 +87,8 @@ def test_a_masked_record_moves_no_other_and_is_still_an_error_from_the_cache(tmp
         epoch(source)
 
 
-def test_tokenising_takes_far_less_memory_than_its_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_BYTES", 1 << 16)
+def test_tokenising_takes_far_less_memory_than_its_tokens(tmp_path, limits):
+    limits(chunk_bytes=1 << 16)
     (tmp_path / "small.txt").write_text("x")
     (tmp_path / "large.txt").write_text(("x" * 9999 + "\n") * 2000)
     documents(jpd.sources.Text(path=tmp_path / "small.txt"))

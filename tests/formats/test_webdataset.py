@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.corpus import shards
 from jax_pretrain_data._src.formats import ext
 from jax_pretrain_data.sources import Webdataset
 from tests.formats.columns import documents
@@ -140,8 +139,8 @@ def test_a_mistyped_range_is_refused_before_it_is_spelt_out(tmp_path, monkeypatc
 @pytest.mark.parametrize("read", [len, documents])
 @pytest.mark.parametrize("name", ["a.tar", "a.tgz"])
 @pytest.mark.parametrize("kinds", [("png", "txt"), ("txt", "json"), ("json", "txt")], ids=str)
-def test_members_that_lie_apart_are_refused(tmp_path, monkeypatch, read, name, kinds):
-    monkeypatch.setattr(shards, "CHUNK_RECORDS", 2)
+def test_members_that_lie_apart_are_refused(tmp_path, limits, read, name, kinds):
+    limits(chunk_records=2)
     content = archive([(f"{key}.{kind}", b"1") for kind in kinds for key in "abcde"])
     with pytest.raises(jpd.DataError, match="members of the record 'a' are not neighbours.*--sort=name"):
         read(saved(tmp_path, gzip.compress(content) if name == "a.tgz" else content, name))

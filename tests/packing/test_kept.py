@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.corpus import shards
 from tests.corpus.support import as_if_large
 from tests.packing.support import loader_of, marked, stored
 from tests.support import DATA, joined, numbered_documents
@@ -86,8 +85,8 @@ def test_a_number_stands_at_its_segment(tmp_path, name, scale):
     np.testing.assert_array_equal(batch["label"], (firsts % 3 == 0) & (firsts > 0), strict=True)
 
 
-def test_a_column_gets_the_widest_type_of_any_record_or_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "CHUNK_RECORDS", 1)
+def test_a_column_gets_the_widest_type_of_any_record_or_file(tmp_path, limits):
+    limits(chunk_records=1)
     stored(
         tmp_path, [{"input_ids": [1], "a": [1], "b": True}, {"input_ids": [2], "a": [0.5], "b": 2}], "1.jsonl"
     )

@@ -12,7 +12,6 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.config import make_settings
-from jax_pretrain_data._src.corpus.tokens import cached
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.prepare import ray_cluster
 from jax_pretrain_data._src.prepare.processes import Processes
@@ -63,7 +62,7 @@ def random_lines(rng, kind):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("kind", ["json", "text", "arrow"])
-def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kind, seed):
+def test_tasks_give_the_entries_that_one_process_does(tmp_path, limits, kind, seed):
     rng, source = np.random.default_rng(seed), {"format": kind, "path": f"{tmp_path}/?.data"}
     for number in range(3):
         if kind == "arrow":
@@ -75,7 +74,7 @@ def test_tasks_give_the_entries_that_one_process_does(tmp_path, monkeypatch, kin
             (tmp_path / f"{number}.data").write_bytes(
                 ("\ufeff" * (seed % 2) + random_lines(rng, kind)).encode()
             )
-    monkeypatch.setattr(cached, "_SMALLEST_PART", [40, 300][seed // 2])
+    limits(smallest_token_part=[40, 300][seed // 2])
     keys = {"bad_records": "mask", "vocab_size": 70_001}
     with as_if_large(pieces_a_part=200):
         prepare(settings_of(source, tmp_path / "alone", **keys), None)
@@ -100,19 +99,19 @@ def test_workers_hash_the_files_that_are_too_large_to_sample_whole_once(tmp_path
 
 
 @pytest.mark.parametrize("part", [100, 10**6])
-def test_bare_ids_beside_a_conversation_are_refused_however_the_file_is_divided(tmp_path, monkeypatch, part):
+def test_bare_ids_beside_a_conversation_are_refused_however_the_file_is_divided(tmp_path, limits, part):
     records = [{"text": "a"}] * 20 + [{"input_ids": [1]}] * 20 + [chat("user", "Q", "assistant", "A")]
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    monkeypatch.setattr(cached, "_SMALLEST_PART", part)
+    limits(smallest_token_part=part)
     with pytest.raises(jpd.ConfigError, match="a.jsonl line 21: it holds ids without `labels`"):
         prepare(settings_of({"format": "json", "path": tmp_path / "a.jsonl"}, tmp_path / "cache"), Here())
 
 
 @pytest.mark.parametrize("part", [100, 10**6])
 @pytest.mark.parametrize("line", ["oops", "x" * 999])
-def test_a_bad_record_on_a_worker_is_the_same_error(tmp_path, monkeypatch, part, line):
+def test_a_bad_record_on_a_worker_is_the_same_error(tmp_path, monkeypatch, limits, part, line):
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n\n' * 40 + line)
-    monkeypatch.setattr(cached, "_SMALLEST_PART", part)
+    limits(smallest_token_part=part)
     monkeypatch.setattr("jax_pretrain_data._src.formats.lines.MAX_RECORD_BYTES", 500)
     errors = []
     for runner in (None, Here()):
@@ -210,9 +209,9 @@ def test_a_dry_run_builds_nothing_and_lists_what_is_left(tmp_path, cache_dir, ca
     assert entries_in(cache_dir) == whole
 
 
-def test_a_dry_run_counts_the_tasks_of_a_divided_file(tmp_path, monkeypatch):
+def test_a_dry_run_counts_the_tasks_of_a_divided_file(tmp_path, limits):
     (tmp_path / "a.txt").write_text("some words\n" * 100)
-    monkeypatch.setattr(cached, "_SMALLEST_PART", 256)
+    limits(smallest_token_part=256)
     settings = settings_of({"format": "text", "path": tmp_path / "a.txt"}, tmp_path / "cache")
     tokens = list_pending(settings, run_context(settings), Here.workers)[0]
     prepare(settings, runner := Here())

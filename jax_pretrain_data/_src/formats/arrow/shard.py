@@ -8,11 +8,13 @@ import pyarrow
 
 from jax_pretrain_data._src.core.counting import Parts, divide_up
 from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, split_name
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.shard_records import WINDOW_BYTES
 from jax_pretrain_data._src.corpus.shards import (
     CHUNK_BYTES,
     CHUNK_RECORDS,
+    Chunk,
     NumberedRecords,
     Scanned,
     Shard,
@@ -22,7 +24,11 @@ from jax_pretrain_data._src.formats.arrow.records import may_hold_numbers, recor
 from jax_pretrain_data._src.formats.arrow.tables import BlockTable, IsUsed, Select, TableFile, open_table
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.text.columns import Record
+from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
+from jax_pretrain_data._src.text.encoded import Encoded
+from jax_pretrain_data._src.text.kept import with_kept_of_table, without_kept
+from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.stored_ids import ids_of_table
 
 _WINDOWS_KEPT = 3  # the one in use, the next, and the last, for a thread that lags
 
@@ -61,21 +67,29 @@ class ArrowShard(Shard):
         super().__init__(file)
         self._cache, self._groups, self._is_large = cache, groups, is_large
 
-    def divide(self, size: int) -> Sequence[Shard]:
+    def _divided(self, size: int) -> Sequence[Shard]:
         groups = open_table(self.file).scans_apart() if self.file.size > size else 0
         count = min(groups, divide_up(self.file.size, size))
         bounds = [groups * part // count for part in range(count + 1)] if count > 1 else []
         return [ArrowShard(self.file, self._cache, range(*pair)) for pair in itertools.pairwise(bounds)]
 
     def scan(self) -> Iterator[Scanned]:
-        for batch, progress in self.scan_batches(list):
+        for batch, progress in self._batches(list):
             size = batch.nbytes // batch.num_rows
             yield from (Scanned(record, size, progress) for record in records_of(batch))
 
-    def records_in(self, batch: pyarrow.RecordBatch) -> Sequence[Record | BadContent]:
-        return records_of(batch)
+    def _chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
+        for batch, progress in self._batches(lambda stored: worth_reading(stored, columns, reading)):
+            yield Chunk(_token_ids(batch, columns, reading) or records_of(batch), progress)
 
-    def scan_batches(self, select: Select) -> Iterator[tuple[pyarrow.RecordBatch, int]]:
+    def _scan_cells(self, names: Sequence[str]) -> Scan:
+        def select(stored: list[str]) -> list[str]:
+            used = {found[0] for name in names if (found := split_name(name, stored.__contains__))}
+            return [name for name in stored if name in used]
+
+        return cells_of_batches((batch for batch, _ in open_table(self.file).batches(select)), names)
+
+    def _batches(self, select: Select) -> Iterator[tuple[pyarrow.RecordBatch, int]]:
         for batch, progress in open_table(self.file, self._groups).batches(select):
             count = max(1, min(CHUNK_RECORDS, batch.num_rows * 2 * CHUNK_BYTES // max(1, batch.nbytes)))
             for start in range(0, batch.num_rows, count):
@@ -127,3 +141,13 @@ class _Blocks(NumberedRecords):
                 return records_of(table)
         (block,) = self._cache.get([(self, number)])
         return records_of(block, rows.tolist())
+
+
+def _token_ids(batch: pyarrow.RecordBatch, columns: Columns, reading: Reading) -> Encoded | None:
+    ours = renamed(dict(zip(batch.column_names, batch.columns, strict=True)), columns)
+    if reading.pairs or isinstance(ours, BadContent) or "input_ids" not in ours:
+        return None
+    if not holds_only_ids(ours, columns, reading):
+        return None
+    encoded = ids_of_table(pyarrow.record_batch(without_kept(ours, reading.keep_columns)))
+    return with_kept_of_table(encoded, ours, reading.keep_columns) if encoded else None
