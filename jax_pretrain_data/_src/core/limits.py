@@ -17,8 +17,8 @@ class Limits:
     # Shards and records
     chunk_bytes: int = 2 << 20  # of records, scanned at a time: enough to keep every core tokenising
     chunk_records: int = 8192
-    # Decoded bytes that a shuffle mixes at once where records can only be read in large blocks. It decides the
-    # shuffled order, so it can never change.
+    # Decoded bytes that a shuffle mixes at once where records can only be read in large blocks. It decides
+    # the shuffled order, so it can never change.
     window_bytes: int = 256 << 20
     smallest_token_part: int = 16 << 20  # bytes of a file that is divided to be tokenised
     shards_per_index_part: int = 256

@@ -51,8 +51,8 @@ _CHUNK = 1024
 class _ObjectShard(Shard):
     """A Python source as one shard, whose file has the source's name.
 
-    Nothing says when an object has changed, so what is cached of it is stored under the values of its records:
-    all of them if it is a list or a tuple, and otherwise a sample.
+    Nothing says when an object has changed, so what is cached of it is stored under the values of its
+    records: all of them if it is a list or a tuple, and otherwise a sample.
     """
 
     identity = None  # Only its index decides a record's `sample`, under any name.

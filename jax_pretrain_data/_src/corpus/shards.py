@@ -99,7 +99,7 @@ class Shard(abc.ABC):
         self.file = file
 
     def __init_subclass__(cls) -> None:  # OLD
-        for old in "scan_cells scan_hashes chunks_to_tokenise".split():  # OLD
+        for old in ("scan_cells", "scan_hashes", "chunks_to_tokenise"):  # OLD
             if f"_{old}" in vars(cls):  # OLD
                 setattr(cls, old, vars(cls)[f"_{old}"])  # OLD
         if "_divided" in vars(cls):  # OLD

@@ -1,7 +1,7 @@
 """The token cache: each file of records is tokenised once, into an entry of its own.
 
-So an interrupted run carries on, and workers share the files. If a file is too large for one worker and can be
-divided, its parts are tokenised apart, and then joined into the entry that one pass would give.
+So an interrupted run carries on, and workers share the files. If a file is too large for one worker and can
+be divided, its parts are tokenised apart, and then joined into the entry that one pass would give.
 """
 
 import contextlib

@@ -33,7 +33,7 @@ class Originals(Protocol):
 
 
 class ShardDocuments(Documents):
-    """Making one reads the source's manifest, or else builds it.
+    """The documents of these shards. The constructor reads the source's manifest, or else builds it.
 
     Args:
         stored: The format's own shard for each of `shards`.
@@ -197,8 +197,8 @@ class ShardDocuments(Documents):
 
 
 def _list_and_number(column: str, shards: Sequence[TokenShard]) -> DataError:
-    with_list = next(one for one in shards if column in source.summary.layout.token_fields)
-    with_number = next(one for one in shards if column in source.summary.layout.record_fields)
+    with_list = next(shard for shard in shards if column in shard.summary.layout.token_fields)
+    with_number = next(shard for shard in shards if column in shard.summary.layout.record_fields)
     where = "others" if with_number is with_list else with_number.file.path
     return DataError(
         f"{with_list.file.path}: the kept column {quoted(column)} is a list in some records, and a number in "

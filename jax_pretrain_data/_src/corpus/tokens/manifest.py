@@ -172,7 +172,7 @@ def _keys(shards: Sequence[TokenShard]) -> list[Any]:
 
 
 def _index_parts(shards: Sequence[TokenShard]) -> list[Part]:
-    """Each part names its first shard and the size of a page, which a worker would need every shard to find."""
+    """A part names its first shard and the size of a page, which a worker would need every shard to find."""
     counts = [shard.summary.record_count for shard in shards]
     page = page_size(sum(counts))
     return [

@@ -1,7 +1,7 @@
 """Shards that give ranges of tokens: a format's own files of ids, or entries of the token cache.
 
 One file has a shard's tokens, record after record, and one has the records' int32 lengths. A `ShardSummary`
-says where in those files they lie, and in which `TokenLayout`, so that reading a piece takes no other look-up.
+says where in those files they lie, and in which `TokenLayout`, so reading a piece takes no other look-up.
 """
 
 import abc
@@ -74,7 +74,7 @@ class ShardSummary(NamedTuple):
         return self.layout  # OLD
 
 
-def Facts(form: TokenLayout, *rest: Any, **named: Any) -> ShardSummary:  # noqa: N802  # OLD
+def Facts(form: TokenLayout, *rest: Any, **named: Any) -> ShardSummary:  # OLD
     return ShardSummary(form, *rest, **named)  # OLD
 
 
@@ -186,7 +186,7 @@ def table_of(field: str) -> str:
 
 
 class BadListWriter:
-    """Adds a file's bad records to its token cache: their numbers, and their problems in compressed groups."""
+    """Adds a file's bad records to its token cache: their numbers, and their problems in groups."""
 
     def __init__(self, writer: EntryWriter) -> None:
         self._writer = writer

@@ -1,7 +1,7 @@
 """Writes one file's entry of the token cache.
 
-Its stream holds the tokens, in the narrowest `Width` that fits them all. Its arrays hold each record's length,
-line and further fields, and the bad records.
+Its stream holds the tokens, in the narrowest `Width` that fits them all. Its arrays hold each record's
+length, line and further fields, and the bad records.
 """
 
 import enum
@@ -34,7 +34,7 @@ class Width(enum.IntEnum):
 
 
 class TokenWriter:
-    """Tokenises a shard. It starts again whenever a record needs more room than those before it were given."""
+    """Tokenises a shard. It starts again whenever a record needs more room than those before it got."""
 
     def __init__(self, shard: Shard, columns: Columns, context: Context) -> None:
         self._shard, self._columns, self._context = shard, columns, context
