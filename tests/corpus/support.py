@@ -1,17 +1,17 @@
 """Makes small sources take the paths of large ones."""
 
-import contextlib
-import json
-
-import numpy as np
-import pytest
-
-import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus import page_tables
 from jax_pretrain_data._src.corpus.selecting import kept
 from jax_pretrain_data._src.corpus.tokens import manifest as token_manifest
-from tests.support import assert_same_batch, write_corpus
+from jax_pretrain_data._src.packing import piece_table
+from tests.support import assert_same_batch
+from tests.support import write_corpus
+import contextlib
+import jax_pretrain_data as jpd
+import json
+import numpy as np
+import pytest
 
 
 @contextlib.contextmanager
@@ -19,8 +19,8 @@ def as_if_large(page=4, pieces_a_part=16):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(page_tables, "_MOST_HELD", 0)
         patch.setattr(page_tables, "_PAGE_SIZES", (page,))
-        patch.setattr(token_manifest, "_SHARDS_A_SUMMARY", 2)
         patch.setattr(LIMITS, "pieces_per_part", pieces_a_part)
+        patch.setattr(LIMITS, "shards_per_index_part", 2)
         patch.setattr(kept, "_RECORDS_A_PART", pieces_a_part)
         patch.setattr(LIMITS, "entry_bytes_in_memory", -1)
         yield

@@ -76,7 +76,7 @@ class ImageFolder(Format):
 
     def _shards(self, context: Context) -> Sequence[Shard]:
         shards = super()._shards(context)
-        first = shards[0]._shard if isinstance(shards[0], DerivedShard) else shards[0]
+        first = shards[0].original if isinstance(shards[0], DerivedShard) else shards[0]
         if isinstance(first, _Images):
             classes.compare_with_other_sources(first.layout.classes, context)
         return shards
@@ -113,7 +113,7 @@ class _Images(FolderShard):
     """An image is one record for each of its rows of metadata."""
 
     def __init__(self, files: FileSystem, part: listing.Part, layout: _Layout) -> None:
-        self._name, self.layout = part.name, layout
+        self.name_in_source, self.layout = part.name, layout
         records, self._rows = part.images, list[Record]()
         if layout.metadata.files or layout.captioned:
             for image, *caption in part.images:
@@ -134,13 +134,13 @@ class _Images(FolderShard):
 
     @property
     def identity(self) -> Any:
-        return [super().identity, self._name]
+        return [super().identity, self.name_in_source]
 
     @property
     def cache_key(self) -> str:
         layout, metadata = self.layout, [file.cache_key for file in self._metadata_files]
-        others = [layout.labels.get(self._name), bool(layout.captioned), bool(layout.metadata.files)]
-        return digest(super().cache_key, self._name, metadata, others)
+        others = [layout.labels.get(self.name_in_source), bool(layout.captioned), bool(layout.metadata.files)]
+        return digest(super().cache_key, self.name_in_source, metadata, others)
 
     def read(self, numbers: np.ndarray) -> Sequence[Record | BadContent]:
         records = super().read(numbers)
@@ -162,11 +162,11 @@ class _Images(FolderShard):
             return BadContent(f"it {lack}")
         record: dict[str, Any] = {"image": image.read(0, image.size)}
         if self.layout.labels:
-            record["label"] = np.int32(self.layout.labels[self._name])
+            record["label"] = np.int32(self.layout.labels[self.name_in_source])
             if (
                 not self.layout.metadata.files
             ):  # Its captions may have another name, and must not be passed over.
-                record["text"] = self._name
+                record["text"] = self.name_in_source
         if captions:
             record["text"] = _caption(captions[0])
         return record

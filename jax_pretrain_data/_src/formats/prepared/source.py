@@ -4,51 +4,73 @@ The source's description (`derived/export_schema.py`) becomes shards that answer
 identities and tokens. They are selected, packed and traced as the original's were.
 """
 
+from collections.abc import Collection
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Mapping
+from collections.abc import Sequence
+from jax_pretrain_data._src.core.checks import Checks
+from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.errors import run_error
+from jax_pretrain_data._src.core.options import OPAQUE
+from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
+from jax_pretrain_data._src.corpus.content_hash import ContentRule
+from jax_pretrain_data._src.corpus.content_hash import hash_of_ids
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.listing import Listing
+from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shard_list import Origins
+from jax_pretrain_data._src.corpus.shard_list import ShardOrigins
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
+from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
+from jax_pretrain_data._src.corpus.tokens.shards import BadList
+from jax_pretrain_data._src.corpus.tokens.shards import EntryTokens
+from jax_pretrain_data._src.corpus.tokens.shards import Facts
+from jax_pretrain_data._src.corpus.tokens.shards import Form
+from jax_pretrain_data._src.corpus.tokens.shards import ShardSummary
+from jax_pretrain_data._src.corpus.tokens.shards import TokenLayout
+from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
+from jax_pretrain_data._src.corpus.tokens.shards import lengths_in
+from jax_pretrain_data._src.corpus.tokens.writer import table_of
+from jax_pretrain_data._src.derived import Artifact
+from jax_pretrain_data._src.derived import Build
+from jax_pretrain_data._src.derived import BuildId
+from jax_pretrain_data._src.derived import Cache
+from jax_pretrain_data._src.derived import Entry
+from jax_pretrain_data._src.derived import FORMAT
+from jax_pretrain_data._src.derived.cache import ExportedEntry
+from jax_pretrain_data._src.derived.export_schema import Description
+from jax_pretrain_data._src.derived.export_schema import FORM_KEYS
+from jax_pretrain_data._src.derived.export_schema import NAME
+from jax_pretrain_data._src.derived.export_schema import SHARD_DEFAULTS
+from jax_pretrain_data._src.derived.export_schema import path_in_source
+from jax_pretrain_data._src.derived.export_schema import read_contents
+from jax_pretrain_data._src.formats.base import Format
+from jax_pretrain_data._src.formats.prepared import format_1
+from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
+from jax_pretrain_data._src.packing.artifacts import StageLengths
+from jax_pretrain_data._src.packing.keys import PackingKeys
+from jax_pretrain_data._src.packing.packed import PackedRows
+from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.source import FileSource
+from jax_pretrain_data._src.sources.source import packing_required
+from jax_pretrain_data._src.storage.cache_errors import CONFIG
+from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file import MemoryFile
+from jax_pretrain_data._src.storage.file import digest
+from typing import Any
+from typing import ClassVar
+from typing import cast
 import collections
 import copy
 import dataclasses
 import functools
 import itertools
-import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, cast
-
 import numpy as np
-
-from jax_pretrain_data._src.core.checks import Checks
-from jax_pretrain_data._src.core.counting import running_total
-from jax_pretrain_data._src.core.errors import ConfigError, DataError, run_error
-from jax_pretrain_data._src.core.options import OPAQUE
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_ids
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.listing import Listing
-from jax_pretrain_data._src.corpus.records import Location
-from jax_pretrain_data._src.corpus.shard_list import Origins, ShardOrigins
-from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
-from jax_pretrain_data._src.corpus.tokens.shards import BadList, Facts, Form, TokenShard, lengths_in
-from jax_pretrain_data._src.corpus.tokens.writer import table_of
-from jax_pretrain_data._src.derived import FORMAT, Build, BuildId, Cache, Entry
-from jax_pretrain_data._src.derived.cache import ExportedEntry
-from jax_pretrain_data._src.derived.export_schema import (
-    FORM_KEYS,
-    NAME,
-    SHARD_DEFAULTS,
-    Description,
-    path_in_source,
-    read_contents,
-)
-from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.prepared import format_1
-from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
-from jax_pretrain_data._src.packing.keys import PackingKeys
-from jax_pretrain_data._src.packing.packed import PackedRows
-from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.sources.opening import Opening
-from jax_pretrain_data._src.sources.source import FileSource, packing_required
-from jax_pretrain_data._src.storage.cache_errors import CONFIG
-from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
+import os
 
 # These choose, shuffle and pack records, and so stay in the config. The other keys of a format decide tokens.
 KEYS_THAT_STAY = frozenset({*(field.name for field in dataclasses.fields(FileSource)), "packing"})
@@ -152,7 +174,7 @@ class _Original(Format):
         return dataclasses.replace(listing, size=sum(self.description.sizes.values()))
 
 
-class ExportedShard(TokenShard):
+class ExportedShard(EntryTokens):
     """One object of a description's `shards`. `files` has the export's files by their paths there."""
 
     def __init__(
@@ -184,12 +206,12 @@ class ExportedShard(TokenShard):
     def cache_key(self) -> str:
         return self.entry.key
 
-    def describe(self) -> Facts:
+    def describe(self) -> ShardSummary:
         described = self._described
         form = {key: described[key] for key in FORM_KEYS}
         form |= {key: tuple(names) for key, names in form.items() if isinstance(names, list)}
-        return Facts(
-            form=Form(**form),
+        return ShardSummary(
+            layout=TokenLayout(**form),
             record_count=described["records"],
             lengths_at=described["lengths_at"],
             bad_count=described["bad_records"],
@@ -197,41 +219,11 @@ class ExportedShard(TokenShard):
             build=BuildId(described["build"]),
         )
 
-    def tokens_file(self) -> File:
-        return self._files[self._described["tokens"]]
-
-    def lengths_file(self) -> File:
-        return self.tokens_file()
-
-    def lengths(self) -> Iterator[np.ndarray]:
-        return lengths_in(self.entry)
-
-    def repair_lengths(self) -> None:
-        self.entry.array("lengths")  # It raises the error that names the export.
-
     def scan(self) -> Iterable[Any]:
         """The original's records are gone."""
         return ()
 
-    def record_field(self, name: str, records: np.ndarray) -> np.ndarray:
-        if name in self.facts.form.record_fields:
-            return self.entry.take(table_of(name), records)
-        return super().record_field(name, records)
-
-    def is_bad(self, records: np.ndarray) -> np.ndarray:
-        return BadList(self.entry).holds(records) if self.facts.bad_count else super().is_bad(records)
-
-    def bad_records(self) -> Iterator[tuple[Location, str]]:
-        for record, problem in BadList(self.entry) if self.facts.bad_count else ():
-            yield self.locate(record), problem
-
-    def locate(self, record: int, line: int | None = None) -> Location:
-        has_lines = self.entry.count("lines")
-        return super().locate(
-            record, int(self.entry.take("lines", np.array([record]))[0]) if has_lines else None
-        )
-
-    def _cached_columns(self, names: Sequence[str], context: Context) -> CachedColumns:
+    def cached_columns(self, names: Sequence[str], cache: Cache) -> CachedColumns:
         compared = self._description.compared
         if missing := set(names) - set(compared):
             raise ConfigError(
@@ -240,18 +232,18 @@ class ExportedShard(TokenShard):
             )
         return CachedColumns(self._open("cells"))
 
-    def _content_hashes(self, rule: ContentRule, context: Context) -> Entry:
+    def content_hashes(self, rule: ContentRule, cache: Cache) -> Entry:
         if self._described["hashes"]:
             return self._open("hashes")
-        if self.facts.record_count and not holds_stored_ids(self._description, self._described):
+        if self.summary.record_count and not holds_stored_ids(self._description, self._described):
             raise ConfigError(
                 "holdout: it goes by a record's text, and an export of format 1 has only its tokens. Export "
                 "the data again, or give this source `holdout: 0` and split it with `sample`."
             )
-        return super()._content_hashes(rule, context)
+        return super().content_hashes(rule, cache)
 
-    def _scan_hashes(self, rule: ContentRule) -> Iterator[int]:
-        form, bounds = self.facts.form, running_total(self.entry.array("lengths"))
+    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        form, bounds = self.summary.layout, running_total(self.entry.array("lengths"))
         firsts = np.flatnonzero(np.diff(bounds[:-1] // _TOKENS_AT_ONCE, prepend=-1)).tolist()
         for first, stop in itertools.pairwise([*firsts, len(bounds) - 1]):
             own = bounds[first : stop + 1]
@@ -262,7 +254,7 @@ class ExportedShard(TokenShard):
 
 class ExportedDocuments(ShardDocuments):
     def __init__(self, description: Description, shards: Sequence[ExportedShard], context: Context) -> None:
-        super().__init__(shards, shards, context)
+        super().__init__(shards, shards, context, working_directory=description.working_directory or "")
         self.description = description
         ends = description.end_tokens  # The run may have no tokenizer to ask.
         self.spec = dataclasses.replace(self.spec, end_tokens=(ends[0], ends[1]) if ends else None)
@@ -282,24 +274,6 @@ class ExportedDocuments(ShardDocuments):
         return np.array(
             [first + record for shard, first in shards for record in shard.get("withheld", ())], np.int64
         )
-
-    @functools.cached_property
-    def origins(self) -> Origins:
-        origins = _ExportedOrigins(self.stored_shards, self.parts)
-        origins.working_directory = self.description.working_directory or ""
-        return origins
-
-
-class _ExportedOrigins(ShardOrigins):
-    working_directory = ""
-
-    def named(self, names: Collection[str]) -> dict[str, list[int]]:
-        """A file that had a relative path also answers to the whole path that it had then."""
-        whole = copy.copy(self)
-        whole.paths = [
-            path if "://" in path else os.path.join(self.working_directory, path) for path in self.paths
-        ]
-        return super().named(names) | Origins.named(whole, names)
 
 
 class CacheWithIndexes(Cache):
