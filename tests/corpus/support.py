@@ -1,17 +1,16 @@
 """Makes small sources take the paths of large ones."""
 
+import contextlib
+import json
+
+import numpy as np
+import pytest
+
+import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus import page_tables
 from jax_pretrain_data._src.corpus.selecting import kept
-from jax_pretrain_data._src.corpus.tokens import manifest as token_manifest
-from jax_pretrain_data._src.packing import piece_table
-from tests.support import assert_same_batch
-from tests.support import write_corpus
-import contextlib
-import jax_pretrain_data as jpd
-import json
-import numpy as np
-import pytest
+from tests.support import assert_same_batch, write_corpus
 
 
 @contextlib.contextmanager

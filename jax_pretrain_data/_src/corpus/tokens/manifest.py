@@ -87,7 +87,7 @@ def token_artifacts(shards: Sequence[TokenShard], context: Context) -> list[Arti
     if any(isinstance(shard, IndexedTokens) for shard in shards):
 
         def ranges(number: int) -> Entry | None:
-            return shards[number].ranges_entry() if isinstance(shards[number], IndexedTokens) else None
+            return shard.ranges_entry() if isinstance(shard := shards[number], IndexedTokens) else None
 
         artifacts.append(ForEachShard("token ranges", shards, ranges, context))
 

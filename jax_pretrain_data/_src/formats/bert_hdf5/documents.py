@@ -1,42 +1,33 @@
 """The records of BERT shards, read a block at a time."""
 
-from collections.abc import Iterator
-from collections.abc import Sequence
-from jax_pretrain_data._src.core.addresses import addresses_of
-from jax_pretrain_data._src.core.addresses import holding
-from jax_pretrain_data._src.core.counting import Parts
-from jax_pretrain_data._src.core.counting import running_total
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src.core.addresses import addresses_of, holding
+from jax_pretrain_data._src.core.counting import Parts, running_total
 from jax_pretrain_data._src.core.progress import progress
-from jax_pretrain_data._src.core.spec import Batch
-from jax_pretrain_data._src.core.spec import STANDARD
+from jax_pretrain_data._src.core.spec import STANDARD, Batch
 from jax_pretrain_data._src.corpus.cells import no_columns
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.documents import DocumentSpec
-from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.documents import Tokens
-from jax_pretrain_data._src.corpus.length_index import LengthIndex
-from jax_pretrain_data._src.corpus.length_index import Pieces
+from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.corpus.page_tables import index_lengths
 from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.corpus.selection import Selection
-from jax_pretrain_data._src.corpus.shard_list import Origins
 from jax_pretrain_data._src.corpus.shard_list import ShardList
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.bert_hdf5 import bert_blocks
-from jax_pretrain_data._src.formats.bert_hdf5.decode import Block
-from jax_pretrain_data._src.formats.bert_hdf5.decode import read_block
-from jax_pretrain_data._src.formats.bert_hdf5.decode import read_lengths
+from jax_pretrain_data._src.formats.bert_hdf5.decode import Block, read_block, read_lengths
 from jax_pretrain_data._src.formats.bert_hdf5.index import ShardIndex
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.block_cache import BlockCache
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.gather import Upcoming
-from typing import Any
-import functools
-import itertools
-import numpy as np
-import weakref
 
 # The default window decides the shuffled order, so these are permanent.
 _BLOCKS_PER_WINDOW, _SMALLEST_WINDOW, _LARGEST_WINDOW = 16, 1 << 15, 1 << 17

@@ -1,48 +1,31 @@
 """`format: image_text_tsv`."""
 
-from collections.abc import Iterator
-from collections.abc import Sequence
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
 from jax_pretrain_data._src.core import checks
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import prefixed
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.core.options import LOCATION
-from jax_pretrain_data._src.core.options import Paths
-from jax_pretrain_data._src.core.options import Size
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.content_hash import ContentRule
-from jax_pretrain_data._src.corpus.content_hash import UNREADABLE
-from jax_pretrain_data._src.corpus.content_hash import hash_of_texts
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core.options import LOCATION, Paths, Size
+from jax_pretrain_data._src.corpus.content_hash import UNREADABLE, ContentRule, hash_of_texts
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
-from jax_pretrain_data._src.corpus.shard_records import ShardRecords
-from jax_pretrain_data._src.corpus.shard_records import list_records
-from jax_pretrain_data._src.corpus.shards import Location
-from jax_pretrain_data._src.corpus.shards import NumberedRecords
-from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
+from jax_pretrain_data._src.corpus.shards import Location, NumberedRecords, Shard
 from jax_pretrain_data._src.formats.image_text import sidecars
-from jax_pretrain_data._src.formats.image_text.captions import Captions
-from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES
-from jax_pretrain_data._src.formats.image_text.captions import read_templates
-from jax_pretrain_data._src.formats.image_text.cells import image_cells
-from jax_pretrain_data._src.formats.image_text.cells import text_cells
+from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES, Captions, read_templates
+from jax_pretrain_data._src.formats.image_text.cells import image_cells, text_cells
 from jax_pretrain_data._src.formats.image_text.pairing import pair_by_name
-from jax_pretrain_data._src.formats.image_text.tsv import Tsv
-from jax_pretrain_data._src.formats.image_text.tsv import TsvFiles
+from jax_pretrain_data._src.formats.image_text.tsv import Tsv, TsvFiles
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import find_files
-from jax_pretrain_data._src.storage.paths import has_text_suffix
+from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
 from jax_pretrain_data._src.text.columns import Record
-from typing import Any
-from typing import Literal
-import dataclasses
-import functools
-import numpy as np
-import os
 
 _HASHED_AT_ONCE = 64
 

@@ -4,73 +4,51 @@ The source's description (`derived/export_schema.py`) becomes shards that answer
 identities and tokens. They are selected, packed and traced as the original's were.
 """
 
-from collections.abc import Collection
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
+import collections
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, cast
+
+import numpy as np
+
 from jax_pretrain_data._src.core.checks import Checks
 from jax_pretrain_data._src.core.counting import running_total
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import run_error
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.core.options import OPAQUE
 from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.content_hash import ContentRule
-from jax_pretrain_data._src.corpus.content_hash import hash_of_ids
+from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_ids
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
-from jax_pretrain_data._src.corpus.records import Location
-from jax_pretrain_data._src.corpus.shard_list import Origins
-from jax_pretrain_data._src.corpus.shard_list import ShardOrigins
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
-from jax_pretrain_data._src.corpus.tokens.shards import BadList
-from jax_pretrain_data._src.corpus.tokens.shards import EntryTokens
-from jax_pretrain_data._src.corpus.tokens.shards import Facts
-from jax_pretrain_data._src.corpus.tokens.shards import Form
-from jax_pretrain_data._src.corpus.tokens.shards import ShardSummary
-from jax_pretrain_data._src.corpus.tokens.shards import TokenLayout
-from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
-from jax_pretrain_data._src.corpus.tokens.shards import lengths_in
-from jax_pretrain_data._src.corpus.tokens.writer import table_of
-from jax_pretrain_data._src.derived import Artifact
-from jax_pretrain_data._src.derived import Build
-from jax_pretrain_data._src.derived import BuildId
-from jax_pretrain_data._src.derived import Cache
-from jax_pretrain_data._src.derived import Entry
-from jax_pretrain_data._src.derived import FORMAT
+from jax_pretrain_data._src.corpus.tokens.shards import (
+    EntryTokens,
+    ShardSummary,
+    TokenLayout,
+)
+from jax_pretrain_data._src.derived import FORMAT, Build, BuildId, Cache, Entry
 from jax_pretrain_data._src.derived.cache import ExportedEntry
-from jax_pretrain_data._src.derived.export_schema import Description
-from jax_pretrain_data._src.derived.export_schema import FORM_KEYS
-from jax_pretrain_data._src.derived.export_schema import NAME
-from jax_pretrain_data._src.derived.export_schema import SHARD_DEFAULTS
-from jax_pretrain_data._src.derived.export_schema import path_in_source
-from jax_pretrain_data._src.derived.export_schema import read_contents
+from jax_pretrain_data._src.derived.export_schema import (
+    FORM_KEYS,
+    NAME,
+    SHARD_DEFAULTS,
+    Description,
+    path_in_source,
+    read_contents,
+)
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.opening import Opening
-from jax_pretrain_data._src.sources.source import FileSource
-from jax_pretrain_data._src.sources.source import packing_required
+from jax_pretrain_data._src.sources.source import FileSource, packing_required
 from jax_pretrain_data._src.storage.cache_errors import CONFIG
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.file import MemoryFile
-from jax_pretrain_data._src.storage.file import digest
-from typing import Any
-from typing import ClassVar
-from typing import cast
-import collections
-import copy
-import dataclasses
-import functools
-import itertools
-import numpy as np
-import os
+from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 
 # These choose, shuffle and pack records, and so stay in the config. The other keys of a format decide tokens.
 KEYS_THAT_STAY = frozenset({*(field.name for field in dataclasses.fields(FileSource)), "packing"})
