@@ -200,14 +200,10 @@ def _causal_transformers(spec: Spec, context: TransformContext) -> Conversion:
 
 def _flash_attention_bounds(segment_ids: np.ndarray, size: int, capacity: int) -> Batch:
     """Where segments start in each `size` rows joined. Padding counts, or its output would be undefined."""
-    is_start = (np.diff(segment_ids, prepend=np.int32(-1)) != 0).reshape(len(segment_ids) // size, -1)
-    groups, starts = np.nonzero(is_start)
-    places = np.arange(len(groups)) - np.searchsorted(groups, groups)
-    if places.max() >= capacity:
+    bounds, most = varlen.segment_bounds(segment_ids + 1, size, capacity)
+    if most > capacity:
         raise ConfigError("got rows with more segments than packing.max_segments. Raise it, or remove it.")
-    bounds = np.full((len(is_start), capacity + 1), is_start.shape[1], np.int32)
-    bounds[groups, places] = starts
-    longest = np.diff(bounds[:, : places.max() + 2]).max(axis=1)
+    longest = np.diff(bounds[:, : most + 1]).max(axis=1)
     return {
         "cu_seq_lens_q": bounds,
         "cu_seq_lens_k": _copy(bounds),

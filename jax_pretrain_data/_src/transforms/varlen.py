@@ -81,8 +81,7 @@ class Varlen(BatchTransform):
 
     def _index(self, max_segments: int, max_tokens: int, max_targets: int, batch: Batch) -> Batch:
         segment_ids = joined(batch["segment_ids"], self.size)
-        cu_seqlens = np.empty((len(segment_ids), self.size * max_segments + 1), np.int32)
-        most = _index_segments(segment_ids, batch["segment_ids"].shape[1], cu_seqlens).max()
+        cu_seqlens, most = segment_bounds(batch["segment_ids"], self.size, self.size * max_segments)
         if most >= cu_seqlens.shape[1]:
             raise _overflow("max_segments", f"{most} segments in {self.size} rows", max_segments)
         out = {"cu_seqlens": cu_seqlens, "max_seqlen": np.diff(cu_seqlens).max(axis=1)}
@@ -97,6 +96,12 @@ class Varlen(BatchTransform):
 def joined(field: np.ndarray, size: int) -> np.ndarray:
     """A per-token field with every `size` rows joined into one."""
     return np.ascontiguousarray(field).reshape(len(field) // size, -1)
+
+
+def segment_bounds(segment_ids: np.ndarray, size: int, capacity: int) -> tuple[np.ndarray, int]:
+    """The running lengths of the segments in every `size` rows, and the largest count of segments."""
+    bounds = np.empty((len(segment_ids) // size, capacity + 1), np.int32)
+    return bounds, _index_segments(joined(segment_ids, size), segment_ids.shape[1], bounds).max()
 
 
 def take(values: np.ndarray, indices: np.ndarray, counts: np.ndarray, fill: int) -> np.ndarray:

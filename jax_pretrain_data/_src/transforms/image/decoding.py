@@ -103,6 +103,8 @@ def _open_array(value: Any) -> StoredValues:
 
 
 class _Jpeg(Picture):
+    """An ordinary JPEG, of which libjpeg-turbo decodes only what a crop needs."""
+
     def __init__(self, data: bytes | memoryview, header: jpeg.Header) -> None:
         self._data, self._header = data, header
         self.height, self.width = header.height, header.width
@@ -121,6 +123,8 @@ class _Jpeg(Picture):
 
 
 class _Pillow(Picture):
+    """A Pillow image, with the `data` that it was opened from if that is known."""
+
     def __init__(self, image: Any, data: bytes | memoryview | None = None) -> None:
         self._image, self._data, self._lock = image, data, _LOADING[id(image) % len(_LOADING)]
         self.width, self.height = image.size

@@ -90,7 +90,7 @@ def test_white_is_white_in_jpeg_2000_of_any_depth(name):
     """OpenJPEG wrote these: `LEVELS` in blocks of 8 x 8, and mirrored in the green channel."""
     levels = np.kron(np.round(LEVELS * 15) / 15 if "_4" in name else LEVELS, np.ones((8, 8)))
     expected = np.dstack([levels, levels[:, ::-1], levels]) if "rgb" in name else levels
-    assert_levels((Path(__file__).parents[1] / "data/jpeg2000" / name).read_bytes(), expected, tolerance=2)
+    assert_levels((Path(__file__).parents[2] / "data/jpeg2000" / name).read_bytes(), expected, tolerance=2)
 
 
 @pytest.mark.parametrize(
