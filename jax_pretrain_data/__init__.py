@@ -2,7 +2,7 @@
 
 from jax_pretrain_data import ext, sources, transforms
 from jax_pretrain_data._src.core.errors import ConfigError, DataError
-from jax_pretrain_data._src.dataset import Batches, Loader
+from jax_pretrain_data._src.loader.dataset import Batches, Loader
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import MicroBatch
 from jax_pretrain_data._src.order.schedule import Stage

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 

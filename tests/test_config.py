@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.config import make_settings, read_keys
+from jax_pretrain_data._src.loader.config import make_settings, read_keys
 from tests.support import DATA, assert_same_batch, causal_loader
 
 CORPUS = DATA / "megatron" / "a"

@@ -8,9 +8,9 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
-from jax_pretrain_data._src.config import make_settings
 from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.formats.base import Format
+from jax_pretrain_data._src.loader.config import make_settings
 from jax_pretrain_data._src.loader.settings import Settings
 from tests.support import RECIPES, ROOT, SAMPLES
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.prepare.run import prepare
 from tests import release_1
 from tests.support import assert_same_batch

@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding
 
 import jax_pretrain_data as jpd
 from for_maxtext.limits import Limits
-from jax_pretrain_data._src.config import make_settings, read_keys
 from jax_pretrain_data._src.core.errors import prefixed
+from jax_pretrain_data._src.loader.config import make_settings, read_keys
 
 _NO_POSITION = "MaxText would not save and restore the loader's position"
 _OTHER_FIELDS = "it needs fields that the maxtext convention does not make"

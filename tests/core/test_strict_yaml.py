@@ -8,8 +8,8 @@ import yaml
 from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.config import make_settings, read_keys
 from jax_pretrain_data._src.core.strict_yaml import parse_yaml
+from jax_pretrain_data._src.loader.config import make_settings, read_keys
 
 
 @pytest.fixture(params=["libyaml", "pyyaml"])

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from tests.support import assert_same_batch, segments, state_after
 
 EDITED = 3000  # It lies between the samples of the file's identity.

@@ -6,7 +6,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.corpus.length_index import HISTOGRAM_TOPS
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.packing import packed
 from jax_pretrain_data._src.storage import native_reads
 from tests.corpus.support import as_if_large, assert_same_run, loader, random_files, write_source

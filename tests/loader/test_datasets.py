@@ -10,7 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.config import Keys
+from jax_pretrain_data._src.loader.config import Keys
 from jax_pretrain_data._src.loader.settings import Settings
 from tests.support import assert_same_batch, causal_loader, numbered_documents, numbered_rows
 

@@ -11,7 +11,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from tests.support import (
     assert_same_batch,
     causal_loader,

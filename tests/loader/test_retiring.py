@@ -226,8 +226,8 @@ def test_sources_that_come_one_after_another_retire_only_with_their_counts(confi
     assert "its size placed the other sources' rows" in refusal(config, state)
 
 
-def test_weights_of_a_past_that_the_state_only_hashes_are_found_again(config, monkeypatch):
-    monkeypatch.setattr("jax_pretrain_data._src.loader.state._SPELT_OUT", 1)
+def test_weights_of_a_past_that_the_state_only_hashes_are_found_again(config, limits):
+    limits(history_numbers=1)
     config["stages"] = [{"step": step, "weights": {"web/*": step + 1, "code/*": 1}} for step in range(4)]
     state = state_after(jpd.Loader(**config), SAVED_STEP)
     assert state["fingerprint"]["earlier"]["changes"] == 3

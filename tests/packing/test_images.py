@@ -11,7 +11,7 @@ from PIL import Image
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli import page, show, verify
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.transforms import decode_image
 from tests.corpus.support import as_if_large
 from tests.image_support import encoded, write_grey

@@ -6,7 +6,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli import show
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.packing.overlong import shortened
 from tests.corpus.support import as_if_large
 from tests.packing.references import PAIRS, SMOLLM, VECTORS, assistant, user

@@ -3,7 +3,7 @@
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.config import make_settings
+from jax_pretrain_data._src.loader.config import make_settings
 from jax_pretrain_data._src.prepare.run import prepare
 from tests.formats.foreign import copy_of
 from tests.prepare.test_tasks import Here

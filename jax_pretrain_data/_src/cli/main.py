@@ -11,7 +11,6 @@ from absl import flags
 
 from jax_pretrain_data._src.cli import bench, cache, find, inspect, page, prepare, recipe_page, show, verify
 from jax_pretrain_data._src.cli.terminal import make_console
-from jax_pretrain_data._src.config import make_settings, read_keys
 from jax_pretrain_data._src.core.errors import (
     ConfigError,
     DataError,
@@ -21,6 +20,7 @@ from jax_pretrain_data._src.core.errors import (
     quoted,
     suggest,
 )
+from jax_pretrain_data._src.loader.config import make_settings, read_keys
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import validation_settings
 from jax_pretrain_data._src.storage.disk.atomic import write_atomically

@@ -41,6 +41,7 @@ class Limits:
     export_copy_bytes: int = 16 << 20  # of tokens that are copied at once, to leave out excluded records
 
     # The loader
+    history_numbers: int = 2000  # A state spells out this much of its history, and hashes what came before.
 
 
 LIMITS = Limits()

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra
 from jax_pretrain_data._src.core.spec import Batch, Spec
-from jax_pretrain_data._src.dataset import Loader
+from jax_pretrain_data._src.loader.dataset import Loader
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import Placement, TokenAxes

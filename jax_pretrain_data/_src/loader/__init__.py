@@ -1,1 +1,1 @@
-"""From rows to batches: the run, its Grain nodes, placement, the iterator and its state."""
+"""From a config to batches: the settings, the run, its Grain graph, the iterator and its state."""

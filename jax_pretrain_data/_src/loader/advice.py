@@ -71,21 +71,19 @@ class Advice:
             if new or skip:
                 stages.append({"step": step} | new | ({"skip": skip} if skip else {}))
             before = values
-        # Periods end as the stages do, but may have one more at the start.
-        for stage, period in reversed(list(zip(settings.stages[::-1], schedule.periods[::-1], strict=False))):
+        for period in schedule.periods:
+            stage = period.stage.written
             if period.step > self._step:
                 weights = {"weights": self._future_weights(period.step)} if stage.weights else {}
                 stages.append(stage._fingerprint() | weights)
-        parts = [top, *stages]
-        mixtures = with_zeros([part.get("weights") for part in parts], self._names)
-        for part, filled in zip(parts, mixtures, strict=True):
-            if filled:
-                part["weights"] = filled
+        top, *stages = with_zeros([top, *stages], self._names)
         first, shares = schedule.periods[0], past[0]["weights"]
         is_same = isinstance(shares, list) or shares == first.mixture.rule.shares
-        if top["weights"] == (self._by_size if is_same and not schedule.weights(first) else settings.weights):
+        if top["weights"] == (self._by_size if is_same and not first.stage.weights else settings.weights):
             del top["weights"]
-        if settings.epochs and any("weights" in part for part in parts):  # The two exclude each other.
+        if settings.epochs and any(
+            "weights" in part for part in (top, *stages)
+        ):  # The two exclude each other.
             top |= {"epochs": None, "steps": schedule.steps}
         return top | {"stages": stages}
 
@@ -115,7 +113,7 @@ class Advice:
     def _written(self, step: int) -> tuple[Weights, Mapping[str, int]]:
         """The config's weights at a step, and the sizes that go with them."""
         period = self._schedule.period(step)
-        return self._schedule.weights(period) or self._by_size, self._schedule.sizes[period.length]
+        return period.stage.weights or self._by_size, self._schedule.sizes[period.length]
 
     def _past_weights(self, change: Change) -> Weights:
         """The most readable weights that give exactly the saved shares, which may be numbers of 17 digits."""
@@ -159,7 +157,7 @@ class Advice:
         return shares
 
     def _future_weights(self, step: int) -> Weights:
-        """The config's, with each successor in its source's place."""
+        """The config's weights at a step, with each successor in its source's place."""
         written, sizes = self._written(step)
         shares = shared_out(written, self._settings.sources, sizes)
         if not self.successors:

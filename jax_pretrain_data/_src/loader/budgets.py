@@ -1,4 +1,8 @@
-"""Holds a run to its sources' `max_epochs`, and to whole epochs across a change of length."""
+"""Refuses, before its first step, a run that would repeat data.
+
+That is a run that passes a source's `max_epochs`, or whose change of length restarts a source's epoch. Both
+follow from the schedule alone.
+"""
 
 import bisect
 import decimal
@@ -18,7 +22,7 @@ _HALVINGS = 30
 
 
 def check_max_epochs(settings: Settings, schedule: Schedule, make: Callable[[Settings], Schedule]) -> None:
-    """`make` gives the schedule of other settings, from which the advice is taken."""
+    """Refuses a run that reads a source too often. `make` schedules other settings, to find a fix."""
     limits = {name: source.max_epochs for name, source in settings.own_sources.items() if source.max_epochs}
     if not limits:
         return
@@ -37,7 +41,7 @@ def check_max_epochs(settings: Settings, schedule: Schedule, make: Callable[[Set
         total, fix = "and never ends", "End it with `tokens` or `steps`, drop the source in a stage"
     else:
         total = f"and reaches {at_the_end[name]:,.3f}"
-        stage = schedule.period(step).weights_stage
+        stage = schedule.period(step).stage.weights_stage
         fix = _lower_weight(settings, name, stage, lambda other: not exceeds(make(other), end))
     if any(number in schedule.restarted(period) for period in schedule.periods_in_run()):
         total += ", counting the epoch that a change of length cuts short as a whole one"
@@ -73,7 +77,7 @@ def _lower_weight(settings: Settings, name: str, stage: int | None, fits: Callab
 
 
 def warn_if_max_length_is_idle(rows: Rows) -> None:
-    """It warns at the start, since the order cannot be changed by the time that a stage needs it."""
+    """Warns at the start, since the order cannot be changed by the time that a stage needs it."""
     wants_blocks = isinstance(rows, PackedRows) and rows.keys.max_length and rows.keys.method == "concat"
     if wants_blocks and not rows.token_blocks:
         logger.warning(

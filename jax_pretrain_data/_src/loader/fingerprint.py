@@ -18,6 +18,8 @@ def as_json(value: dict[str, Any]) -> dict[str, Any]:
 
 
 class Fingerprint:
+    """States hold it, hosts compare it, and a pickled loader checks its sources against it."""
+
     def __init__(self, settings: Settings, context: Context, rows: dict[str, Rows]) -> None:
         self._settings, self._encoder, self._rows = settings, context.encoder, rows
         self._is_validation = context.is_validation
@@ -39,7 +41,7 @@ class Fingerprint:
         )
 
     def source(self, name: str) -> dict[str, Any]:
-        """Its options, a hash of samples of its data, and counts that show a change between the samples."""
+        """A source's options, a hash of samples of its data, and counts that show an edit elsewhere."""
         if name not in self._sources:
             source, rows = self._settings.sources[name], self._rows[name]
             options = source._options_in_state(rows) if isinstance(source, Source) else {}

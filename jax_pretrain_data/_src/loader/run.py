@@ -108,7 +108,13 @@ def _open_each(open_one: Callable[[str], Opened], names: Sequence[str]) -> list[
 
 
 class Run:
-    """`sources` has each one's rows at the length at which it joins, and `sources_at` at every length."""
+    """Making one opens the sources, and builds whatever the cache lacks.
+
+    Attributes:
+        sources: Each source's rows, at the length at which it joins the run.
+        sources_at: Each source's rows, for every length of row.
+        streams: For every length, what fills the batches.
+    """
 
     def __init__(
         self, settings: Settings, context: Context | None = None, *, is_partial: bool = False
@@ -213,11 +219,9 @@ class Run:
         return Schedule(
             settings.repeats,
             geometries,
-            BatchShape(settings.batch_size, settings.accumulation_steps),
+            settings.resolved_stages,
             length=self._length,
-            weights=settings.weights,
             shuffle=settings.shuffle,
-            stages=settings.stages,
             epochs=self._epochs(),
             steps=settings.steps,
             tokens=settings.tokens,
@@ -301,8 +305,8 @@ class _UnopenedRows(IdleRows):
 class Unopened:
     """Which steps need the sources that failed to open, and so raise their `errors`.
 
-    Every step of a period that gives one weight does, so that all hosts stop at the same step. If its size
-    decides shares, all later steps do too, since nobody knows how far the other sources have got.
+    Every step of a period in which such a source has weight does, so that all hosts stop at the same step. If
+    its size decides shares, all later steps do too, since nobody knows how far the other sources have got.
     """
 
     def __init__(self, errors: Mapping[str, Exception], schedule: Schedule, names: list[str]) -> None:
@@ -311,7 +315,7 @@ class Unopened:
         self._needed: dict[int, str] = {}  # a source, by the first step of a period
         sizing = None
         for period in schedule.periods if errors else ():
-            groups = groups_in_use(schedule.weights(period), names)
+            groups = groups_in_use(period.stage.weights, names)
             shared = (name for group in groups if len(group) > 1 for name in group)
             drawn = errors.keys() & period.mixture.rule.shares  # A validation set draws from none.
             if sizing := sizing or next((name for name in shared if name in drawn), None):
@@ -332,6 +336,6 @@ class Unopened:
             self.check_source(name)
 
     def check_all(self) -> None:
-        """For whoever describes the whole run."""
+        """For commands that describe the whole run, and so need every source."""
         for name in self.errors:
             self.check_source(name)

@@ -1,10 +1,9 @@
-"""The top-level keys of a config."""
+"""The top-level keys of a config, with the checks that need no data, and what follows from the stages."""
 
 import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import grain
@@ -24,14 +23,13 @@ from jax_pretrain_data._src.core.options import (
 )
 from jax_pretrain_data._src.corpus.preprocess import RecordTransform
 from jax_pretrain_data._src.derived import CacheMode
-from jax_pretrain_data._src.order.schedule import BatchShape, Stage
+from jax_pretrain_data._src.order.schedule import BatchShape, ResolvedStage, Stage
 from jax_pretrain_data._src.order.weights import (
     Weights,
     groups_in_use,
     left_out,
     members,
     one_line,
-    with_zeros,
 )
 from jax_pretrain_data._src.sources.keys import Packing, RowKeys
 from jax_pretrain_data._src.sources.source import Source, is_indexable
@@ -101,16 +99,28 @@ class Settings(RowKeys):
     def micro_batch_size(self) -> int:
         return self.micro_batch.size if self.micro_batch else 1
 
+    @functools.cached_property
+    def _all_stages(self) -> list[ResolvedStage]:
+        """The run's own keys as a stage at step 0, and then `stages`."""
+        shape = BatchShape(self.batch_size, self.accumulation_steps)
+        stages = [ResolvedStage(None, Stage(step=0), shape, None, self.weights, None)]
+        for number, stage in enumerate(self.stages):
+            stages.append(stages[-1].followed_by(number, stage))
+        return stages
+
+    @property
+    def resolved_stages(self) -> list[ResolvedStage]:
+        """The stages that have steps. One at step 0 takes the place of the run's own keys."""
+        is_replaced = self.stages and not (self.stages[0].step or self.stages[0].tokens)
+        return self._all_stages[1:] if is_replaced else self._all_stages
+
     def batch_shapes(self) -> list[tuple[str, BatchShape]]:
         """Each shape of the run, with the prefix of the keys that set it."""
-        shapes = [("", BatchShape(self.batch_size, self.accumulation_steps))]
-        for number, stage in enumerate(self.stages):
-            shapes.append((f"stages.{number}.", shapes[-1][1].after(stage)))
-        return shapes
+        return [(_prefix(stage), stage.shape) for stage in self._all_stages]
 
     @property
     def own_sources(self) -> dict[str, Source]:
-        """All but plain Python objects, which have no keys."""
+        """The sources that have keys, which plain Python objects do not."""
         return {name: source for name, source in self.sources.items() if isinstance(source, Source)}
 
     @functools.cached_property
@@ -119,16 +129,9 @@ class Settings(RowKeys):
         return {name: own.get(name) or 1 for name in self.sources}
 
     @functools.cached_property
-    def _mixtures(self) -> list[tuple[int | None, list[list[str]]]]:
-        """Each stage's length and `groups_in_use`. A length is None if only the sources give it."""
-        mixtures = [
-            (self.packing.length if self.packing else None, groups_in_use(self.weights, self.sources))
-        ]
-        for stage in self.stages:
-            length, groups = mixtures.pop() if stage._is_at_start else mixtures[-1]
-            groups = groups_in_use(stage.weights, self.sources) if stage.weights else groups
-            mixtures.append((stage.length or length, groups))
-        return mixtures
+    def _groups(self) -> list[list[list[str]]]:
+        """For each resolved stage, its `groups_in_use`."""
+        return [groups_in_use(stage.weights, self.sources) for stage in self.resolved_stages]
 
     @functools.cached_property
     def changes_length(self) -> bool:
@@ -136,20 +139,21 @@ class Settings(RowKeys):
 
     @functools.cached_property
     def lengths(self) -> dict[str, list[int | None]]:
-        """Those at which each source is drawn from, in order."""
+        """The lengths of row at which each source is drawn from, in order. None stands for its own."""
+        first = self.packing.length if self.packing else None
         lengths: dict[str, dict[int | None, None]] = {name: {} for name in self.sources}
-        for length, groups in self._mixtures:
+        for stage, groups in zip(self.resolved_stages, self._groups, strict=True):
             for name in (name for group in groups for name in group):
-                lengths[name][length] = None
+                lengths[name][stage.length or first] = None
         return {name: list(found) for name, found in lengths.items()}
 
     @functools.cached_property
     def retired(self) -> set[str]:
         """The sources without weight in the last stage."""
-        return set(self.sources).difference(*self._mixtures[-1][1])
+        return set(self.sources).difference(*self._groups[-1])
 
     def first_packing(self, name: str) -> Packing | None:
-        """The run's, as it is when a source joins."""
+        """The run's `packing`, with the length that rows have when this source joins."""
         if self.packing and self.lengths[name] and self.lengths[name][0] != self.packing.length:
             return dataclasses.replace(self.packing, length=self.lengths[name][0])
         return self.packing
@@ -161,7 +165,7 @@ class Settings(RowKeys):
         return prefixed(f"stages.{numbers[0]}.length: with rows of {length} tokens, " if is_new else "")
 
     def with_weights(self, stage: int | None, weights: Weights) -> Self:
-        """With other weights in one stage, or at the top."""
+        """These settings with other weights in one stage, or at the top."""
         if stage is None:
             return dataclasses.replace(self, weights=weights)
         stages = list(self.stages)
@@ -214,7 +218,7 @@ class Settings(RowKeys):
             self.packing._check_length(length)
 
     def _validate_order(self, stage: Stage, before: Stage | None) -> None:
-        """What shows before the sources are opened. The schedule compares steps with tokens."""
+        """Compares stages that count in the same unit. The schedule compares steps with tokens."""
         for key in ("step", "tokens"):
             start, earlier = getattr(stage, key), getattr(before, key, None)
             if start is not None and earlier is not None and start <= earlier:
@@ -223,17 +227,14 @@ class Settings(RowKeys):
                 )
 
     def _validate_all_are_named(self) -> None:
-        mixtures = {"weights": self.weights}
-        mixtures |= {f"stages.{number}.weights": stage.weights for number, stage in enumerate(self.stages)}
-        if self.weights is None and self.stages and self.stages[0]._is_at_start:
-            del mixtures["weights"]  # No step has them.
-        silent = left_out(list(mixtures.values()), self.sources)
-        for number, (key, names) in enumerate(zip(mixtures, silent, strict=True)):
+        stages = self._all_stages if self.weights else self.resolved_stages
+        unnamed = left_out([stage.weights for stage in stages], self.sources)
+        for number, (stage, names) in enumerate(zip(stages, unnamed, strict=True)):
             if names:
                 effect = "would stop at this stage" if number else "would never be drawn"
                 raise ConfigError(
-                    f"{key}: it leaves out {quoted(names)}, which {effect}. Give each a weight, or if you "
-                    "mean it, add to it:",
+                    f"{_prefix(stage)}weights: it leaves out {quoted(names)}, which {effect}. "
+                    "Give each a weight, or if you mean it, add to it:",
                     *(one_line({name: 0})[1:-1] for name in names),
                 )
 
@@ -242,10 +243,10 @@ class Settings(RowKeys):
         if not repeated:
             return
         shared_by_size = {
-            name for _, groups in self._mixtures for group in groups if len(group) > 1 for name in group
+            name for groups in self._groups for group in groups if len(group) > 1 for name in group
         }
         # Retiring a source spells out the shares that it had, and may leave another alone in its pattern.
-        last = next((stage.weights for stage in reversed(self.stages) if stage.weights), self.weights)
+        last = self._all_stages[-1].weights
         if last and self.retired:
             shared_by_size |= self.retired | (self.sources.keys() - last.keys())
         for name, repeat in repeated.items():
@@ -272,12 +273,6 @@ class Settings(RowKeys):
             raise ConfigError("weights: all are 0. Give at least one source a positive weight.")
 
 
-def with_zero_weights(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """A config's keys, as read from YAML, with the `name: 0` lines that its weights lack. No row changes."""
-    parts = [keys, *(keys.get("stages") or ())]
-    filled = with_zeros([part.get("weights") for part in parts], keys["sources"])
-    top, *stages = (
-        {**part, "weights": weights} if weights else dict(part)
-        for part, weights in zip(parts, filled, strict=True)
-    )
-    return top | {"stages": stages} if stages else top
+def _prefix(stage: ResolvedStage) -> str:
+    """How the names of a stage's keys begin in messages."""
+    return "" if stage.number is None else f"stages.{stage.number}."

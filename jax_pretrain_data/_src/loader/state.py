@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.loader.advice import Advice, Change
 from jax_pretrain_data._src.loader.fingerprint import as_json
 from jax_pretrain_data._src.loader.run import Run
@@ -45,8 +46,6 @@ _ORIGINAL_DATA = (
 )
 _SELECTION_KEY = re.compile(r"sources\..*\.(where|sample|lengths|records|fraction)(\.|$)")
 _PACKING_DEFAULTS = {"pad_id": 0, "overlong": "error"}
-# A state spells out its latest changes, up to this many numbers, and holds a hash of the earlier ones.
-_SPELT_OUT = 2000
 _LONGEST_ADVICE = 10_000  # characters
 _LARGEST_WEIGHT = 10**9  # Nobody would know a larger one for a weight that they wrote.
 _KEYS = ("batch_size", "length", "weights")
@@ -285,7 +284,7 @@ class _History:
         """The keys of a state's fingerprint that describe the steps before `step`."""
         changes = self._before(step)
         hashed, numbers = len(changes), 0
-        while hashed and numbers < _SPELT_OUT:
+        while hashed and numbers < LIMITS.history_numbers:
             hashed -= 1
             numbers += 3 + len(changes[hashed]["weights"])
         earlier = {"earlier": {"changes": hashed, "hash": self._hash_of_first(hashed)}} if hashed else {}

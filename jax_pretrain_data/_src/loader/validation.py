@@ -1,4 +1,4 @@
-"""The run of the records that `holdout` keeps from training."""
+"""The settings of a validation run: one pass, in stored order, over the records that `holdout` sets aside."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from jax_pretrain_data._src.sources.source import Source
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ValidationSettings(Settings):
-    """Those of a run that gives the held-out records. Its states resume no training run, nor the reverse.
+    """Settings that give the held-out records. Their states and those of training do not mix.
 
     Attributes:
         may_fail: Sources that the training run has retired. One that fails to open gives no rows.
@@ -44,7 +44,7 @@ def check_held_out(validation: Run, training: Run) -> None:
 
 
 def validation_settings(settings: Settings) -> ValidationSettings:
-    """For front ends that have not opened the training run."""
+    """The validation settings for a command that has not opened the training run."""
     return ValidationSettings(**validation_keys(settings), may_fail=tuple(sorted(settings.retired)))
 
 
@@ -67,7 +67,7 @@ def _once(source: Any) -> Any:
 
 
 def _has_holdout(source: Any) -> bool:
-    """`Packing.rows` wraps a source."""
+    """Whether a source sets `holdout`, or wraps one that does, as `Packing.rows` may."""
     return isinstance(source, Source) and bool(
         getattr(source, "holdout", None) or _has_holdout(getattr(source, "source", None))
     )

@@ -50,17 +50,27 @@ class Stage(Options):
         if self.step is not None and self.tokens is not None:
             raise ConfigError("tokens: it says when the stage starts, as `step` does. Keep one of the two.")
 
-    @property
-    def _is_at_start(self) -> bool:
-        return not (self.step or self.tokens)
-
 
 class BatchShape(NamedTuple):
     rows: int
     accumulation_steps: int | None
 
-    def after(self, stage: Stage) -> "BatchShape":
-        return BatchShape(stage.batch_size or self.rows, stage.accumulation_steps or self.accumulation_steps)
+
+class ResolvedStage(NamedTuple):
+    """What holds from a stage on, with all that it inherits from the stages before it and from the run."""
+
+    number: int | None  # in `stages`, or None for the run's own keys
+    written: Stage
+    shape: BatchShape
+    length: int | None  # None until a stage sets one
+    weights: Weights | None
+    weights_stage: int | None  # the `number` of the stage that gave `weights`
+
+    def followed_by(self, number: int, stage: Stage) -> "ResolvedStage":
+        rows, steps = self.shape
+        shape = BatchShape(stage.batch_size or rows, stage.accumulation_steps or steps)
+        weights = (stage.weights, number) if stage.weights else (self.weights, self.weights_stage)
+        return ResolvedStage(number, stage, shape, stage.length or self.length, *weights)
 
 
 class Cursors(NamedTuple):
@@ -133,11 +143,17 @@ class Period:
     step: int
     position: int  # of its first row, after the skip
     tokens: int  # in the batches before it, counting padding
-    skip: int
-    shape: BatchShape
     length: int  # 0 if rows are not of tokens
-    weights_stage: int | None  # the stage whose weights hold, or None for the run's
+    stage: ResolvedStage
     mixture: Mixture
+
+    @property
+    def shape(self) -> BatchShape:
+        return self.stage.shape
+
+    @property
+    def skip(self) -> int:
+        return self.stage.written.skip
 
     def position_of(self, step: int) -> int:
         return self.position + (step - self.step) * self.shape.rows
@@ -151,7 +167,7 @@ class Period:
 
 
 class Schedule:
-    """A run's periods, and where it ends. The keyword arguments are the config's keys.
+    """A run's periods, one for each of `stages`, and where it ends. Other keywords are the config's.
 
     Args:
         repeats: The `repeat` of every source, in the order written.
@@ -162,12 +178,10 @@ class Schedule:
         self,
         repeats: Mapping[str, float],
         geometries: Mapping[int, Mapping[str, Geometry]],
-        shape: BatchShape,
+        stages: Sequence[ResolvedStage],
         *,
         length: int,
-        weights: Weights | None,
         shuffle: bool,
-        stages: Sequence[Stage],
         epochs: int | None,
         steps: int | None,
         tokens: int | None,
@@ -176,16 +190,13 @@ class Schedule:
         self.packing_length, self._geometries, self._shuffle = length, geometries, shuffle
         self._names = list(repeats)
         self._numbers = {name: number for number, name in enumerate(repeats)}
-        self._weights = {None: weights} | {number: stage.weights for number, stage in enumerate(stages)}
         self.sizes = {  # the rows of an epoch with their repeats, at each length
             length: {name: size_with(repeats[name], geometry.size) for name, geometry in drawn.items()}
             for length, drawn in geometries.items()
         }
         self.periods: list[Period] = []
-        if not stages or not stages[0]._is_at_start:
-            self.periods.append(self._next_period(Stage(step=0), 0, shape))
-        for number, stage in enumerate(stages):
-            self.periods.append(self._next_period(stage, number, shape))
+        for stage in stages:
+            self.periods.append(self._next_period(stage))
         self._first_steps = [period.step for period in self.periods]
         # The position after the last row.
         self.end = epochs * sum(self.sizes[length].values()) if epochs else None
@@ -196,22 +207,20 @@ class Schedule:
         ]
         self.steps = min(filter(None, ends), default=None)
 
-    def _next_period(self, stage: Stage, number: int, first_shape: BatchShape) -> Period:
+    def _next_period(self, stage: ResolvedStage) -> Period:
         before = self.periods[-1] if self.periods else None
-        step = _first_step(stage, number, before) if before else 0
+        step = _first_step(stage.written, stage.number, before) if before else 0
         position, tokens = (before.position_of(step), before.tokens_before(step)) if before else (0, 0)
-        shape = (before.shape if before else first_shape).after(stage)
-        length = stage.length or (before.length if before else self.packing_length)
-        weights_stage = number if stage.weights else before.weights_stage if before else None
-        if (first_position := position + stage.skip * shape.rows) >= MAX_POSITION:
+        if (first_position := position + stage.written.skip * stage.shape.rows) >= MAX_POSITION:
             raise ConfigError(f"stages: the one at step {step} lies beyond 2**53 rows. Lower it.")
-        mixture = self._mixture(before, position, length, weights_stage)
-        return Period(step, first_position, tokens, stage.skip, shape, length, weights_stage, mixture)
+        length = stage.length or self.packing_length
+        mixture = self._mixture(before, position, length, stage.weights)
+        return Period(step, first_position, tokens, length, stage, mixture)
 
-    def _mixture(self, before: Period | None, position: int, length: int, stage: int | None) -> Mixture:
-        if before and (before.length, before.weights_stage) == (length, stage):
+    def _mixture(self, before: Period | None, position: int, length: int, weights: Weights | None) -> Mixture:
+        if before and before.length == length and before.stage.weights is weights:
             return before.mixture
-        weights, sizes = self._weights[stage], self.sizes[length]
+        sizes = self.sizes[length]
         rule: Interleaved | Chained
         if weights is None and not self._shuffle and len(sizes) > 1:
             rule = Chained(sizes, self._numbers)
@@ -249,10 +258,6 @@ class Schedule:
     def period(self, step: int) -> Period:
         """The period that `step` falls in, whether or not the run lasts that long."""
         return self.periods[bisect.bisect_right(self._first_steps, step) - 1]
-
-    def weights(self, period: Period) -> Weights | None:
-        """The `weights` key that holds in a period."""
-        return self._weights[period.weights_stage]
 
     def sources_from(self, step: int) -> set[str]:
         """The sources that have weight at `step` or later, whether or not the run lasts that long."""
@@ -314,7 +319,7 @@ def size_with(repeat: float, rows: int) -> int:
     return max(1, round(rows * repeat))
 
 
-def _first_step(stage: Stage, number: int, before: Period) -> int:
+def _first_step(stage: Stage, number: int | None, before: Period) -> int:
     step = stage.step or (before.step_after(stage.tokens) if stage.tokens else 0)
     if step <= before.step:
         given = f"step: {step}" if stage.tokens is None else f"tokens: {stage.tokens:,}"

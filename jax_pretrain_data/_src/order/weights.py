@@ -22,7 +22,7 @@ def members(weights: Weights, names: Collection[str]) -> dict[str, list[str]]:
     >>> members({"web/*": 3, "web/wiki": 1}, ["web/edu", "web/wiki", "web/news", "code"])
     {'web/*': ['web/edu', 'web/news'], 'web/wiki': ['web/wiki']}
     """
-    return {key: list(group) for key, group in _members(tuple(weights), tuple(names)).items()}
+    return _members(tuple(weights), tuple(names))
 
 
 @functools.lru_cache(maxsize=16)
@@ -72,25 +72,26 @@ def left_out(mixtures: Sequence[Weights | None], names: Collection[str]) -> list
     >>> left_out([{"web": 4, "code": 1}, None, {"code": 1}], ["web", "code", "books"])
     [['books'], [], ['web']]
     """
-    silent: list[list[str]] = [[] for _ in mixtures]
+    unnamed: list[list[str]] = [[] for _ in mixtures]
     in_use = list(names) if mixtures[0] is None else []
     ever_named = set(in_use)
     for number, weights in enumerate(mixtures):
         if weights is not None:
             groups = members(weights, names)
             named = {name for group in groups.values() for name in group}
-            silent[number] = [name for name in in_use if name not in named]
+            unnamed[number] = [name for name in in_use if name not in named]
             in_use = [name for key, group in groups.items() if weights[key] for name in group]
             ever_named |= named
-    silent[0] = [name for name in names if name not in ever_named]
-    return silent
+    unnamed[0] = [name for name in names if name not in ever_named]
+    return unnamed
 
 
-def with_zeros(mixtures: Sequence[Weights | None], names: Collection[str]) -> list[Weights | None]:
-    """The same mixtures, with a weight of 0 for each source that they leave out."""
+def with_zeros(parts: Sequence[Mapping[str, Any]], names: Collection[str]) -> list[dict[str, Any]]:
+    """A config's top-level keys and its stages, with a weight of 0 for each source that they leave out."""
+    unnamed = left_out([part.get("weights") for part in parts], names)
     return [
-        None if weights is None else weights | dict.fromkeys(silent, 0)
-        for weights, silent in zip(mixtures, left_out(mixtures, names), strict=True)
+        {**part, "weights": part["weights"] | dict.fromkeys(zeros, 0)} if part.get("weights") else dict(part)
+        for part, zeros in zip(parts, unnamed, strict=True)
     ]
 
 

@@ -14,12 +14,12 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.config import make_settings
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.selecting.subset import DocumentSubset, Subset
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.dataset import run_of
 from jax_pretrain_data._src.formats.json import JsonShard
+from jax_pretrain_data._src.loader.config import make_settings
+from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.packing import packed
 from jax_pretrain_data._src.prepare.run import prepare
 from jax_pretrain_data._src.prepare.tasks import Runner, run_task

@@ -10,7 +10,7 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli import find as find_command
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.corpus import exclude_lists
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from tests.corpus.selecting.support import causal, one_epoch, scored, write
 from tests.formats.bert_hdf5 import support as bert
 from tests.support import CountingSource, assert_same_batch, causal_loader, joined, state_after

@@ -3,7 +3,7 @@
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.dataset import run_of
+from jax_pretrain_data._src.loader.dataset import run_of
 from tests.corpus.selecting.support import one_epoch
 from tests.image_support import write_grey, write_lines, write_pairs
 from tests.other_writers import FOLDER

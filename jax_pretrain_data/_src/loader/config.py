@@ -1,4 +1,8 @@
-"""From YAML, overrides and plain mappings to `Settings`."""
+"""From a YAML file or a mapping to `Settings`.
+
+`read_keys` reads the config, applies overrides and resolves `${config}/` in paths. `make_settings` then makes
+the sources and transforms that it names, and checks every key.
+"""
 
 import glob
 import os
@@ -16,8 +20,9 @@ from jax_pretrain_data._src.core.strict_yaml import MAX_CHARACTERS, parse_yaml
 from jax_pretrain_data._src.derived import CacheMode
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared import format_1
-from jax_pretrain_data._src.loader.settings import MicroBatch, Settings, with_zero_weights
+from jax_pretrain_data._src.loader.settings import MicroBatch, Settings
 from jax_pretrain_data._src.order.schedule import Stage
+from jax_pretrain_data._src.order.weights import with_zeros
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.contents.signatures import format_by_name
@@ -204,9 +209,12 @@ def _read_yaml(path: str) -> Any:
     if len(content) > MAX_CHARACTERS:
         raise ConfigError("it is too large for a config. Is it a data file?")
     keys = _parse_yaml(content)
-    if format_1.is_its_config(file.path, content, keys, files):
-        return with_zero_weights(format_1.upgraded_config(keys))
-    return keys
+    if not format_1.is_its_config(file.path, content, keys, files):
+        return keys
+    # Format 1 let weights leave a source out. Saying 0 for it changes no row.
+    keys = format_1.upgraded_config(keys)
+    top, *stages = with_zeros([keys, *(keys.get("stages") or ())], keys["sources"])
+    return top | {"stages": stages} if stages else top
 
 
 def _parse_yaml(text: str) -> Any:

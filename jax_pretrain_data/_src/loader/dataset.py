@@ -4,28 +4,42 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 
 import grain
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_pretrain_data._src.config import Config, Keys, make_settings, read_keys
 from jax_pretrain_data._src.core.errors import prefixed
+from jax_pretrain_data._src.loader.config import Config, Keys, make_settings, read_keys
 from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
-from jax_pretrain_data._src.loader.iterator import AfterBatch, LoaderIterator, default_read_options
+from jax_pretrain_data._src.loader.iterator import LoaderIterator, default_read_options
 from jax_pretrain_data._src.loader.placement import placement_of
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.validation import ValidationSettings, check_held_out, validation_keys
 from jax_pretrain_data._src.packing.rows import Span
 
 
+class _Map(NamedTuple):
+    """A user's function of each finished batch. It is random if it has a `seed`."""
+
+    transform: Any
+    seed: int | None
+
+    def __call__(self, batch: Any, step: int) -> Any:
+        transform = self.transform
+        if self.seed is None:
+            return transform.map(batch) if isinstance(transform, grain.transforms.Map) else transform(batch)
+        apply = transform.random_map if isinstance(transform, grain.transforms.RandomMap) else transform
+        return apply(batch, grain.experimental.RngPool(self.seed).acquire_rng(step))
+
+
 class Batches(grain.IterDataset[Any]):
     """A loader's batches, or what `map` and `random_map` make of them. Either saves for any process count."""
 
-    def __init__(self, graph: Graph, after: Sequence[AfterBatch] = ()) -> None:
+    def __init__(self, graph: Graph, after: Sequence[_Map] = ()) -> None:
         super().__init__()
         self._graph, self._after = graph, after
 
@@ -45,11 +59,18 @@ class Batches(grain.IterDataset[Any]):
     @property
     def _element_spec(self) -> Any:
         """What `grain.experimental.get_element_spec` asks for."""
-        return self._graph.batch_spec(0)
+        spec = self._graph.batch_spec(0)
+        for transform, _ in self._after:
+            if not hasattr(transform, "output_spec"):
+                raise ValueError(
+                    f"{transform} has no `output_spec` method, so the spec of its results is unknown."
+                )
+            spec = transform.output_spec(spec)
+        return spec
 
     def map(self, transform: grain.transforms.Map | Callable[[Any], Any]) -> "Batches":
         """Applies `transform` to each batch, in the thread that calls `next`."""
-        return _Mapped(self, transform, seed=None)
+        return Batches(self._graph, [*self._after, _Map(transform, seed=None)])
 
     def random_map(
         self,
@@ -60,43 +81,16 @@ class Batches(grain.IterDataset[Any]):
         """Like `map`, with a generator that depends on `seed` and the step, and is the same on every host."""
         if seed is None:
             raise ValueError("random_map needs a seed. Call random_map(transform, seed=...).")
-        return _Mapped(self, transform, seed)
-
-
-class _Mapped(Batches):
-    def __init__(self, parent: Batches, transform: Any, seed: int | None) -> None:
-        self._arguments = parent, transform, seed
-
-        def after(batch: Any, step: int) -> Any:
-            if seed is None:
-                is_object = isinstance(transform, grain.transforms.Map)
-                return transform.map(batch) if is_object else transform(batch)
-            rng = grain.experimental.RngPool(seed).acquire_rng(step)
-            is_object = isinstance(transform, grain.transforms.RandomMap)
-            return transform.random_map(batch, rng) if is_object else transform(batch, rng)
-
-        super().__init__(parent._graph, [*parent._after, after])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Mapped, self._arguments
-
-    @property
-    def _element_spec(self) -> Any:
-        parent, transform, _ = self._arguments
-        if not hasattr(transform, "output_spec"):
-            raise ValueError(
-                f"{transform} has no `output_spec` method, so the spec of its results is unknown."
-            )
-        return transform.output_spec(grain.experimental.get_element_spec(parent))
+        return Batches(self._graph, [*self._after, _Map(transform, seed)])
 
 
 class _BatchesByStep(grain.MapDataset[dict[str, Any]]):
-    def __init__(self, loader: Batches) -> None:
-        super().__init__(loader._graph.dataset())
-        self._loader, self._graph = loader, loader._graph
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph.dataset())
+        self._graph = graph
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _BatchesByStep, (self._loader,)
+        return _BatchesByStep, (self._graph,)
 
     def __len__(self) -> int:
         return len(self._parent)
@@ -225,7 +219,7 @@ class Loader(Batches):
 
     def as_map_dataset(self) -> grain.MapDataset[dict[str, Any]]:
         """A Grain dataset whose element s is step s's batch. That of an endless loader has `sys.maxsize`."""
-        return _BatchesByStep(self)
+        return _BatchesByStep(self._graph)
 
 
 def run_of(loader: Loader) -> Run:
