@@ -1,31 +1,26 @@
-from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.corpus.tokens import cached
-from jax_pretrain_data._src.loader.config import make_settings
-from jax_pretrain_data._src.loader.run import Run
-from jax_pretrain_data._src.loader.run import run_context
-from jax_pretrain_data._src.prepare import ray_cluster
-from jax_pretrain_data._src.prepare.processes import Processes
-from jax_pretrain_data._src.prepare.run import list_pending
-from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.prepare.tasks import Runner
-from jax_pretrain_data._src.prepare.tasks import run_task
-from jax_pretrain_data._src.text.tokenizers import huggingface
-from tests.corpus.support import as_if_large
-from tests.prepare.support import comparable
-from tests.prepare.support import entries_in
-from tests.prepare.support import write_run
-from tests.text.support import PLAIN
-from tests.text.support import chat
 import concurrent.futures
-import jax_pretrain_data as jpd
 import json
-import numpy as np
 import pickle
+import shutil
+import socket
+
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import shutil
-import socket
+
+import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli.main import main
+from jax_pretrain_data._src.loader.config import make_settings
+from jax_pretrain_data._src.loader.run import Run, run_context
+from jax_pretrain_data._src.prepare import ray_cluster
+from jax_pretrain_data._src.prepare.processes import Processes
+from jax_pretrain_data._src.prepare.run import list_pending, prepare
+from jax_pretrain_data._src.prepare.tasks import Runner, run_task
+from jax_pretrain_data._src.text.tokenizers import huggingface
+from tests.corpus.support import as_if_large
+from tests.prepare.support import comparable, entries_in, write_run
+from tests.text.support import PLAIN, chat
 
 
 class Here(Runner):
