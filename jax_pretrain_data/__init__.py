@@ -9,8 +9,7 @@ from jax_pretrain_data._src.order.schedule import Stage
 from jax_pretrain_data._src.packing.rows import Span
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.storage.settings import Storage
-from jax_pretrain_data._src.text.reading import ImageTokens
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
+from jax_pretrain_data._src.text.options import ImageTokens, Tokenizer
 from jax_pretrain_data._src.transforms.attention import attention_mask
 
 __all__ = [

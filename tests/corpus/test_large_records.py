@@ -14,7 +14,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.formats import json as json_format
 from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.json_values import Tally
+from jax_pretrain_data._src.text.limits import Tally
 from tests.formats.columns import documents
 from tests.formats.test_lmdb import write as write_lmdb
 from tests.image_support import write_pairs

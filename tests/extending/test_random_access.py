@@ -8,7 +8,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data import ext
-from jax_pretrain_data._src.text import id_columns
+from jax_pretrain_data._src.text import stored_ids as id_columns
 from jax_pretrain_data._src.transforms import fill_in_middle
 from tests.support import ROOT, causal_loader, joined, segments
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding.records import encode_records
+from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

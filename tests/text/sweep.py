@@ -12,7 +12,7 @@ import jinja2.ext
 import numpy as np
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding.records import encode_records
+from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from tests.wheels import wheel
 

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding.records import encode_records
-from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.options import ContentOptions
+from jax_pretrain_data._src.text.records import encode_records
 from tests.packing.support import BYTES, loader_of, marked, stored
 from tests.text.support import PLAIN, byte_encoder, chat, shown
 
@@ -34,7 +34,7 @@ LAYOUTS = [
 
 def found(record, encoder=None, columns=None, **reading):
     """The checks that object to a good record."""
-    reading = Reading(pairs="rejected" in record, **reading)
+    reading = ContentOptions(pairs="rejected" in record, **reading)
     encoded = encode_records([record], encoder or byte_encoder(), columns, reading)
     assert not encoded.bad
     return list(encoded.findings)

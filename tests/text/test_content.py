@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding.records import encode_records
+from jax_pretrain_data._src.text.records import encode_records
 from tests.text.support import assert_refused, byte_encoder, chat, encode, shown
 
 EXCHANGE = "<bos>user:Q<eos>\n<bos>assistant:«A<eos>»\n"

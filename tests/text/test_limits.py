@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding import long_texts
-from jax_pretrain_data._src.text.encoding.records import encode_records
+from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
+from jax_pretrain_data._src.text.tokenizing import encode_long
 from tests.text.support import PLAIN, SMOLLM, assert_refused, byte_encoder, chat, encode, shown
 
 EXCHANGE = chat("user", "Q", "assistant", "A")
@@ -192,32 +192,23 @@ def prose(size):
     return "".join(chooser.choice(words) + chooser.choice(["", " "]) for _ in range(size))
 
 
-@pytest.fixture
-def small_pieces(monkeypatch):
-    def shrink():
-        monkeypatch.setattr(long_texts, "_LONG", 4000)
-        monkeypatch.setattr(long_texts, "_PIECE", 1500)
-
-    return shrink
-
-
 @pytest.mark.parametrize("path", ["bytes", SMOLLM, "google-bert/bert-base-uncased", "google-t5/t5-small"])
-def test_a_long_text_gets_the_same_tokens_in_pieces(path, small_pieces):
+def test_a_long_text_gets_the_same_tokens_in_chunks(path, limits):
     encoder, text = load_tokenizer(jpd.Tokenizer(path=path, chat_template=PLAIN)), prose(4000)
     records = [{"text": text}, {"prompt": text, "completion": text}, chat("user", text, "assistant", text)]
     whole = encode_records(records, encoder)
-    small_pieces()
-    assert len(long_texts.encode_if_long(text, encoder)) > 20
-    pieces = encode_records(records, encoder)
-    assert not pieces.bad
-    np.testing.assert_array_equal(pieces.ids, whole.ids)
-    np.testing.assert_array_equal(pieces.labels, whole.labels)
+    limits(long_text=4000, text_chunk=1500)
+    assert len(encode_long(text, encoder)[0]) > 20
+    chunks = encode_records(records, encoder)
+    assert not chunks.bad
+    np.testing.assert_array_equal(chunks.ids, whole.ids)
+    np.testing.assert_array_equal(chunks.labels, whole.labels)
 
 
 def test_a_long_text_never_reaches_the_tokenizer_whole(smollm, monkeypatch):
-    longest, encode_texts = [], smollm._encode
+    longest, encode_texts = [], smollm.encode_aliased
     monkeypatch.setattr(
-        smollm, "_encode", lambda texts: longest.append(sum(map(len, texts))) or encode_texts(texts)
+        smollm, "encode_aliased", lambda texts: longest.append(sum(map(len, texts))) or encode_texts(texts)
     )
     text = "The tide turns. " * 400_000
     encode({"text": "The tide."}, smollm)  # What the first call loads must not count.

@@ -13,8 +13,8 @@ import sentencepiece
 from hypothesis import strategies
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding import long_texts
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
+from jax_pretrain_data._src.text.tokenizing import encode_long
 from tests.image_support import mutated
 from tests.support import ROOT, assert_same_batch, causal_loader, segments, state_after
 from tests.text.support import PLAIN, chat, encode, shown
@@ -81,12 +81,11 @@ def test_documents_end_in_the_models_end_token_and_start_as_asked(model, tmp_pat
         assert segments(batch) == [before + ids for ids in expected]
 
 
-def test_a_long_text_has_the_ids_of_the_whole(model, monkeypatch):
+def test_a_long_text_has_the_ids_of_the_whole(model, limits):
     _, encoder, library = model
-    monkeypatch.setattr(long_texts, "_LONG", 4096)
-    monkeypatch.setattr(long_texts, "_PIECE", 2048)
+    limits(long_text=4096, text_chunk=2048)
     text = "\n".join(LINES)
-    assert len(long_texts.encode_if_long(text, encoder)) > 2
+    assert len(encode_long(text, encoder)[0]) > 2
     assert encode({"text": text}, encoder).ids.tolist() == library.encode(text, add_eos=True)
 
 

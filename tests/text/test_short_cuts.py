@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.formats import json as json_format
-from jax_pretrain_data._src.text.encoding import records as encoding
-from jax_pretrain_data._src.text.encoding.plain_text import encode_if_plain
+from jax_pretrain_data._src.text import records as encoding
+from jax_pretrain_data._src.text.records import encode_if_plain
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 
 VALUES = st.recursive(

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.chat.template import Template
-from jax_pretrain_data._src.text.encoding.records import encode_records
+from jax_pretrain_data._src.text.chat.sandbox import Template
+from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from tests.text import sweep
 from tests.text.support import PLAIN, SMOLLM, assert_refused, byte_encoder, chat, encode, shown
@@ -161,7 +161,7 @@ def test_a_template_that_escapes_a_spelt_control_token_is_refused():
 
 def test_a_lack_of_memory_does_not_make_a_record_bad():
     encoder = byte_encoder("{{ strftime_now('%Y') }}" + PLAIN)
-    with mock.patch("jax_pretrain_data._src.text.chat.template._TODAY") as today:
+    with mock.patch("jax_pretrain_data._src.text.chat.sandbox._TODAY") as today:
         today.strftime.side_effect = MemoryError
         with pytest.raises(MemoryError):
             encode_records([TWO_TURNS], encoder)
@@ -203,9 +203,11 @@ def test_a_conversation_is_rendered_twice_and_encoded_in_linear_work(template, m
     answers = [f"The tide turns at {number} past noon, more or less." for number in range(1000)]
     record = chat(*[part for answer in answers for part in ("user", "And then?", "assistant", answer)])
     encode(TWO_TURNS, encoder)
-    renderings, characters, render, encode_texts = [], [], Template.render, encoder._encode
+    renderings, characters, render, encode_texts = [], [], Template.render, encoder.encode_aliased
     monkeypatch.setattr(Template, "render", lambda *given: renderings.append(1) or render(*given))
-    monkeypatch.setattr(encoder, "_encode", lambda texts: characters.extend(texts) or encode_texts(texts))
+    monkeypatch.setattr(
+        encoder, "encode_aliased", lambda texts: characters.extend(texts) or encode_texts(texts)
+    )
     text = shown(record, encoder)
     assert [re.sub(r"<\|im_end\|>", "", run).strip() for run in trained(text)] == answers
     assert len(renderings) == 2

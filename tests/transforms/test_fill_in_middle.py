@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text.encoding import long_texts
+from jax_pretrain_data._src.text import tokenizing as long_texts
 from tests.corpus.selecting.support import one_epoch, write
 from tests.support import joined, segments
 from tests.text.test_sentencepiece import train

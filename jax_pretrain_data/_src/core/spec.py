@@ -32,7 +32,7 @@ IMAGE_OWNERS = "_image_owners"  # for each of a packed row's images, its segment
 # Documents store these for the packer, which puts none of them in a row.
 PROMPT_LENGTH, CHOSEN_LENGTH, REJECTED_LENGTH = "_prompt_length", "_chosen_length", "_rejected_length"
 IMAGE_COUNT = "_image_count"
-IMAGE_MARKS = "_image_marks"  # one for each token: see `text/encoding/placeholders.py`
+IMAGE_MARKS = "_image_marks"  # one for each token: see `text/images.py`
 
 IMAGES = "images"  # the name of that attachment, which goes into the hashes of records
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError
-from jax_pretrain_data._src.text.arrow_cells import as_written
+from jax_pretrain_data._src.text.values import as_written
 
 if TYPE_CHECKING:
     import pyarrow

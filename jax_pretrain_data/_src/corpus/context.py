@@ -12,10 +12,9 @@ from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.exclude_lists import ExcludeLists
 from jax_pretrain_data._src.derived import Cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
+from jax_pretrain_data._src.text.options import AS_USUAL, Reading, Tokenizer
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
 # These words go into random keys, so they decide the order for a seed and can never change.
 Purpose = Literal["order", "blocks", "windows", "rotation", "partners", "rows", "records"]

@@ -34,8 +34,8 @@ from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix, splits
 from jax_pretrain_data._src.text.columns import check_names
-from jax_pretrain_data._src.text.kept import check_kept_names
-from jax_pretrain_data._src.text.reading import Reading, TrainOn
+from jax_pretrain_data._src.text.keep_columns import check_kept_names
+from jax_pretrain_data._src.text.options import Reading, TrainOn
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 

@@ -19,8 +19,7 @@ from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths.splits import check_splits
-from jax_pretrain_data._src.text.json_values import load_json
-from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
+from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, load_json
 
 __all__ = [
     "LOCATION",

@@ -19,8 +19,15 @@ from jax_pretrain_data._src.storage.contents.signatures import format_by_name
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text import limits
 from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.json_values import Tally, parse_json
-from jax_pretrain_data._src.text.limits import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_MANY, check_nesting
+from jax_pretrain_data._src.text.limits import (
+    MAX_DEPTH,
+    MAX_RECORD_BYTES,
+    TOO_DEEP,
+    TOO_MANY,
+    Tally,
+    check_nesting,
+    parse_json,
+)
 
 _NOT_SPACE = re.compile(r"[^ \t\n]")
 _BRACE_ON_ITS_OWN_LINE = re.compile(r'\{[ \t]*\n\s*"')

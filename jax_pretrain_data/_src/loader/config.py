@@ -31,8 +31,7 @@ from jax_pretrain_data._src.storage.globs import has_wildcard
 from jax_pretrain_data._src.storage.paths.locations import absolute, locations
 from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
 from jax_pretrain_data._src.storage.settings import Storage, default_cache_dir
-from jax_pretrain_data._src.text.reading import ImageTokens
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
+from jax_pretrain_data._src.text.options import ImageTokens, Tokenizer
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 Config = str | os.PathLike[str] | Mapping[str, Any]

@@ -19,8 +19,7 @@ from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Picks, Rows
-from jax_pretrain_data._src.text.id_columns import UNLABELLED
-from jax_pretrain_data._src.text.stored_ids import check_labels
+from jax_pretrain_data._src.text.stored_ids import UNLABELLED, check_labels
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 from jax_pretrain_data._src.transforms import MaskTokens, NextToken, SequenceLayout, TokenizeText
 

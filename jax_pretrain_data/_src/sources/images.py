@@ -1,7 +1,7 @@
 """The images of packed conversations, as an attachment.
 
 The token cache holds only each record's number of images, and a mark for each token
-(`text/encoding/placeholders.py`). So a row reads its records again, and carries their images as they are
+(`text/images.py`). So a row reads its records again, and carries their images as they are
 stored until `decode_image`.
 """
 

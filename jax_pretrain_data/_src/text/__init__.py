@@ -1,5 +1,7 @@
-"""From text, chat and stored ids to tokens.
+"""Turns a record's content into tokens and labels. Start at `records.encode_records`.
 
-The modules here tell what a record holds, and need no tokenizer. `chat` renders conversations,
-`tokenizers` loads each kind of tokenizer, and `encoding` uses them all to turn records into tokens.
+    record -columns-> its kind of content -texts-> text, and its trained spans -tokenizing-> ids and labels
+
+For a conversation, the middle step reads the messages (`conversation`) and renders them (`chat/`). `pairs`
+and `images` add a step on either side of `tokenizing`. Records of token ids go through `stored_ids` instead.
 """

@@ -1,4 +1,9 @@
-"""Recognises what a record holds by its columns."""
+"""Recognises what a record holds (text, a conversation or token ids) by the names of its columns.
+
+"Our" names are those in `Content`; the `columns` key maps them to a file's own. A column that would change
+what is trained but is not read is refused. The usual names of other data sets serve only to refuse such
+columns and to suggest a `columns` line: nothing is read under a guessed name.
+"""
 
 import contextlib
 import enum
@@ -11,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, suggest
-from jax_pretrain_data._src.text.id_columns import ID_COLUMNS
-from jax_pretrain_data._src.text.kept import without_kept
-from jax_pretrain_data._src.text.messages import MEDIA
-from jax_pretrain_data._src.text.reading import AS_USUAL, Reading
+from jax_pretrain_data._src.text.conversation import MEDIA
+from jax_pretrain_data._src.text.keep_columns import without_kept
+from jax_pretrain_data._src.text.options import AS_USUAL, ContentOptions
+from jax_pretrain_data._src.text.stored_ids import ID_COLUMNS
 from jax_pretrain_data._src.text.values import is_empty, is_text
 
 Record = Mapping[str, Any]
@@ -47,7 +52,7 @@ _OF_PAIRS = (
 )
 IMAGE_COLUMNS = ("image", "images")
 _RANKED = (*CHOSEN, *REJECTED)
-# Our names for the parts of a record, each with its usual names in `_spelling`, the likeliest first.
+# Our names, each with the names that data sets use for it (as `_spelling` writes them), the likeliest first.
 _USUAL_NAMES = {
     "instruction": "prompt instruction question query problem userprompt inputtext input",
     "input": "context ctx passage paragraph article document doc background knowledge choice option",
@@ -60,7 +65,7 @@ _USUAL_NAMES = {
     "image": "image imagepath imagefile img imgpath picture photo",
     "text": "text content body code",
 }
-_ROLES = {usual: role for role, names in _USUAL_NAMES.items() for usual in names.split()}
+_MEANINGS = {usual: meaning for meaning, names in _USUAL_NAMES.items() for usual in names.split()}
 _IDENTIFIER = re.compile(r"(?i)(^|_)(id|key|url|path)$|sha$|hash$")
 # Columns that weigh a record or its tokens, each with the value that changes nothing.
 _WEIGHTS = {
@@ -72,7 +77,7 @@ _WEIGHTS_AND_MEDIA = frozenset({*_WEIGHTS, *MEDIA})
 
 
 def as_record(item: Any) -> Record | BadContent:
-    """A bare text or list of ids stands for the record with just that column."""
+    """A source's item as a record. A bare text or list of ids stands for the record with just that column."""
     if isinstance(item, dict | Mapping):
         return item
     if isinstance(item, str | bytes):
@@ -92,20 +97,20 @@ def renamed(record: Record | BadContent, columns: Columns) -> Record | BadConten
     for ours, theirs in columns.items():
         if theirs not in record and not ours.startswith(_UNUSED):
             return BadContent(f"`columns` names {quoted(theirs)}, but the record has {quoted(list(record))}.")
-    kept = {name: value for name, value in record.items() if name not in columns.values()}
-    return kept | {ours: record[theirs] for ours, theirs in columns.items() if theirs in record}
+    others = {name: value for name, value in record.items() if name not in columns.values()}
+    return others | {ours: record[theirs] for ours, theirs in columns.items() if theirs in record}
 
 
-def _further_columns(reading: Reading) -> tuple[str, ...]:
-    """Those that are read only because of a key."""
-    of_images = IMAGE_COLUMNS if reading.image_tokens else ()
-    return (*reading.keep_columns, *(_OF_PAIRS if reading.pairs else of_images))
+def _further_columns(options: ContentOptions) -> tuple[str, ...]:
+    """The columns that are read only because of `keep_columns`, `pairs` or `image_tokens`."""
+    of_images = IMAGE_COLUMNS if options.image_tokens else ()
+    return (*options.keep_columns, *(_OF_PAIRS if options.pairs else of_images))
 
 
-def check_names(columns: Columns, reading: Reading) -> None:
-    """Where records become tokens, a misspelt name would hide a column, such as the labels."""
+def check_names(columns: Columns, options: ContentOptions) -> None:
+    """Refuses a misspelt name in the `columns` key, which would hide a column such as the labels."""
     known = dict.fromkeys(name for kind in Content for name in kind.needed + kind.optional)
-    known |= dict.fromkeys(_further_columns(reading))
+    known |= dict.fromkeys(_further_columns(options))
     for name in columns or ():
         if name not in known and not name.startswith(_UNUSED):
             raise ConfigError(
@@ -114,11 +119,12 @@ def check_names(columns: Columns, reading: Reading) -> None:
 
 
 def candidates(columns: Columns) -> list[Content]:
-    """A column that the user names decides the content, whatever else a record has."""
+    """The kinds of content to look for. A column that the user names decides, whatever else a record has."""
     return [kind for kind in Content if set(kind.needed).intersection(columns or ())] or list(Content)
 
 
 def recognise(record: Record, kinds: list[Content]) -> Content:
+    """The first of `kinds` that the record holds. Raises `BadContent` if there is none."""
     found = next((kind for kind in kinds if all(record.get(name) is not None for name in kind.needed)), None)
     if len(kinds) == len(Content):
         _refuse_preferences(record, found)
@@ -132,14 +138,14 @@ def recognise(record: Record, kinds: list[Content]) -> Content:
     expected = ", ".join(" with ".join(map(repr, kind.needed)) for kind in kinds)
     raise BadContent(
         f"it has the columns {', '.join(map(quoted, list(record)[:20])) or '(none)'}, but needs one of: "
-        f"{expected}. Map our name to yours, as in {columns_line(_likely_columns(record, kinds))}."
+        f"{expected}. Map our name to yours, as in {columns_line(_suggested_columns(record, kinds))}."
     )
 
 
-def _likely_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
+def _suggested_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
     """What `columns` may have to say of a record that is none of `kinds`.
 
-    >>> _likely_columns({"id": "1f0c9a7e55d3b2", "body": "A tide table"}, list(Content))
+    >>> _suggested_columns({"id": "1f0c9a7e55d3b2", "body": "A tide table"}, list(Content))
     {'text': 'body'}
     """
     cells = {name: value for name, value in record.items() if isinstance(name, str)}
@@ -151,11 +157,11 @@ def _likely_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
     lists = {name: value[0] for name, value in cells.items() if isinstance(value, list) and value}
     chats = [name for name, first in lists.items() if isinstance(first, Mapping)]
     texts.sort(key=lambda name: len(cells[name] or ""), reverse=True)
-    named = by_role(cells)
+    named = likeliest_columns(cells)
     prompt = named.get("instruction")
     unnamed = [name for name in texts if name not in named.values() and not chats and "text" not in named]
     if prompt and (answer := named.get("output") or next(iter(unnamed), None)):
-        further = {role: named[role] for role in ("input", "system") if named.get(role) in texts}
+        further = {meaning: named[meaning] for meaning in ("input", "system") if named.get(meaning) in texts}
         is_alpaca = further or prompt == "instruction" or answer == "output"
         if prompt in texts and (is_alpaca or Content.COMPLETION not in kinds):
             return {"instruction": prompt, "output": answer, **further}
@@ -170,7 +176,7 @@ def _likely_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
 
 
 def columns_line(columns: Mapping[str, str]) -> str:
-    """The key for a message to suggest.
+    """A `columns` line for an error message to suggest.
 
     >>> columns_line({"prompt": "prompt", "completion": "no", "system": "a b"})
     "`columns: {completion: 'no', system: 'a b'}`"
@@ -182,26 +188,26 @@ def columns_line(columns: Mapping[str, str]) -> str:
 
 
 def _spelling(name: str) -> str:
-    """The same for `systemPrompt`, `System prompts` and `system_prompt`."""
+    """A name in a form that is the same for `systemPrompt`, `System prompts` and `system_prompt`."""
     letters = re.sub("[ _-]", "", name.lower())
     return re.sub("ies$", "y", letters).removesuffix("s")
 
 
 @functools.lru_cache(maxsize=256)
-def roles(names: tuple[Any, ...]) -> Mapping[str, str]:
-    """Those of a record's columns that have a usual name, each with our name for such a column."""
+def meanings(names: tuple[Any, ...]) -> Mapping[str, str]:
+    """The columns that have a usual name, each with our name for such a column."""
     spelt = {name: _spelling(name) for name in names if isinstance(name, str)}
-    return {name: _ROLES[spelling] for name, spelling in spelt.items() if spelling in _ROLES}
+    return {name: _MEANINGS[spelling] for name, spelling in spelt.items() if spelling in _MEANINGS}
 
 
-def by_role(names: Iterable[Any]) -> dict[str, str]:
+def likeliest_columns(names: Iterable[Any]) -> dict[str, str]:
     """The likeliest of these columns for each of our names.
 
-    >>> by_role(["system_prompt", "input", "Question", "id"])
+    >>> likeliest_columns(["system_prompt", "input", "Question", "id"])
     {'instruction': 'Question', 'system': 'system_prompt'}
     """
-    found = roles(tuple(names))
-    ranked = sorted(found, key=lambda name: list(_ROLES).index(_spelling(name)), reverse=True)
+    found = meanings(tuple(names))
+    ranked = sorted(found, key=lambda name: list(_MEANINGS).index(_spelling(name)), reverse=True)
     return dict(sorted({found[name]: name for name in ranked}.items()))
 
 
@@ -265,21 +271,21 @@ def _weighs(value: Any, neutral: int) -> bool:
 
 
 def unused(
-    names: Iterable[str], content: Content | None, columns: Columns = None, reading: Reading = AS_USUAL
+    names: Iterable[str], content: Content | None, columns: Columns = None, options: ContentOptions = AS_USUAL
 ) -> list[str]:
-    """Those of a record's stored columns that have no part in its tokens, if it holds `content`.
+    """The stored columns of a record that have no part in its tokens, if it holds `content`.
 
     >>> unused(["id", "body", "text"], Content.TEXT, {"text": "body"})
     ['id', 'text']
     """
     columns = columns or {}
-    ours = (content.needed + content.optional if content else ()) + _further_columns(reading)
+    ours = (content.needed + content.optional if content else ()) + _further_columns(options)
     used = {columns[name] for name in ours if name in columns}
     used.update(name for name in ours if name not in columns and name not in columns.values())
     return [name for name in names if name not in used]
 
 
-def unused_in(records: Iterable[Record | BadContent], columns: Columns, reading: Reading) -> list[str]:
+def unused_in(records: Iterable[Record | BadContent], columns: Columns, options: ContentOptions) -> list[str]:
     """The `unused` columns of the first good records."""
     found: dict[str, None] = {}
     for stored in itertools.islice(records, _SAMPLED):
@@ -288,33 +294,33 @@ def unused_in(records: Iterable[Record | BadContent], columns: Columns, reading:
             continue
         with contextlib.suppress(BadContent):
             record = without_kept(
-                record, reading.keep_columns + (IMAGE_COLUMNS if reading.image_tokens else ())
+                record, options.keep_columns + (IMAGE_COLUMNS if options.image_tokens else ())
             )
-            content = None if reading.pairs else recognise(record, candidates(columns))
-            found |= dict.fromkeys(unused(stored, content, columns, reading))
+            content = None if options.pairs else recognise(record, candidates(columns))
+            found |= dict.fromkeys(unused(stored, content, columns, options))
     return list(found)
 
 
-def worth_reading(stored: Collection[str], columns: Columns, reading: Reading = AS_USUAL) -> list[str]:
-    """Those of a table's columns that decide its tokens, or all if an error will have to list them."""
+def worth_reading(stored: Collection[str], columns: Columns, options: ContentOptions = AS_USUAL) -> list[str]:
+    """The columns of a file that decide its tokens, or all if an error will have to list them."""
     set_aside = {theirs for ours, theirs in (columns or {}).items() if ours.startswith(_UNUSED)}
     named = set((columns or {}).values()) - set_aside
     names = {*stored, *(columns or ())}
     kinds = [kind for kind in candidates(columns) if names.issuperset(kind.needed)]
-    if not kinds or reading.pairs or not set(stored).issuperset(named):
+    if not kinds or options.pairs or not set(stored).issuperset(named):
         return list(stored)
-    wanted = {*_RANKED, *_further_columns(reading)}
+    wanted = {*_RANKED, *_further_columns(options)}
     for kind in kinds:
         wanted.update(kind.needed, kind.optional, _refusable(kind))
         if kind not in (Content.IDS, Content.TEXT):
-            wanted.update(name for name, role in roles(tuple(stored)).items() if role != "text")
+            wanted.update(name for name, meaning in meanings(tuple(stored)).items() if meaning != "text")
     wanted = wanted - set_aside | named
     return [name for name in stored if name in wanted]
 
 
-def holds_only_ids(names: Collection[str], columns: Columns, reading: Reading = AS_USUAL) -> bool:
+def holds_only_ids(names: Collection[str], columns: Columns, options: ContentOptions = AS_USUAL) -> bool:
     """Whether records with these columns, if `input_ids` is not null, need no look at the others."""
-    if reading.train_on == "last":  # They are refused, one by one.
+    if options.train_on == "last":  # They are refused, one by one.
         return False
-    doubtful = (*_RANKED, *IMAGE_COLUMNS) if reading.image_tokens else _RANKED
+    doubtful = (*_RANKED, *IMAGE_COLUMNS) if options.image_tokens else _RANKED
     return candidates(columns)[0] is Content.IDS and not any(name in names for name in doubtful)

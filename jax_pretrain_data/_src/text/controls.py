@@ -1,7 +1,8 @@
 """Keeps control tokens apart from text that only spells them.
 
-An encoder knows each control token under an alias that no data can hold. A chat template's own
-`<|im_end|>` is replaced by that alias, while the same characters in a message are encoded as text.
+An encoder knows each control token under an *alias*, a text that no data can hold. A chat template's own
+`<|im_end|>` is replaced by its alias. The same characters in a message are *hidden* while the template runs,
+so that they escape that replacement and are encoded as text.
 """
 
 import re
@@ -22,6 +23,8 @@ def alias(token: int) -> str:
 
 
 class Controls:
+    """A tokenizer's control tokens: `ids` by name, and `names` by id."""
+
     def __init__(self, ids: Mapping[str, int]) -> None:
         self.ids, self.names = ids, {token: name for name, token in ids.items()}
         self._longest_first = longest_first = tuple(sorted(filter(None, ids), key=len, reverse=True))
@@ -54,11 +57,11 @@ class Controls:
         return self.at_start(text) or self.at_end(text)
 
     def hide(self, text: str) -> str:
-        """Protects the control tokens that `text` spells from `mark`."""
+        """Protects the control tokens that `text` spells from `aliased`."""
         return self._spelling.sub(lambda found: f"<{SECRET}={self.ids[found[0]]}>", text)
 
     def hide_within(self, value: Any) -> Any:
-        """The same for all texts of a JSON value."""
+        """Applies `hide` to all texts of a JSON value."""
         if isinstance(value, str):
             return self.hide(value) if self.spelt_in(value) else value
         if isinstance(value, dict):
@@ -71,8 +74,8 @@ class Controls:
         """Undoes `hide`."""
         return _HIDDEN.sub(lambda found: self.names[int(found[1])], text)
 
-    def mark(self, text: str) -> str:
+    def aliased(self, text: str) -> str:
         """Turns spelt control tokens into their aliases, and hidden ones back into text."""
-        pieces = self._spelling.split(text)
-        pieces[1::2] = [self._aliases[name] for name in pieces[1::2]]
-        return self.reveal("".join(pieces))
+        runs = self._spelling.split(text)
+        runs[1::2] = [self._aliases[name] for name in runs[1::2]]
+        return self.reveal("".join(runs))

@@ -1,4 +1,4 @@
-"""What records become, whatever they held."""
+"""The result of tokenising: `RecordTokens` for one record, and `Encoded` for many, joined in flat arrays."""
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -10,7 +10,19 @@ from jax_pretrain_data._src.core.checks import Check
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.core.spec import IGNORE, fill_of
 
+Span = tuple[int, int]  # a range of characters in a text
+
 _NOTHING: Mapping[str, np.ndarray] = MappingProxyType({})
+
+
+class RecordTokens(NamedTuple):
+    """The tokens of one record. Its first four fields mean what they do in `Encoded`."""
+
+    ids: np.ndarray
+    labels: np.ndarray | None = None
+    per_token: Mapping[str, np.ndarray] = _NOTHING
+    per_record: Mapping[str, np.ndarray] = _NOTHING
+    images: Sequence[tuple[int, int]] = ()  # the range of each image's tokens, while it has one placeholder
 
 
 class Encoded(NamedTuple):
@@ -28,15 +40,17 @@ class Encoded(NamedTuple):
     findings: Mapping[Check, tuple[int, str]] = MappingProxyType({})
 
     def token_field(self, name: str) -> np.ndarray:
+        """A per-token field, filled with its default if no record has it."""
         stored = self.per_token.get(name)
         return np.full_like(self.ids, fill_of(name)) if stored is None else stored
 
     def record_field(self, name: str) -> np.ndarray:
+        """A per-record field, filled with its default if no record has it."""
         stored = self.per_record.get(name)
         return np.full(len(self.lengths), fill_of(name), np.int32) if stored is None else stored
 
     def spread(self, places: Sequence[int], count: int) -> "Encoded":
-        """These records at `places` among `count`, of which the others are empty."""
+        """Puts these records at `places` among `count` records, of which the others are empty."""
 
         def spread(values: np.ndarray) -> np.ndarray:
             out = np.zeros(count, values.dtype)

@@ -1,5 +1,11 @@
-"""Finds the images of a conversation, in whichever form it is stored, and where in its text each belongs."""
+"""Conversations with images, under the `image_tokens` key.
 
+`find_images` takes the images out of a record, in whichever form it stores them, and leaves `IMAGE` where
+each belongs. The chat template writes its *marker* there. `text_with_images` replaces each marker with the
+image's framing and one *placeholder* token, and after tokenising `with_placeholders` repeats that token.
+"""
+
+import bisect
 import contextlib
 import functools
 from collections.abc import Mapping
@@ -7,33 +13,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.errors import BadContent, quoted
+from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.errors import BadContent, quoted, run_error
+from jax_pretrain_data._src.core.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
 from jax_pretrain_data._src.text.columns import IMAGE_COLUMNS, Columns, Content, Record, candidates, recognise
-from jax_pretrain_data._src.text.conversation import completion_as_messages
-from jax_pretrain_data._src.text.kept import without_kept
-from jax_pretrain_data._src.text.messages import IMAGE, WAS_A_PART, is_assistants
-from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.conversation import IMAGE, WAS_A_PART, completion_as_messages, is_assistants
+from jax_pretrain_data._src.text.encoded import RecordTokens
+from jax_pretrain_data._src.text.keep_columns import without_kept
+from jax_pretrain_data._src.text.options import ContentOptions, ImageTokens
+from jax_pretrain_data._src.text.texts import conversation_of, render
+from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+from jax_pretrain_data._src.text.tokenizing import RecordText, record_text
 from jax_pretrain_data._src.text.values import as_list, as_text, is_empty, is_text
 
 _USUAL_MARKER = "<image>"  # Data sets write it whatever the model.
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _OWN_IMAGE_KEYS = ("image", "path", "url", "image_url", "value", "content")
 _TEXT_KEYS = ("content", "value", "text")
+_MOST_PLACEHOLDERS = 1 << 26  # in one record, which is as many tokens as a text may have
 
 
-class Illustrated(NamedTuple):
+class RecordWithImages(NamedTuple):
     record: Record  # with `IMAGE` where each image belongs, and no column of them
     kind: Content
     images: list[Any]  # as they are stored, in order
     is_doubtful: bool  # whether only markers in answers place them, which may just be text
 
 
-def find_images(record: Record, kinds: list[Content], reading: Reading) -> Illustrated | None:
-    """None unless the record is a conversation that may have images."""
-    if reading.image_tokens is None or reading.pairs:
+def find_images(record: Record, kinds: list[Content], options: ContentOptions) -> RecordWithImages | None:
+    """A record's images and their places, or None unless it is a conversation that may have some."""
+    if (keys := options.image_tokens) is None or options.pairs:
         return None
     rest = {name: value for name, value in record.items() if name not in IMAGE_COLUMNS}
-    kind = recognise(without_kept(rest, reading.keep_columns), kinds)
+    kind = recognise(without_kept(rest, options.keep_columns), kinds)
     listed = _listed_images(record)
     conversation = completion_as_messages(rest) if kind is Content.COMPLETION else rest
     if kind in (Content.IDS, Content.TEXT) or conversation is None:
@@ -43,9 +55,7 @@ def find_images(record: Record, kinds: list[Content], reading: Reading) -> Illus
                 "one, as `preprocess` can, or train without them with `columns: {unused: their_column}`."
             )
         return None
-    search = functools.partial(
-        _Finder, conversation, kind, reading.image_tokens.marker or reading.image_tokens.token
-    )
+    search = functools.partial(_Finder, conversation, kind, keys.marker or keys.token)
     # A marker is only text where parts place the images, and in an answer unless an image is left for it.
     finder, is_doubtful = search(in_prompts=True), False
     if finder.has_image_parts:
@@ -63,20 +73,20 @@ def find_images(record: Record, kinds: list[Content], reading: Reading) -> Illus
         )
     left = iter(listed)
     images = [next(left) if image is None else image for image in finder.own]
-    return Illustrated(finder.record, kind, images, is_doubtful)
+    return RecordWithImages(finder.record, kind, images, is_doubtful)
 
 
-def images_of(record: Record | BadContent | None, columns: Columns, reading: Reading) -> list[Any]:
-    """A record that is bad or dropped has none."""
+def images_of(record: Record | BadContent | None, columns: Columns, options: ContentOptions) -> list[Any]:
+    """A record's images, as they are stored. A record that is bad or dropped has none."""
     if record is not None and not isinstance(record, BadContent):
         with contextlib.suppress(BadContent):
-            if found := find_images(record, candidates(columns), reading):
+            if found := find_images(record, candidates(columns), options):
                 return found.images
     return []
 
 
 def _is_list(value: Any) -> bool:
-    """An array of numbers is one image, or the bytes of one, unless it has four axes and so stacks images."""
+    """Whether a cell is a list. An array of numbers is one image, unless four axes stack several."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
         return True
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 4
@@ -95,7 +105,7 @@ def _listed_images(record: Record) -> list[Any]:
 
 
 class _Finder:
-    """Goes through a conversation in order. What it does not know is left for `read_turn`.
+    """Copies a conversation with `IMAGE` at each image's place. What is malformed is left for `read_turns`.
 
     Args:
         in_prompts: Whether a marker stands for an image in the text of roles other than the assistant.
@@ -143,10 +153,9 @@ class _Finder:
         # Parts may hold the bytes of an image, which `as_list` would take for text.
         is_ready = _is_list(value) and all(isinstance(message, Mapping) for message in value)
         messages = value if is_ready else as_list(column, value)
-        return [self._in_keys(message, is_answer=is_assistants(message)) for message in messages]
+        return [self._in_message_or_part(message, is_answer=is_assistants(message)) for message in messages]
 
-    def _in_keys(self, keys: Any, *, is_answer: bool) -> Any:
-        """Those of a message, or of a part."""
+    def _in_message_or_part(self, keys: Any, *, is_answer: bool) -> Any:
         if not isinstance(keys, Mapping):
             return keys
         name = next((name for name in _TEXT_KEYS if keys.get(name) is not None), None)
@@ -159,7 +168,7 @@ class _Finder:
 
     def _in_part(self, part: Any, *, is_answer: bool) -> Any:
         if not isinstance(part, Mapping) or part.get("type") not in _IMAGE_TYPES:
-            return self._in_keys(part, is_answer=is_answer)
+            return self._in_message_or_part(part, is_answer=is_answer)
         self.has_image_parts = True
         own = next((part[key] for key in _OWN_IMAGE_KEYS if not is_empty(part.get(key))), None)
         if isinstance(own, str) and own in (self._marker, _USUAL_MARKER):
@@ -180,3 +189,87 @@ class _Finder:
                 message["content"] = (IMAGE + WAS_A_PART) * count + as_text("content", message["content"])
                 self.own = [None] * count
                 return
+
+
+def text_with_images(found: RecordWithImages, encoder: Encoder, options: ContentOptions) -> RecordText:
+    keys, count = options.image_tokens, len(found.images)
+    assert keys is not None
+    if count * keys.count > _MOST_PLACEHOLDERS:
+        raise BadContent(f"its {count:,} images take over {_MOST_PLACEHOLDERS:,} tokens. Split it.")
+    if found.is_doubtful:
+        checks.report(
+            "images_in_answers",
+            "its only <image> markers are in answers, where they may be text, and its prompt would have no "
+            "image. Write a marker in the prompt, or a part of type 'image', for each image.",
+        )
+    marker = keys.marker or keys.token
+    conversation = conversation_of(found.record, found.kind)._replace(image_marker=marker if count else "")
+    text, trained = render(conversation, encoder, options)
+    if not count:
+        return record_text(text, encoder, trained=trained, needs_ends=False)
+    written, framed = map(encoder.controls.aliased, (marker, keys.before + keys.token + keys.after))
+    between = text.split(written)
+    if len(between) != count + 1:
+        raise BadContent(
+            f"it has {count:,} images, but the chat template writes {quoted(marker)} {len(between) - 1:,} "
+            "times. Move them to turns that may have images, or correct image_tokens.marker."
+        )
+    starts = (np.cumsum([len(part) + len(written) for part in between[:-1]]) - len(written)).tolist()
+
+    def moved(at: int) -> int:
+        return at + (len(framed) - len(written)) * bisect.bisect_left(starts, at)
+
+    trained = [(moved(start), moved(stop)) for start, stop in trained]
+    whole = record_text(framed.join(between), encoder, trained=trained, needs_ends=False)
+    return whole._replace(images=[(moved(start), moved(start) + len(framed)) for start in starts])
+
+
+def with_placeholders(tokens: RecordTokens, keys: ImageTokens, encoder: Encoder) -> RecordTokens:
+    """Repeats each image's placeholder `keys.count` times, and leaves the image's tokens untrained."""
+    assert tokens.labels is not None
+    (places,) = np.nonzero(tokens.ids == _id_of(keys.token, encoder))
+    if len(places) != len(tokens.images):
+        raise BadContent(
+            f"it has {len(tokens.images):,} images, but {quoted(keys.token)} comes {len(places):,} times "
+            "among its tokens. Remove it from the text."
+        )
+    repeats, labels = np.ones(len(tokens.ids), np.int64), tokens.labels.copy()
+    repeats[places] = keys.count
+    for start, stop in tokens.images:
+        labels[start:stop] = IGNORE
+    ids, grown = tokens.ids.repeat(repeats), (keys.count - 1) * np.arange(len(places))
+    spans = np.array(tokens.images) + np.stack([grown, grown + keys.count - 1], axis=1)
+    return RecordTokens(
+        ids,
+        labels.repeat(repeats),
+        {IMAGE_MARKS: _marks(len(ids), spans, places + grown, keys.count)},
+        {IMAGE_COUNT: np.array([len(places)], np.int32)},
+    )
+
+
+def _marks(length: int, spans: np.ndarray, firsts: np.ndarray, count: int) -> np.ndarray:
+    """A mark for each of a record's tokens, which says what it is to the record's images.
+
+    A mark is 0 in text. Its lowest bit says that no cut may fall before the token. The other bits number the
+    placeholders from 1, with `count` numbers for each image. `spans` has each image's tokens with their
+    framing, and `firsts` its first placeholder.
+
+    >>> _marks(6, np.array([[1, 5]]), np.array([2]), 2).tolist()
+    [0, 0, 3, 5, 1, 0]
+    """
+    marks = np.zeros(length, np.int32)
+    marks[(firsts[:, None] + np.arange(count)).reshape(-1)] = 2 * np.arange(1, len(firsts) * count + 1)
+    for start, stop in spans.tolist():
+        marks[start + 1 : stop] |= 1
+    return marks
+
+
+@functools.lru_cache(maxsize=1)
+def _id_of(token: str, encoder: Encoder) -> int:
+    (ids,) = encoder.encode_aliased([encoder.controls.aliased(token)])
+    if len(ids) != 1:
+        raise run_error(
+            f"image_tokens.token: {encoder.options.path} makes {len(ids)} tokens of {quoted(token)}. Name "
+            "one of its special tokens."
+        )
+    return int(ids[0])

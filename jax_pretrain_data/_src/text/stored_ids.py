@@ -1,5 +1,10 @@
-"""Records that are already tokenised, checked many at a time."""
+"""Records that are already tokenised: `input_ids`, perhaps with labels, masks and other columns beside them.
 
+Each column is joined over many records into one array, and checked there. Masks become labels, and stored
+padding is removed. A column that would change what is trained in any other way is refused.
+"""
+
+import contextlib
 import struct
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,22 +15,52 @@ from jax_pretrain_data._src.core.checks import Checks
 from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.core.spec import IGNORE
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.text.arrow_cells import is_list_of_numbers
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.id_columns import (
-    ID_COLUMNS,
-    MASKS,
-    NEXT_SENTENCE,
-    PARTS,
-    PER_TOKEN,
-    REFUSED,
-    STEPS,
-    TOKEN_FIELDS,
-    TRAINED_MASKS,
-)
+from jax_pretrain_data._src.text.values import is_list_of_numbers
 
 if TYPE_CHECKING:
     import pyarrow
+
+# A token is trained only if each of these that the record has is 1 there.
+_TRAINED_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "label_mask")
+_MASKS = ("attention_mask", *_TRAINED_MASKS)
+# These show whether a record is several packed sequences. Within a sequence, each grows by this per token.
+_STEPS = {"position_ids": 1, "positions": 1, "segment_ids": 0, "document_ids": 0, "sequence_ids": 0}
+PER_TOKEN = ("input_ids", "labels", "token_type_ids", *_MASKS, *_STEPS)
+# These columns show a packed record by having more items than this.
+_SEQUENCE_LISTS = {"seq_lengths": 1, "seq_lens": 1, "doc_lens": 1, "cu_seqlens": 2}
+_NEXT_SENTENCE = ("next_sentence_label", "next_sentence_labels")
+_OTHER_TARGETS = (
+    "Store what is trained as `labels`, one for each token and unshifted, or do without it with "
+    "`columns: {unused: its_name}`"
+)
+_NOT_TOKENS = "Only tokens can be packed, so remove the column or the record"
+_REFUSED = {
+    **dict.fromkeys(("shift_labels", "targets", "target_ids", "decoder_input_ids"), _OTHER_TARGETS),
+    **dict.fromkeys(("label_ids", "rejected_input_ids", "prompt_len", "prompt_length"), _OTHER_TARGETS),
+    **dict.fromkeys(("masked_lm_labels", "masked_lm_positions", "masked_lm_ids"), _OTHER_TARGETS),
+    **dict.fromkeys(
+        ("mask", "input_mask", "loss_masks", "response_mask", "action_mask", "target_mask", "train_mask"),
+        "Say what it means with `columns`, as in {loss_mask: its_name} or {attention_mask: its_name}",
+    ),
+    **dict.fromkeys(
+        ("loss_weights", "loss_weight", "weights", "weight"),
+        "Weights cannot be stored, but keep_columns can carry them to a transform of yours. If it holds a 0 "
+        "or 1 for each token, set `columns: {loss_mask: its_name}`",
+    ),
+    **dict.fromkeys(
+        ("images", "videos", "audios", "pixel_values", "pixel_values_videos", "input_features"), _NOT_TOKENS
+    ),
+}
+# What the check `missing_columns` says of stored ids, after their place.
+UNLABELLED = (
+    "it holds ids without `labels` or a mask, so all would be trained, but others of the source have one. "
+    "Add it, or give such records a source of their own."
+)
+READ_ID_COLUMNS = (*PER_TOKEN, *_SEQUENCE_LISTS, *_NEXT_SENTENCE)
+ID_COLUMNS = (*READ_ID_COLUMNS, *_REFUSED)
+
+TOKEN_FIELDS = ("token_type_ids",)  # the columns that become fields of the same name
 
 
 class _Lists(NamedTuple):
@@ -36,14 +71,16 @@ class _Lists(NamedTuple):
 
 
 def ids_of_records(records: Sequence[Mapping[str, Any]]) -> Encoded:
-    """Raises `BadContent` if any record is bad, or has other columns than the rest."""
+    """The tokens of records of ids. Raises `BadContent` if any is bad, or has other columns than the rest."""
     columns, present = {}, set().union(*records)
     for name in filter(present.__contains__, ID_COLUMNS):
         cells: list[Any] = [record.get(name) for record in records]
-        if name in REFUSED:
+        if name in _REFUSED:
             _refuse_unless_empty(name, cells)
         elif any(cell is not None for cell in cells):
-            columns[name] = _joined(name, list(map(np.atleast_1d, cells)) if name in NEXT_SENTENCE else cells)
+            columns[name] = _joined(
+                name, list(map(np.atleast_1d, cells)) if name in _NEXT_SENTENCE else cells
+            )
     return _checked(columns)
 
 
@@ -54,24 +91,21 @@ def _refuse_unless_empty(name: str, cells: list[Any]) -> None:
         )
         changes_nothing = "weight" in name and isinstance(cell, int | float) and cell == 1
         if not is_empty and not changes_nothing:
-            raise BadContent(f"it has {name!r}, which would change what is trained. {REFUSED[name]}.")
+            raise BadContent(f"it has {name!r}, which would change what is trained. {_REFUSED[name]}.")
 
 
 def lengths_of_records(records: Sequence[Mapping[str, Any]]) -> np.ndarray:
     """`ids_of_records(records).lengths`, but most ids are left to be checked when they are read."""
-    if any("attention_mask" in record for record in records):
-        return ids_of_records(records).lengths
-    try:
-        lengths = [len(record["input_ids"]) for record in records]
-        if lengths == [len(record.get("labels", record["input_ids"])) for record in records]:
-            return np.array(lengths, np.int64)
-    except TypeError:
-        pass
+    if not any("attention_mask" in record for record in records):
+        with contextlib.suppress(TypeError):
+            lengths = [len(record["input_ids"]) for record in records]
+            if lengths == [len(record.get("labels", record["input_ids"])) for record in records]:
+                return np.array(lengths, np.int64)
     return ids_of_records(records).lengths
 
 
 def ids_of_table(table: "pyarrow.Table | pyarrow.RecordBatch") -> Encoded | None:
-    """The same for Arrow's columns, or None unless every record is sound and has `input_ids`."""
+    """The tokens of an Arrow table, or None unless every record is sound and has `input_ids`."""
     import pyarrow
     from pyarrow import types
 
@@ -82,12 +116,12 @@ def ids_of_table(table: "pyarrow.Table | pyarrow.RecordBatch") -> Encoded | None
             continue
         if isinstance(column, pyarrow.ChunkedArray):
             column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-        if name in NEXT_SENTENCE and types.is_integer(column.type) and not column.null_count:
+        if name in _NEXT_SENTENCE and types.is_integer(column.type) and not column.null_count:
             columns[name] = _Lists(column.to_numpy(), np.ones(len(column), np.int64))
             continue
-        if name in REFUSED or not is_list_of_numbers(column.type):
+        if name in _REFUSED or not is_list_of_numbers(column.type):
             return None
-        if types.is_floating(column.type.value_type) and name not in MASKS:
+        if types.is_floating(column.type.value_type) and name not in _MASKS:
             return None
         if column.null_count or (values := column.flatten()).null_count:
             return None
@@ -129,7 +163,7 @@ def _joined(name: str, cells: list[Any]) -> _Lists:
     lengths = np.fromiter(map(len, arrays), np.int64, len(arrays))
     dtype = np.result_type(*{array.dtype for array in arrays})
     # NumPy's common type for signed and unsigned 64-bit integers is a float.
-    if dtype.kind == "f" and name not in MASKS:
+    if dtype.kind == "f" and name not in _MASKS:
         raise _not_integers(name, cells[0])
     return _Lists(np.concatenate(arrays, out=buffers.empty((int(lengths.sum()),), dtype)), lengths)
 
@@ -138,7 +172,7 @@ def _integers(name: str, cell: Any) -> np.ndarray:
     if type(cell) is np.ndarray and cell.ndim == 1 and cell.dtype.kind in "iu":
         return cell
     try:
-        if isinstance(cell, list | tuple) and not (name in MASKS and float in map(type, cell)):
+        if isinstance(cell, list | tuple) and not (name in _MASKS and float in map(type, cell)):
             # Several times as fast as NumPy's conversion, and it refuses floats.
             return np.frombuffer(struct.Struct(f"{len(cell)}i").pack(*cell), np.int32)
         array = np.asarray(cell)
@@ -147,7 +181,7 @@ def _integers(name: str, cell: Any) -> np.ndarray:
             if isinstance(value, int) and not -(2**31) <= value < 2**31:
                 raise _not_a_token(name, value) from None
         raise _not_integers(name, cell) from None
-    if array.ndim == 1 and array.dtype.kind in ("iubf" if name in MASKS else "iu"):
+    if array.ndim == 1 and array.dtype.kind in ("iubf" if name in _MASKS else "iu"):
         return array
     if array.shape == (0,):
         return np.zeros(0, np.int32)
@@ -165,6 +199,7 @@ def _not_a_token(name: str, value: int) -> BadContent:
 
 
 def _checked(columns: Mapping[str, _Lists]) -> Encoded:
+    """Checks the joined columns, and applies their masks."""
     lengths, per_token = columns["input_ids"].lengths, {}
     for name in filter(columns.__contains__, PER_TOKEN):
         per_token[name], counts = columns[name]
@@ -175,7 +210,7 @@ def _checked(columns: Mapping[str, _Lists]) -> Encoded:
             )
     for name in filter(per_token.__contains__, ("input_ids", "labels", *TOKEN_FIELDS)):
         per_token[name] = _token_ids(name, per_token[name])
-    for name in filter(per_token.__contains__, TRAINED_MASKS):
+    for name in filter(per_token.__contains__, _TRAINED_MASKS):
         trained = _mask(name, per_token.pop(name))
         per_token["labels"] = np.where(trained, per_token.get("labels", per_token["input_ids"]), IGNORE)
     if "attention_mask" in per_token:
@@ -197,10 +232,14 @@ def _checked(columns: Mapping[str, _Lists]) -> Encoded:
 def _refuse_packed(
     columns: Mapping[str, _Lists], per_token: Mapping[str, np.ndarray], lengths: np.ndarray
 ) -> None:
-    """As one segment, the sequences that a record joins would see and predict each other."""
-    signs = [name for name, most in PARTS.items() if name in columns and columns[name].lengths.max() > most]
-    for name in filter(per_token.__contains__, STEPS):
-        breaks = 1 + np.flatnonzero(np.diff(per_token[name].astype(np.int64)) != STEPS[name])
+    """Refuses a record of several sequences, which as one segment would see and predict each other."""
+    signs = [
+        name
+        for name, most in _SEQUENCE_LISTS.items()
+        if name in columns and columns[name].lengths.max() > most
+    ]
+    for name in filter(per_token.__contains__, _STEPS):
+        breaks = 1 + np.flatnonzero(np.diff(per_token[name].astype(np.int64)) != _STEPS[name])
         if not np.isin(breaks, np.cumsum(lengths)).all():
             signs.append(name)
     if signs:
@@ -212,7 +251,7 @@ def _refuse_packed(
 
 
 def _next_sentence_labels(columns: Mapping[str, _Lists]) -> dict[str, np.ndarray]:
-    for name in filter(columns.__contains__, NEXT_SENTENCE):
+    for name in filter(columns.__contains__, _NEXT_SENTENCE):
         values, counts = columns[name]
         if (counts != 1).any() or values.max() >= 2**31:
             raise BadContent(f"{name!r} must be one small number. Store each sequence as a record.")

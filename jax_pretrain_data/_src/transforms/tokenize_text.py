@@ -12,9 +12,9 @@ from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, 
 from jax_pretrain_data._src.core.options import Size, TokenId
 from jax_pretrain_data._src.core.spec import Axis, Batch, Spec, standard
 from jax_pretrain_data._src.storage.contents.decoding import is_valid
+from jax_pretrain_data._src.text.options import Tokenizer
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 from jax_pretrain_data._src.transforms.base import (
     Bound,
     RandomMapTransform,

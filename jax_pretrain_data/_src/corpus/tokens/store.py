@@ -24,7 +24,7 @@ from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.gather import Gather, Upcoming
-from jax_pretrain_data._src.text.kept import widest
+from jax_pretrain_data._src.text.keep_columns import widest
 
 
 class TokenStore:

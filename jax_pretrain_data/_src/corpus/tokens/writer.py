@@ -20,9 +20,9 @@ from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.text.columns import Columns
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.encoding.records import encode_records
-from jax_pretrain_data._src.text.id_columns import TOKEN_FIELDS, UNLABELLED
-from jax_pretrain_data._src.text.kept import widest
+from jax_pretrain_data._src.text.keep_columns import widest
+from jax_pretrain_data._src.text.records import encode_records
+from jax_pretrain_data._src.text.stored_ids import TOKEN_FIELDS, UNLABELLED
 
 
 class Width(enum.IntEnum):

@@ -10,8 +10,8 @@ from pyarrow import types
 
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.arrow_cells import as_written, is_list_of_numbers
 from jax_pretrain_data._src.text.columns import Record
+from jax_pretrain_data._src.text.values import as_written, is_list_of_numbers
 
 
 def records_of(

@@ -26,8 +26,8 @@ from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.kept import with_kept_of_table, without_kept
-from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.keep_columns import with_kept_of_table, without_kept
+from jax_pretrain_data._src.text.options import Reading
 from jax_pretrain_data._src.text.stored_ids import ids_of_table
 
 _WINDOWS_KEPT = 3  # the one in use, the next, and the last, for a thread that lags

@@ -8,7 +8,7 @@ from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataErro
 from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.json_values import parse_json
+from jax_pretrain_data._src.text.limits import parse_json
 
 # Evaluation takes the first, so it is the plainest. Changing this list changes batches.
 TEMPLATES = (

@@ -8,8 +8,13 @@ from jax_pretrain_data._src.formats.lmdb.msgpacks import is_msgpack, unpack
 from jax_pretrain_data._src.formats.lmdb.pickles import unpickle
 from jax_pretrain_data._src.storage.contents.compression import CannotDecompress, decompressed
 from jax_pretrain_data._src.text.columns import Record, as_record
-from jax_pretrain_data._src.text.json_values import parse_json
-from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, check_nesting
+from jax_pretrain_data._src.text.limits import (
+    MAX_RECORD_BYTES,
+    TOO_DEEP,
+    TOO_LARGE,
+    check_nesting,
+    parse_json,
+)
 
 # Most values are not compressed, and would take several times as long through `decompressed`.
 _COMPRESSED_STARTS = (b"\x1f\x8b", b"\x28\xb5", b"\xfd7", b"BZ", b"\x04\x22")

@@ -1,1 +1,1 @@
-"""Chat templates: running one safely, and finding the text that is trained. Start at `rendering`."""
+"""Renders conversations with a chat template, and finds the text that is trained. Start at `rendering`."""

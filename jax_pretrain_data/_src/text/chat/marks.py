@@ -1,7 +1,8 @@
-"""Finds where a template writes each message, by rendering a copy whose texts carry marks.
+"""Finds where a template writes each message, by rendering a copy whose texts carry *marks*.
 
-A mark is letters and digits, which quoting and escaping leave alone. It stands inside any white space
-and tags at a text's ends, since templates trim those or look for them.
+A mark is a numbered word of letters and digits, which quoting and escaping leave alone. One stands at each
+end of a text, inside any white space and tags, since templates trim those or look for them. Taking the marks
+out of the rendering gives the real text again, and a `Point` for each.
 """
 
 import bisect
@@ -11,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.text.controls import ALIAS, SECRET
-from jax_pretrain_data._src.text.messages import REASONING, Message
+from jax_pretrain_data._src.text.conversation import REASONING, Message
 
 _MARK = re.compile(rf"{SECRET}x(\d+)x")
 _OPENING_TAGS = re.compile(r"(?:<[^<>\s]*>\s*)+")
@@ -34,12 +35,6 @@ class Point(NamedTuple):
     field: Field
 
 
-class Found(NamedTuple):
-    text: str
-    points: list[Point]
-    missing: list[Field]  # those that the template did not write
-
-
 class Marked:
     """A copy of some messages with marks."""
 
@@ -50,18 +45,16 @@ class Marked:
         self._mark_blanks = mark_blanks
         self.messages = [self._message(place, message) for place, message in enumerate(messages)]
 
-    def find(self, rendering: str) -> Found:
-        """Takes the marks out of a rendering of `self.messages`."""
+    def find(self, rendering: str) -> tuple[str, list[Point], list[Field]]:
+        """A rendering of `self.messages` without its marks, their points, and the fields that it lacks."""
         split = _MARK.split(rendering)
-        pieces, points, seen = split[0::2], [], set()
-        for at, number in zip(itertools.accumulate(map(len, pieces)), map(int, split[1::2]), strict=False):
+        texts, points, seen = split[0::2], [], set()
+        for at, number in zip(itertools.accumulate(map(len, texts)), map(int, split[1::2]), strict=False):
             field = self._fields[number]
             if field.kind != "name" or number not in seen:  # A result's header may repeat its call's name.
                 points.append(Point(at, field))
             seen.add(number)
-        return Found(
-            "".join(pieces), points, [field for mark, field in self._expected.items() if mark not in seen]
-        )
+        return "".join(texts), points, [field for mark, field in self._expected.items() if mark not in seen]
 
     def _mark(self, field: Field) -> str:
         self._fields.append(field)
@@ -115,7 +108,7 @@ class Marked:
         return call | {"function": {"name": name, "arguments": arguments}}
 
     def _arguments(self, place: int, value: Any) -> Any:
-        """With their texts marked, nothing that they spell can pass for the end of the turn."""
+        """Marks the texts of a call's arguments, so that nothing they spell can pass for the turn's end."""
         if isinstance(value, dict):
             return {key: self._arguments(place, item) for key, item in value.items()}
         if isinstance(value, list):
@@ -172,6 +165,6 @@ def _stretches(text: str) -> list[tuple[int, int]]:
     return list(zip(edges[0::2], edges[1::2], strict=True))
 
 
-def _shared_length(one: str, other: str) -> int:
-    """How many characters the two start with in common."""
-    return bisect.bisect(range(len(one)), False, key=lambda last: not other.startswith(one[: last + 1]))
+def _shared_length(old: str, new: str) -> int:
+    """How many characters the two texts start with in common."""
+    return bisect.bisect(range(len(old)), False, key=lambda last: not new.startswith(old[: last + 1]))

@@ -1,81 +1,62 @@
 """Renders a conversation with a chat template, and finds the text that the assistant produces.
 
-A conversation is rendered as it is, and once more with `marks` that show where each message went. What
-the template writes between messages is known from samples (`gaps`), so no prefix is ever rendered.
+A conversation is brought to the template's layout (`adapter`) and rendered (`sandbox`). A second rendering,
+with `marks`, shows where each message went. What the template writes between messages is known from samples
+(`boundaries`), which gives the trained `spans` without ever rendering a prefix of the conversation.
 """
 
 import difflib
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import BadContent, quoted
-from jax_pretrain_data._src.text.chat.forms import Forms
-from jax_pretrain_data._src.text.chat.gaps import Gaps
-from jax_pretrain_data._src.text.chat.marks import Field, Marked, Point, moved
-from jax_pretrain_data._src.text.chat.spans import Layout, Rendered, Span, Spans, cannot_tell
-from jax_pretrain_data._src.text.chat.template import GENERATION, Template
+from jax_pretrain_data._src.text.chat.adapter import Adapter
+from jax_pretrain_data._src.text.chat.boundaries import Gaps
+from jax_pretrain_data._src.text.chat.marks import Field, Marked, moved
+from jax_pretrain_data._src.text.chat.sandbox import GENERATION, Template
+from jax_pretrain_data._src.text.chat.spans import Rendering, SpanFinder, cannot_tell
 from jax_pretrain_data._src.text.controls import ALIAS_START, SECRET, Controls
-from jax_pretrain_data._src.text.conversation import Conversation
-from jax_pretrain_data._src.text.messages import Message
+from jax_pretrain_data._src.text.conversation import Conversation, Message
+from jax_pretrain_data._src.text.encoded import Span
 from jax_pretrain_data._src.text.values import is_empty
 
-_SETTINGS_KEPT = 64  # Records may each bring other variables.
+_RENDERERS_KEPT = 64  # Records may each bring other variables.
 
 
 class ChatTemplate:
+    """A chat template for one tokenizer.
+
+    Args:
+        variables: The tokenizer's, such as `eos_token`, and the user's.
+        hide: Whether a control token that a record spells stays text.
+        must_read: The names of variables that would be set in vain if this template lacked them.
+    """
+
     def __init__(
-        self,
-        source: str,
-        variables: Mapping[str, Any],
-        controls: Controls,
-        *,
-        hide: bool,
-        must_read: Iterable[str],
+        self, source: str, variables: dict[str, Any], controls: Controls, *, hide: bool, must_read: list[str]
     ) -> None:
-        """A template for one tokenizer.
-
-        Args:
-            variables: The tokenizer's, such as `eos_token`, and the user's.
-            hide: Whether a control token that a record spells stays text.
-            must_read: The names of variables that would be set in vain if this template lacked them.
-        """
         self._template, self._variables = Template(source), variables
-        self._controls, self._hide, self._must_read = controls, hide, list(must_read)
-        self._learnt = functools.lru_cache(_SETTINGS_KEPT)(self._learn)
+        self._controls, self._hide, self._must_read = controls, hide, must_read
+        self._renderer = functools.lru_cache(_RENDERERS_KEPT)(self._new_renderer)
 
-    def render(self, conversation: Conversation) -> Rendered:
-        if self._must_read or conversation.variables:
-            self._check_variables(conversation.variables)
-        used = {name: one for name, one in conversation.variables.items() if name in self._template.variables}
+    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        """The conversation's text, with aliases for control tokens, and its trained spans in order."""
+        own = conversation.variables
+        if self._must_read or own:
+            self._check_variables(own)
+        used = {name: value for name, value in own.items() if name in self._template.variables}
         has_system = conversation.messages[0]["role"] == "system"
-        forms, spans = self._learnt(json.dumps(used), has_system, bool(conversation.tools))
-        conversation = forms.adapted(conversation)
-        if self._hide:
-            messages = [self._hidden_message(message) for message in conversation.messages]
-        else:
-            messages = [
-                self._without_end_token(one, spans.endings.end_token) for one in conversation.messages
-            ]
-        tools = self._hidden(conversation.tools)
-        conversation = conversation._replace(messages=messages, tools=tools)
-        text, blocks = self._text_and_blocks(forms.render(messages, tools, marker=conversation.image_marker))
-        roles = [message["role"] for message in messages]
+        return self._renderer(json.dumps(used), has_system, bool(conversation.tools)).render(conversation)
 
-        def rendered(marked: Marked) -> Rendered:
-            layout = Layout(text, roles, self._points(conversation, marked, forms, text), blocks)
-            return spans.trained(layout, set(conversation.trained))
-
-        try:
-            return rendered(Marked(messages))
-        except BadContent:
-            if all(message["content"].strip() for message in messages):
-                raise
-        # The template may skip what is blank, which the marks were not.
-        return rendered(Marked(messages, mark_blanks=False))
+    def _new_renderer(self, own_variables: str, has_system: bool, has_tools: bool) -> "_Renderer":
+        own = json.loads(own_variables)
+        variables = self._variables | (self._controls.hide_within(own) if self._hide else own)
+        adapter = Adapter(self._template, variables, has_system=has_system, has_tools=has_tools)
+        return _Renderer(adapter, self._controls, str(variables.get("eos_token", "")), hide=self._hide)
 
     def _check_variables(self, own: Mapping[str, Any]) -> None:
         for name in (*self._must_read, *(name for name, value in own.items() if not is_empty(value))):
@@ -88,46 +69,73 @@ class ChatTemplate:
                     f"{where} sets {quoted(name)}, but the chat template has no such variable. {fix}",
                 )
 
-    def _learn(self, own_variables: str, has_system: bool, has_tools: bool) -> tuple[Forms, Spans]:
-        variables = {**self._variables, **self._hidden(json.loads(own_variables))}
-        forms = Forms(self._template, variables, has_system=has_system, has_tools=has_tools)
-        gaps = Gaps(forms, self._controls, str(variables.get("eos_token", "")))
-        return forms, Spans(gaps)
 
-    def _without_end_token(self, message: Message, token: str | None) -> Message:
-        """An answer may already spell the token that the template writes after it."""
+class _Renderer:
+    """Renders the conversations of one `Adapter`, and holds all that has been learnt from its samples."""
+
+    def __init__(self, adapter: Adapter, controls: Controls, eos_token: str, *, hide: bool) -> None:
+        self._adapter, self._controls, self._hide = adapter, controls, hide
+        self._spans = SpanFinder(Gaps(adapter, controls, eos_token))
+
+    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        conversation = self._prepared(conversation)
+        text, blocks = self._text_and_blocks(conversation)
+        try:
+            return self._trained(conversation, text, blocks, mark_blanks=True)
+        except BadContent:
+            if all(message["content"].strip() for message in conversation.messages):
+                raise
+        # The template may skip what is blank, which the marks were not.
+        return self._trained(conversation, text, blocks, mark_blanks=False)
+
+    def _prepared(self, conversation: Conversation) -> Conversation:
+        """The conversation as the template is given it."""
+        conversation, controls = self._adapter.adapted(conversation), self._controls
+        if not self._hide:
+            return conversation._replace(messages=list(map(self._without_end_token, conversation.messages)))
+        messages = [
+            controls.hide_within(message)
+            if len(message) > 2 or controls.spelt_in(message["content"])
+            else message
+            for message in conversation.messages
+        ]
+        return conversation._replace(messages=messages, tools=controls.hide_within(conversation.tools))
+
+    def _without_end_token(self, message: Message) -> Message:
+        """Cuts from an answer the token that the template will write after it."""
         name = message["role"] == "assistant" and self._controls.at_end(message["content"])
-        if name and self._controls.mark(name) == token:
+        if name and self._controls.aliased(name) == self._spans.endings.end_token:
             return message | {"content": message["content"].rstrip().removesuffix(name)}
         return message
 
-    def _hidden(self, value: Any) -> Any:
-        return self._controls.hide_within(value) if self._hide else value
+    def _run_template(self, messages: list[Message], conversation: Conversation) -> str:
+        text = self._adapter.render(messages, conversation.tools, marker=conversation.image_marker)
+        return self._controls.aliased(text)
 
-    def _hidden_message(self, message: Message) -> Message:
-        is_plain_text = len(message) == 2 and not self._controls.spelt_in(message["content"])
-        return message if is_plain_text else self._hidden(message)
-
-    def _text_and_blocks(self, rendering: str) -> tuple[str, list[Span]]:
-        pieces = self._controls.mark(rendering).split(GENERATION)
-        text = "".join(pieces)
+    def _text_and_blocks(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        """The first rendering: the real text, and the template's generation blocks in it."""
+        runs = self._run_template(conversation.messages, conversation).split(GENERATION)
+        text = "".join(runs)
         if text.count(SECRET) != text.count(ALIAS_START):  # These tokens would differ between hosts.
             raise BadContent(
                 "the chat template escapes or cuts a text that spells a control token, or a generation "
                 "block. Remove that spelling, or change tokenizer.chat_template."
             )
-        edges = list(itertools.accumulate(map(len, pieces[:-1])))
+        edges = list(itertools.accumulate(map(len, runs[:-1])))
         return text, list(zip(edges[0::2], edges[1::2], strict=False))
 
-    def _points(self, conversation: Conversation, marked: Marked, forms: Forms, text: str) -> list[Point]:
-        """Where the messages are in `text`."""
-        rendering = forms.render(marked.messages, conversation.tools, marker=conversation.image_marker)
-        found = marked.find(self._controls.mark(rendering).replace(GENERATION, ""))
-        self._check_what_is_left_out(conversation, found.missing)
-        points = found.points if found.text == text else moved(found.points, found.text, text)
-        if points is None:
+    def _trained(
+        self, conversation: Conversation, text: str, blocks: list[Span], *, mark_blanks: bool
+    ) -> tuple[str, list[Span]]:
+        """The second rendering: finds the messages in `text` by their marks, and from them the spans."""
+        marked = Marked(conversation.messages, mark_blanks=mark_blanks)
+        with_marks = self._run_template(marked.messages, conversation).replace(GENERATION, "")
+        unmarked, found, missing = marked.find(with_marks)
+        self._check_what_is_left_out(conversation, missing)
+        if (points := found if unmarked == text else moved(found, unmarked, text)) is None:
             raise cannot_tell()
-        return points
+        roles = [message["role"] for message in conversation.messages]
+        return self._spans.trained(Rendering(text, roles, points, blocks), set(conversation.trained))
 
     def _check_what_is_left_out(self, conversation: Conversation, missing: list[Field]) -> None:
         for place, kind, text in missing:

@@ -1,23 +1,40 @@
-"""Jinja's sandbox, with limits that refuse an endless or huge chat template.
+"""Compiles and runs a chat template: Jinja as transformers sets it up, in a sandbox with limits.
 
-Jinja keeps a template away from Python's internals, but lets it loop and allocate without end. The limits
-count steps and characters, not time, so that all hosts agree. Passing one raises `SecurityError`.
+Jinja's sandbox keeps a template away from Python's internals, but lets it loop and allocate without end. So
+each rendering has a budget. It counts steps and characters, not time, and a template gets no clock and no
+random numbers, so that all hosts agree.
 """
 
 import contextvars
+import datetime
 import functools
+import json
 import math
 import re
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NoReturn
 
+import jinja2.ext
+import jinja2.parser
 import jinja2.runtime
 import jinja2.utils
 import jinja2.visitor
 from jinja2 import nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, run_error
+from jax_pretrain_data._src.text.controls import SECRET
+
+# What `{% generation %}` and `{% endgeneration %}` render as.
+GENERATION = f"<{SECRET}|>"
+# Today's date would give hosts different tokens. Llama's templates fall back on this one.
+_TODAY = datetime.datetime(2024, 7, 26)
+# How a template fails on a conversation that it was not written for. Anything else, such as a
+# `MemoryError`, says nothing about the record, and must not get it masked.
+_REFUSALS = (jinja2.TemplateError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+_MAX_SOURCE = 1_000_000  # characters
 _MAX_STEPS = 250_000  # for any conversation. `_Budget` raises this limit and the next for a large one.
 _MAX_SIZE = 4_000_000  # characters of one value
 _MAX_BITS = 4096
@@ -40,39 +57,98 @@ _LIST_FILTERS = frozenset(
 )
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
-    """Templates must come from `compile_tree`, and be rendered by `render`."""
+class Template:
+    """A compiled chat template. `variables` holds the names that it mentions."""
+
+    def __init__(self, source: str) -> None:
+        if len(source) > _MAX_SOURCE:
+            raise _faulty(f"it is longer than the limit of {_MAX_SOURCE:,} characters")
+        sandbox = _Sandbox()
+        try:
+            tree = sandbox.parse(source)
+            self.variables = frozenset(node.name for node in tree.find_all(nodes.Name))
+            self._compiled = sandbox.from_string(_AddCounting().visit(tree).set_environment(sandbox))
+        except jinja2.TemplateSyntaxError as error:
+            raise _faulty(f"line {error.lineno} is not valid Jinja ({error.message})") from None
+        except (RecursionError, MemoryError):  # Python's parser raises the second when its stack is full.
+            raise _faulty("it cannot be compiled (it is nested too deeply)") from None
+        except SyntaxError as error:  # such as a `break` outside any loop, or too many nested loops
+            raise _faulty(f"it cannot be compiled ({error.msg})") from None
+        # Each rendering copies the globals, which is slow for a ChainMap.
+        self._compiled.globals = dict(self._compiled.globals)
+
+    def render(self, variables: dict[str, Any]) -> str:
+        """Raises `BadContent` if the template refuses, and `ConfigError` if it passes a limit."""
+        reset = _BUDGET.set(_Budget(variables))
+        try:
+            # Unlike Jinja's `render`, this does not spend time on a traceback for each refusal.
+            return _Sandbox.concat(self._compiled.root_render_func(self._compiled.new_context(variables)))
+        except (SecurityError, OverflowError, RecursionError) as error:
+            raise _faulty(f"the sandbox refused it ({error})") from None
+        except _REFUSALS as error:
+            raise BadContent(
+                f"the chat template refuses it ({quoted(str(error))}). "
+                "Change the conversation, or set tokenizer.chat_template."
+            ) from None
+        finally:
+            _BUDGET.reset(reset)
+
+
+def _faulty(problem: str) -> ConfigError:
+    return run_error(f"tokenizer.chat_template: {problem}. Correct the template.")
+
+
+class _Generation(jinja2.ext.Extension):
+    """transformers' `{% generation %}` block, with which a template says what is trained."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        edge = nodes.Output([nodes.TemplateData(GENERATION)])
+        return [edge, *body, edge]
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(layout: str) -> str:
+    return _TODAY.strftime(layout)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """The `tojson` filter. Unlike Jinja's own, it neither sorts keys nor escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Charges calls, operators, filters and output to the budget. Passing a limit raises `SecurityError`."""
 
     intercepted_binops = frozenset({"*", "**", "%"})
 
-    def __init__(self, filters: Mapping[str, Callable[..., Any]], **options: Any) -> None:
-        super().__init__(finalize=_written, optimized=False, **options)
-        self.globals["namespace"] = _Namespace
-        self.filters.update(filters)
+    def __init__(self) -> None:
+        extensions = [_Generation, jinja2.ext.loopcontrols]
+        super().__init__(
+            trim_blocks=True, lstrip_blocks=True, extensions=extensions, finalize=_written, optimized=False
+        )
+        del self.filters["random"], self.globals["lipsum"]
+        self.globals.update(
+            namespace=_Namespace, raise_exception=_raise_exception, strftime_now=_strftime_now
+        )
+        self.filters["tojson"] = _to_json
         self.filters = {name: _limited(name, function) for name, function in self.filters.items()}
         # With a space in their names, no template can call these itself.
         self.filters |= {"count step": _step, "count made": _made, "count written": _written}
         self._is_safe: dict[tuple[type, str], bool] = {}
 
-    def compile_tree(self, tree: nodes.Template) -> jinja2.Template:
-        template = self.from_string(_AddCounting().visit(tree).set_environment(self))
-        template.globals = dict(template.globals)  # Each rendering copies them, which is slow for a ChainMap.
-        return template
-
-    def render(self, template: jinja2.Template, variables: Mapping[str, Any]) -> str:
-        token = _BUDGET.set(_Budget(variables))
-        try:
-            # Unlike `template.render`, this does not spend time on a traceback for each refusal.
-            return self.concat(template.root_render_func(template.new_context(dict(variables))))
-        finally:
-            _BUDGET.reset(token)
-
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:
+    def concat(texts: Iterable[str]) -> str:
         """Joins the output of the template, a macro or a block."""
-        pieces = list(pieces)
-        _BUDGET.get().allocate(sum(map(len, pieces)))
-        return "".join(pieces)
+        texts = list(texts)
+        _BUDGET.get().allocate(sum(map(len, texts)))
+        return "".join(texts)
 
     def call(self, context: jinja2.runtime.Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _BUDGET.get()
@@ -124,13 +200,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
 class _Budget:
     """What one rendering has used. Its input is measured only once it passes a fixed limit."""
 
-    def __init__(self, variables: Mapping[str, Any]) -> None:
+    def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
         self._steps = self.call_depth = 0
 
     @functools.cached_property
     def _input_size(self) -> int:
-        return _deep_size(dict(self._variables), math.inf)
+        return _deep_size(self._variables, math.inf)
 
     @property
     def _max_size(self) -> int:

@@ -1,7 +1,8 @@
-"""The ranges of a rendered conversation that are trained.
+"""Turns the places of a conversation's messages in its rendering into the spans that are trained.
 
-Whatever the template, they hold all that it wrote of each trained answer, and no text or header of any
-other message. Generation blocks decide only what that leaves open.
+Whatever the template, the spans hold all that it wrote of each trained answer, and no text or header of any
+other message. An answer's ends are found in the gaps around it (see `boundaries`). A template's own
+`{% generation %}` blocks decide only what that rule leaves open.
 """
 
 import bisect
@@ -13,16 +14,13 @@ from typing import NamedTuple
 
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.text.chat.endings import Endings
-from jax_pretrain_data._src.text.chat.gaps import Gaps, ends_in_token
+from jax_pretrain_data._src.text.chat.boundaries import Endings, Gaps, Openings, Start, ends_in_token
 from jax_pretrain_data._src.text.chat.marks import Point
-from jax_pretrain_data._src.text.chat.openings import Openings, Start
-
-Span = tuple[int, int]
+from jax_pretrain_data._src.text.encoded import Span
 
 
-class Layout(NamedTuple):
-    """A rendered conversation."""
+class Rendering(NamedTuple):
+    """A rendered conversation, with the points at which its messages lie."""
 
     text: str  # with aliases for control tokens
     roles: Sequence[str]  # of its messages
@@ -59,26 +57,23 @@ def cannot_tell() -> BadContent:
     )
 
 
-class Rendered(NamedTuple):
-    text: str  # with aliases for control tokens
-    trained: list[Span]  # ranges of characters, in order
+class SpanFinder:
+    """Finds the trained spans in the renderings of one template."""
 
-
-class Spans:
     def __init__(self, gaps: Gaps) -> None:
         self._gaps, self._openings = gaps, Openings(gaps)
         self.endings = Endings(gaps, self._openings)
 
-    def trained(self, layout: Layout, places: Collection[int]) -> Rendered:
+    def trained(self, rendering: Rendering, places: Collection[int]) -> tuple[str, list[Span]]:
         """The text with the spans of the answers at `places`. The last gets the end token that it lacks."""
-        answers = [answer for answer in self._answers(layout) if answer.run.place in places]
+        answers = [answer for answer in self._answers(rendering) if answer.run.place in places]
         if len({answer.run.place for answer in answers}) < len(places):
             raise cannot_tell()
         # Blocks are written for training every answer. For fewer, they only stand in for the gaps.
-        prefers_blocks = len(places) == layout.roles.count("assistant")
-        text, spans = layout.text, []
+        prefers_blocks = len(places) == rendering.roles.count("assistant")
+        text, spans = rendering.text, []
         for answer in answers:
-            *earlier, (start, stop) = self._of_answer(layout, answer, prefers_blocks=prefers_blocks)
+            *earlier, (start, stop) = self._of_answer(rendering, answer, prefers_blocks=prefers_blocks)
             if answer.next_role is None and (token := self.endings.unwritten(is_call=answer.run.is_call)):
                 text, stop = text[:stop] + token + text[stop:], stop + len(token)
             has_ending = text[answer.run.points[-1].at : stop].strip() or ends_in_token(text, stop)
@@ -89,21 +84,21 @@ class Spans:
                     "stop. Set tokenizer.chat_template to a copy that writes {{ eos_token }} there.",
                 )
             spans += [span for span in (*earlier, (start, stop)) if span[0] < span[1]]
-        return Rendered(text, spans)
+        return text, spans
 
-    def _of_answer(self, layout: Layout, answer: _Answer, *, prefers_blocks: bool) -> list[Span]:
+    def _of_answer(self, rendering: Rendering, answer: _Answer, *, prefers_blocks: bool) -> list[Span]:
         start, stop = answer.start, answer.stop
-        wants_blocks = layout.blocks and (prefers_blocks or start is None or stop is None)
-        if wants_blocks and (blocks := self._from_blocks(layout, answer)):
+        wants_blocks = rendering.blocks and (prefers_blocks or start is None or stop is None)
+        if wants_blocks and (blocks := self._from_blocks(rendering, answer)):
             return blocks
         if start is None or stop is None:
             raise cannot_tell()
         return [(start.answer, stop)]
 
-    def _answers(self, layout: Layout) -> list[_Answer]:
+    def _answers(self, rendering: Rendering) -> list[_Answer]:
         runs = [
-            _Run(place, layout.roles[place], list(points))
-            for place, points in itertools.groupby(layout.points, operator.attrgetter("field.place"))
+            _Run(place, rendering.roles[place], list(points))
+            for place, points in itertools.groupby(rendering.points, operator.attrgetter("field.place"))
         ]
         answers: list[_Answer] = []
         for before, run, after in zip([None, *runs], runs, [*runs[1:], None], strict=False):
@@ -112,13 +107,13 @@ class Spans:
             if before and before.role in ("user", "assistant") and before.place > run.place:
                 raise cannot_tell()  # The template has changed the order.
             opening = range(before.points[-1].at if before else 0, run.points[0].at)
-            closing = range(run.points[-1].at, after.points[0].at if after else len(layout.text))
+            closing = range(run.points[-1].at, after.points[0].at if after else len(rendering.text))
             if before and before.role == "assistant":
-                start = self._start_after_answer(layout.text, opening, answers[-1].stop)
+                start = self._start_after_answer(rendering.text, opening, answers[-1].stop)
             else:
-                start = self._start(layout.text, opening, before)
+                start = self._start(rendering.text, opening, before)
             next_role = after.role if after else None
-            stop = self.endings.stop(layout.text, closing, next_role, is_call=run.is_call)
+            stop = self.endings.stop(rendering.text, closing, next_role, is_call=run.is_call)
             answers.append(_Answer(run, range(opening.start, closing.stop), start, stop, next_role))
         return answers
 
@@ -134,24 +129,22 @@ class Spans:
         return start or self._openings.start(text, gap, before.role)
 
     def _start_after_answer(self, text: str, gap: range, earlier_stop: int | None) -> Start | None:
-        """Some templates run two answers together, with no header between them."""
+        """The start of an answer that follows another. Some templates write no header between the two."""
         start = self._openings.start(text, gap, "assistant")
         if earlier_stop is None or (start and start.header_end > earlier_stop):
             return start
         at = self.endings.past_white_space(text, range(earlier_stop, gap.stop))
         return Start(at, at)
 
-    def _from_blocks(self, layout: Layout, answer: _Answer) -> list[Span]:
+    def _from_blocks(self, rendering: Rendering, answer: _Answer) -> list[Span]:
         """The answer's blocks, cut to its turn. There are none unless they hold all of its texts."""
-        text, blocks = layout.text, _blocks_of(answer, layout.blocks)
+        text, blocks = rendering.text, _blocks_of(answer, rendering.blocks)
         if not all(_holds(blocks, point.at) for point in answer.run.points):
             return []
         first, last = blocks[0][0], self._blocks_stop(text, blocks[-1], answer)
         if answer.start:
-            header = self._gaps.think_tag.sub(
-                "", text[max(first, answer.room.start) : answer.start.header_end]
-            )
-            if first < answer.room.start or header.strip():
+            header = text[max(first, answer.room.start) : answer.start.header_end]
+            if first < answer.room.start or self._gaps.think_tag.sub("", header).strip():
                 first = answer.start.answer
         if first < answer.room.start or last > answer.room.stop:
             raise cannot_tell()
@@ -170,7 +163,7 @@ class Spans:
 
 
 def _blocks_of(answer: _Answer, blocks: list[Span]) -> list[Span]:
-    """Those that hold a text of the answer, or lie in its turn and hold no text at all."""
+    """The blocks that hold a text of the answer, or lie in its turn and hold no text at all."""
     first, last = answer.run.points[0].at, answer.run.points[-1].at
     turn_start = answer.start.header_end if answer.start else answer.room.start
     turn_stop = answer.room.stop
@@ -193,7 +186,7 @@ def _holds(blocks: list[Span], at: int) -> bool:
 
 
 def _without_idle_space(text: str, stop: int) -> int:
-    """White space after the token that ends a turn is never generated."""
+    """`stop`, moved before any white space after the token that ends a turn, which no model generates."""
     end = stop
     while end > 0 and text[end - 1].isspace():
         end -= 1

@@ -1,1 +1,1 @@
-"""The `tokenizer` key, and an `Encoder` for each kind of tokenizer. Start at `loading`."""
+"""An `Encoder` for each kind of tokenizer. Start at `loading`."""

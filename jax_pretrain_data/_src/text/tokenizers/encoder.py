@@ -1,4 +1,8 @@
-"""What every loaded tokenizer offers."""
+"""`Encoder`: a loaded tokenizer of any kind.
+
+A subclass gives the vocabulary. This class adds what the `tokenizer` key decides for all kinds: the tokens
+around a document, the chat template, and the identity that cache keys and saved states hold.
+"""
 
 import abc
 import contextlib
@@ -16,7 +20,7 @@ from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import Controls
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
+from jax_pretrain_data._src.text.options import Tokenizer
 
 if TYPE_CHECKING:
     from jax_pretrain_data._src.text.chat.rendering import ChatTemplate
@@ -33,24 +37,21 @@ class Encoder(abc.ABC):
         self.given_template = options.chat_template and _read_template(options.chat_template, files)
         self._chat_templates: dict[str, ChatTemplate] = {}
 
-    def encode(self, texts: Sequence[str], *, marked: bool = False) -> list[np.ndarray]:
-        """Each text's int32 tokens, with nothing added, on all cores.
+    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
+        """The int32 ids of each text from the data, without start and end tokens."""
+        encoded = self.encode_aliased([self.aliased(text) for text in texts]) if texts else []
+        return [ids.astype(np.int32, copy=False) for ids in encoded]
 
-        Args:
-            marked: Whether the texts already have aliases for their control tokens.
-        """
-        return self._encode(texts if marked else [self.marked(text) for text in texts]) if texts else []
+    def aliased(self, text: str) -> str:
+        """A text from the data, with aliases for the control tokens that it is allowed to spell."""
+        return self.controls.aliased(text) if self.options.parse_special_tokens else text
 
-    def encode_as_any_integers(self, marked: Sequence[str]) -> list[np.ndarray]:
-        """`encode` for a caller that copies the tokens anyway."""
-        return self._encode(marked)
+    @abc.abstractmethod
+    def encode_aliased(self, texts: list[str]) -> list[np.ndarray]:
+        """The ids of each text, of any integer type, on all cores. Only an alias gives a control token."""
 
     def expect(self, size: int) -> None:  # noqa: B027
-        """A hint that files of so many bytes are about to be tokenised."""
-
-    def marked(self, text: str) -> str:
-        """A text from the data, with aliases for the control tokens that it is allowed to spell."""
-        return self.controls.mark(text) if self.options.parse_special_tokens else text
+        """Tells the encoder that files of `size` bytes are about to be tokenised."""
 
     @staticmethod
     def templated_problem(name: str) -> str:
@@ -61,12 +62,8 @@ class Encoder(abc.ABC):
             "`parse_special_tokens: false`."
         )
 
-    @abc.abstractmethod
-    def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Only an alias gives a control token."""
-
     def saved_files(self) -> dict[str, bytes]:
-        """By name. In a folder of their own, the path of the first loads the same tokenizer."""
+        """The tokenizer's files by name. In a folder of their own, the first loads the same tokenizer."""
         return {}
 
     @abc.abstractmethod
@@ -90,7 +87,7 @@ class Encoder(abc.ABC):
     @property
     @abc.abstractmethod
     def _contents(self) -> list[Any]:
-        """JSON values for the tokenizer itself."""
+        """JSON values that identify the tokenizer itself, without its templates and options."""
 
     @property
     @abc.abstractmethod
@@ -171,7 +168,7 @@ class Encoder(abc.ABC):
         variables = self.options.chat_template_kwargs or {}
         # A variable may be meant for another of the tokenizer's templates.
         others = " ".join(source for other, source in self._templates.items() if other != name)
-        must_read = [one for one in variables if not re.search(rf"\b{re.escape(one)}\b", others)]
+        must_read = [key for key in variables if not re.search(rf"\b{re.escape(key)}\b", others)]
         return ChatTemplate(
             self._templates[name], tokens | variables, self.controls, hide=hide, must_read=must_read
         )

@@ -1,4 +1,8 @@
-"""Tokenizers in Hugging Face's format, on either major version of `tokenizers`."""
+"""Tokenizers in Hugging Face's `tokenizer.json` format, on either major version of `tokenizers`.
+
+The definition is compiled twice, each time only when needed: with its control tokens renamed to their aliases
+(see `controls`) for encoding, and as it is for decoding. A start from a prepared cache compiles neither.
+"""
 
 import codecs
 import functools
@@ -11,11 +15,10 @@ import msgspec
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError, logger, run_error
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.text.controls import Controls, alias
+from jax_pretrain_data._src.text.tokenizers.files import DEFINITION
 from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
-from jax_pretrain_data._src.text.tokenizers.tokenizer_files import DEFINITION
-
-_LARGE_WORK = 100 << 20  # bytes
 
 
 class _Model(msgspec.Struct):
@@ -28,15 +31,13 @@ class _Added(msgspec.Struct):
 
 
 class _Outline(msgspec.Struct):
-    """What every start needs of a `tokenizer.json`. It leaves out the merges, which are most of the file."""
+    """What every start needs of a `tokenizer.json`: not the merges, which are most of the file."""
 
     model: _Model
     added_tokens: list[_Added] | None = None
 
 
-class HubEncoder(SavedEncoder):
-    """It is compiled only if there is text to encode."""
-
+class HuggingFaceEncoder(SavedEncoder):
     _has_warned_of_speed = False
 
     def _parsed(self) -> dict[str, Any]:
@@ -49,19 +50,16 @@ class HubEncoder(SavedEncoder):
     def _size_and_further_tokens(self) -> tuple[int, list[AddedToken]]:
         """How many ids `tokenizer.json` has, and the tokens that only the settings list."""
         try:
-            outline = msgspec.json.decode(
-                self._stored.definition.removeprefix(codecs.BOM_UTF8), type=_Outline
-            )
+            stored = self._stored.definition.removeprefix(codecs.BOM_UTF8)
+            outline = msgspec.json.decode(stored, type=_Outline)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             self._parsed()  # Its errors are the plainer ones.
             raise self._not_a_tokenizer(error) from None
-        vocabulary, added = (
-            outline.model.vocab or [],
-            {one.content: one.id for one in outline.added_tokens or ()},
-        )
+        vocabulary = outline.model.vocab or []
+        added = {token.content: token.id for token in outline.added_tokens or ()}
         last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
         size = max([last, *added.values()]) + 1
-        further = [one for one in self._listed_tokens if one.id >= size and one.content not in added]
+        further = [token for token in self._listed_tokens if token.id >= size and token.content not in added]
         # As in transformers, they get the next ids.
         return size, [token._replace(id=id_) for id_, token in enumerate(further, size)]
 
@@ -99,19 +97,16 @@ class HubEncoder(SavedEncoder):
         return self._compile(self._definition)
 
     @functools.cached_property
-    def _aliased(self) -> Any:
+    def _renamed(self) -> Any:
         return self._compile(_with_aliases(self._definition, self.controls))
 
-    def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        return [ids.astype(np.int32, copy=False) for ids in self.encode_as_any_integers(texts)]
-
-    def encode_as_any_integers(self, marked: Sequence[str]) -> list[np.ndarray]:
-        tokenizer = self._aliased
+    def encode_aliased(self, texts: list[str]) -> list[np.ndarray]:
+        tokenizer = self._renamed
         encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)  # 0.x: without offsets
-        return _ids(encode(list(marked), add_special_tokens=False))
+        return _ids(encode(texts, add_special_tokens=False))
 
     def expect(self, size: int) -> None:
-        version = importlib.metadata.version("tokenizers") if size >= _LARGE_WORK else ""
+        version = importlib.metadata.version("tokenizers") if size >= LIMITS.slow_tokenizer_bytes else ""
         if version.startswith("0.") and not self._has_warned_of_speed:
             self._has_warned_of_speed = True
             logger.warning(
@@ -168,12 +163,13 @@ class HubEncoder(SavedEncoder):
         if token is None and role == "mask":
             return ids.get("[MASK]", ids.get("<mask>"))
         if isinstance(token, str):
-            return self._aliased.token_to_id(alias(ids[token]) if token in ids else token)
+            return self._renamed.token_to_id(alias(ids[token]) if token in ids else token)
         return token
 
     @functools.cached_property
     def added(self) -> tuple[list[int], list[int]]:
-        text, whole = self._encode(["a"])[0].tolist(), _ids(self._aliased.encode_batch(["a"]))[0].tolist()
+        text = self.encode_aliased(["a"])[0].tolist()
+        whole = _ids(self._renamed.encode_batch(["a"]))[0].tolist()
         start = next(i for i in range(len(whole) + 1) if whole[i : i + len(text)] == text)
         return whole[:start], whole[start + len(text) :]
 

@@ -1,4 +1,8 @@
-"""A tokenizer that is stored in files, with the settings that transformers saves beside it."""
+"""What Hugging Face and SentencePiece tokenizers share: the settings that transformers saves beside them.
+
+Those files name the special tokens, add tokens to the vocabulary, and hold the chat templates. Release 2 read
+fewer of them, so its saved states hold a `former_identity`, which is accepted where the tokens are the same.
+"""
 
 import abc
 import contextlib
@@ -9,9 +13,9 @@ from typing import Any, NamedTuple
 from jax_pretrain_data._src.core.errors import quoted, run_error
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.text.options import Tokenizer
 from jax_pretrain_data._src.text.tokenizers.encoder import ROLES, Encoder
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
-from jax_pretrain_data._src.text.tokenizers.tokenizer_files import (
+from jax_pretrain_data._src.text.tokenizers.files import (
     ADDED_TOKENS,
     PROCESSOR_TEMPLATE,
     SETTINGS,
@@ -51,16 +55,15 @@ class SavedEncoder(Encoder):
 
     @functools.cached_property
     def _listed_tokens(self) -> list[AddedToken]:
-        """The tokens to which the settings give an id, in its order."""
+        """The tokens to which the settings give an id, in order of their ids."""
         decoder = self._settings.get("added_tokens_decoder")
         listed = decoder or self._stored.parse(ADDED_TOKENS)
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
             if decoder:
+                flags = ("special", "lstrip", "rstrip")
                 tokens = [
-                    AddedToken(
-                        int(id_), one["content"], *(bool(one.get(key)) for key in AddedToken._fields[2:])
-                    )
-                    for id_, one in listed.items()
+                    AddedToken(int(id_), token["content"], *(bool(token.get(flag)) for flag in flags))
+                    for id_, token in listed.items()
                 ]
             else:  # the layout before transformers 4.34
                 further = self._settings.get("additional_special_tokens") or ()
@@ -89,8 +92,8 @@ class SavedEncoder(Encoder):
 
     def _templates_in(self, settings: dict[str, Any]) -> dict[str, str]:
         templates = settings.get("chat_template") or {}
-        if isinstance(templates, list) and all(isinstance(one, dict) for one in templates):
-            templates = {str(one.get("name")): one.get("template") for one in templates}
+        if isinstance(templates, list) and all(isinstance(item, dict) for item in templates):
+            templates = {str(item.get("name")): item.get("template") for item in templates}
         templates = templates if isinstance(templates, dict) else {"default": templates}
         if not all(isinstance(template, str) for template in templates.values()):
             raise run_error(

@@ -1,4 +1,9 @@
-"""SentencePiece models, through that library itself."""
+"""SentencePiece models, encoded by that library itself.
+
+Tokens that transformers' settings add are written into the model. The library finds no control token in text,
+so a text is split at their aliases, and the runs between are encoded one by one. "Piece" here is the
+library's word for an entry of the vocabulary.
+"""
 
 import copy
 import functools
@@ -14,9 +19,9 @@ from jax_pretrain_data._src.core.cores import usable_cores
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra, quoted, run_error
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import ALIAS, Controls, alias
+from jax_pretrain_data._src.text.options import Tokenizer
 from jax_pretrain_data._src.text.tokenizers.encoder import ROLES
 from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
-from jax_pretrain_data._src.text.tokenizers.tokenizer import Tokenizer
 
 # These classes of transformers add a start token unless their settings say otherwise.
 _STARTING_CLASSES = ("LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer")
@@ -33,7 +38,7 @@ class SentencePieceEncoder(SavedEncoder):
             raise self._contradiction("it starts a text with a space, but add_prefix_space is false")
         self._new_tokens = [token for token in self._listed_tokens if self._is_new(token)]
         self._processor = self._with_new_tokens() if self._new_tokens else self._bare
-        self._stripping = {one.id: one for one in self._listed_tokens if one.lstrip or one.rstrip}
+        self._stripping = {token.id: token for token in self._listed_tokens if token.lstrip or token.rstrip}
         self._words = {token.content: token.id for token in self._new_tokens if not token.special}
 
     def _is_new(self, token: AddedToken) -> bool:
@@ -63,8 +68,7 @@ class SentencePieceEncoder(SavedEncoder):
             "Name the model's tokenizer.json. For the file's own ids, copy it to a folder of its own."
         )
 
-    def _encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        # The library finds no control token in text, so the runs between them are encoded one by one.
+    def encode_aliased(self, texts: list[str]) -> list[np.ndarray]:
         split = [self._split(text) for text in texts]
         threads = usable_cores()
         firsts = self._processor.encode([parts[0] for parts in split], out_type=int, num_threads=threads)
@@ -95,7 +99,7 @@ class SentencePieceEncoder(SavedEncoder):
 
     @property
     def _joins_runs(self) -> bool:
-        """With `legacy: false`, the text after a control token gets no space, as the start of a text does."""
+        """Whether text after a control token goes without the space that starts a text (`legacy: false`)."""
         return self._settings.get("legacy") is False and self._proto.normalizer_spec.add_dummy_prefix
 
     @functools.cached_property
@@ -140,7 +144,7 @@ class SentencePieceEncoder(SavedEncoder):
     @property
     def _changes_documents(self) -> bool:
         changes_ends = "start" in self._additions or "eos" in self._additions.get("roles", ())
-        return changes_ends or any(not one.special or one.id < len(self._bare) for one in self._new_tokens)
+        return changes_ends or any(not new.special or new.id < len(self._bare) for new in self._new_tokens)
 
     @functools.cached_property
     def vocab_size(self) -> int:

@@ -1,4 +1,7 @@
-"""`keep_columns`: numbers that go with a record, or with each of its tokens."""
+"""The `keep_columns` key: columns of numbers that reach the batch, one for each record or for each token.
+
+A kept column becomes a field of bool, int32 or float32, whichever is the narrowest that holds all its cells.
+"""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +12,7 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted
 from jax_pretrain_data._src.core.spec import STANDARD, is_private
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.id_columns import READ_ID_COLUMNS
+from jax_pretrain_data._src.text.stored_ids import READ_ID_COLUMNS
 
 if TYPE_CHECKING:
     import pyarrow
@@ -31,18 +34,21 @@ def check_kept_names(names: Sequence[str]) -> None:
 
 
 def widest(types: Iterable[np.dtype]) -> np.dtype:
-    """The type of a column whose cells have these."""
+    """The type that holds values of all these types."""
     return max(types, key=_TYPES.index)
 
 
 def without_kept(record: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
-    """A weight or a label that is kept is no longer refused. A mask still decides what is trained."""
+    """The record without its kept columns, so that a kept weight or label is not refused.
+
+    Columns of stored ids stay, since a kept mask still decides what is trained.
+    """
     hidden = set(names).difference(READ_ID_COLUMNS) if names else None
     return {name: value for name, value in record.items() if name not in hidden} if hidden else record
 
 
 def kept_of_record(record: Mapping[str, Any], names: Sequence[str], tokens: int) -> tuple[Fields, Fields]:
-    """The values for each of a record's `tokens`, and those for the record."""
+    """The per-token and the per-record fields that a record of so many `tokens` keeps."""
     per_token, per_record = {}, {}
     for name in names:
         if record.get(name) is None:
@@ -65,14 +71,14 @@ def kept_of_record(record: Mapping[str, Any], names: Sequence[str], tokens: int)
 def with_kept_of_table(
     encoded: Encoded, columns: Mapping[str, "pyarrow.Array"], names: Sequence[str]
 ) -> Encoded | None:
-    """The same for Arrow's columns, or None if it takes a look at each record."""
+    """Adds the kept columns of an Arrow table. Gives None if its records must be checked one by one."""
     per_token, per_record = dict(encoded.per_token), dict(encoded.per_record)
     for name in names:
         if (column := columns.get(name)) is None or column.null_count:
             return None
         if is_list := hasattr(column, "value_lengths"):
-            counts = (one.value_lengths().to_numpy() for one in (column, columns["input_ids"]))
-            if any((one != encoded.lengths).any() for one in counts):
+            counts = (lists.value_lengths().to_numpy() for lists in (column, columns["input_ids"]))
+            if any((lengths != encoded.lengths).any() for lengths in counts):
                 return None
             column = column.flatten()
             if column.null_count:

@@ -1,4 +1,9 @@
-"""A tokenizer's main file and those beside it, from a folder or the Hub."""
+"""Reads a tokenizer's main file and the settings beside it, from a folder or the Hugging Face Hub.
+
+All the files are read when the tokenizer loads, so one that was used once serves offline. With a shared
+cache, a Hub tokenizer's files are stored there as one archive, so that all hosts and later starts get the
+same commit.
+"""
 
 import contextlib
 import io
@@ -19,6 +24,8 @@ _OPTIONAL = (SETTINGS, SPECIAL_TOKENS, ADDED_TOKENS, "config.json", *TEMPLATES.v
 
 
 class TokenizerFiles:
+    """The files at `path`, which is a main file, a folder or a Hub name."""
+
     def __init__(self, path: str, revision: str | None, files: FileSystem) -> None:
         self._path, self._revision, self._files = path, revision, files
         self._contents: dict[str, bytes | None] = {}
@@ -27,13 +34,12 @@ class TokenizerFiles:
         self._folder = os.path.dirname(path) if named else path
         self._is_hub = not named and "://" not in path and not os.path.isdir(path)
         # Hosts that each kept a branch in their own home would come to hold different commits of it.
-        if not self._is_hub or files.keeper.is_personal:
+        if not self._is_hub or files.memo.is_personal:
             self._load()
-        elif archive := files.keeper.keep("tokenizer", [path, revision], self._archive, of=path):
-            with zipfile.ZipFile(io.BytesIO(archive)) as kept:
-                self._contents = dict.fromkeys(_OPTIONAL) | {
-                    name: kept.read(name) for name in kept.namelist()
-                }
+        elif archive := files.memo.remember("tokenizer", [path, revision], self._archive, of=path):
+            with zipfile.ZipFile(io.BytesIO(archive)) as zipped:
+                stored = {name: zipped.read(name) for name in zipped.namelist()}
+            self._contents = dict.fromkeys(_OPTIONAL) | stored
 
     @property
     def definition(self) -> bytes:
@@ -53,11 +59,11 @@ class TokenizerFiles:
             )
 
     def beside(self) -> dict[str, bytes]:
-        """All but the main file."""
+        """The contents of all files but the main one, by name."""
         return {name: content for name in _OPTIONAL if (content := self.read(name)) is not None}
 
     def _archive(self) -> bytes | None:
-        """All the files, unless it is still open whether the Hub has one of them."""
+        """A zip archive of all the files, or None while it is open whether the Hub has one of them."""
         self._load()
         if self._guessed or not self._contents.keys() >= set(_OPTIONAL):
             return None
@@ -105,7 +111,7 @@ class TokenizerFiles:
         return file.read(0, file.size) if file else None
 
     def _hub_path(self, name: str) -> str | None:
-        """Asks the Hub only once for each commit whether it has the file."""
+        """The local copy of a Hub file, if it has one. The Hub is asked only once for each commit."""
         import huggingface_hub
         from huggingface_hub import constants
 

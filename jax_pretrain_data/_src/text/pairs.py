@@ -1,4 +1,8 @@
-"""`pairs: true`: a record with a chosen and a rejected answer becomes both sides, one after the other."""
+"""`pairs: true`: a record with a chosen and a rejected answer becomes both sides, one after the other.
+
+A *side* is the prompt with one of the answers. `texts_of_pair` finds the prompt, in a column of its own or as
+the start that the answers share, and makes each side's text. `joined_sides` joins their tokens.
+"""
 
 import os
 from collections.abc import Sequence
@@ -8,22 +12,32 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.core.spec import CHOSEN_LENGTH, IGNORE, PROMPT_LENGTH, REJECTED_LENGTH
-from jax_pretrain_data._src.text import conversation
 from jax_pretrain_data._src.text.columns import (
     ANSWERS,
     CHOSEN,
     REJECTED,
     Content,
     Record,
-    by_role,
     columns_line,
+    likeliest_columns,
     refuse_unsupported,
 )
-from jax_pretrain_data._src.text.content_checks import check_other_columns, check_prompt
-from jax_pretrain_data._src.text.encoding.texts import RecordText, RecordTokens, completed, rendered
-from jax_pretrain_data._src.text.messages import Turn
-from jax_pretrain_data._src.text.reading import Reading
+from jax_pretrain_data._src.text.conversation import (
+    Turn,
+    after_prompt,
+    alpaca_prompt,
+    as_content,
+    as_context,
+    as_messages,
+    from_turns,
+    plain_turn,
+    read_turns,
+)
+from jax_pretrain_data._src.text.encoded import RecordTokens
+from jax_pretrain_data._src.text.options import ContentOptions
+from jax_pretrain_data._src.text.texts import check_other_columns, check_prompt, completion_text, render
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+from jax_pretrain_data._src.text.tokenizing import RecordText, record_text
 from jax_pretrain_data._src.text.values import as_list, is_empty, is_text
 
 _SIDES = ("chosen", "rejected")
@@ -31,20 +45,20 @@ _CONVERSATIONS = ("conversations", "messages")
 _EQUAL = "its 'chosen' and 'rejected' are equal, so it prefers nothing. Remove the record."
 
 
-def texts_of_pair(stored: Record, encoder: Encoder, reading: Reading) -> list[RecordText]:
+def texts_of_pair(stored: Record, encoder: Encoder, options: ContentOptions) -> list[RecordText]:
     record = _with_sides(stored)
     refuse_unsupported(record, Content.MESSAGES)
     used = [*_SIDES, *Content.MESSAGES.optional]
     if _is_plain_text(record):
-        prompt, answers = _plain_parts(record)
+        prompt, answers = _prompt_and_answers(record)
         check_other_columns(record, used, [prompt, *answers])
-        return [completed(record, prompt, answer, encoder) for answer in answers]
+        return [completion_text(record, prompt, answer, encoder) for answer in answers]
     start, endings, columns = _turns(record)
     texts = [turn.message["content"] for turns in (start, *endings) for turn in turns]
     check_other_columns(record, [*used, *columns], texts)
     if all(is_text(record[side]) for side in _SIDES):
         check_prompt(start[-1].message["content"], [record[side] for side in _SIDES])
-    return [_side(record, conversation.as_context(start) + ending, encoder, reading) for ending in endings]
+    return [_side(record, as_context(start) + ending, encoder, options) for ending in endings]
 
 
 def _first_present(record: Record, names: Sequence[str]) -> str | None:
@@ -64,21 +78,17 @@ def _with_sides(stored: Record) -> Record:
                 f"name to yours, as in `columns: {{{side}: its_name}}`."
             )
         value = record.pop(name)
-        record[side] = (
-            as_list(name, value) if name in _CONVERSATIONS else conversation.as_content(name, value)
-        )
-    return record | {"prompt": conversation.as_content("prompt", record.get("prompt"))}
+        record[side] = as_list(name, value) if name in _CONVERSATIONS else as_content(name, value)
+    return record | {"prompt": as_content("prompt", record.get("prompt"))}
 
 
 def _is_plain_text(record: Record) -> bool:
     if _first_present(record, (*_CONVERSATIONS, "instruction")):
         return False
-    return all(is_text(record[side]) for side in _SIDES) and (
-        record["prompt"] is None or is_text(record["prompt"])
-    )
+    return all(is_text(record[side]) for side in _SIDES) and isinstance(record["prompt"], str | None)
 
 
-def _plain_parts(record: Record) -> tuple[str, list[str]]:
+def _prompt_and_answers(record: Record) -> tuple[str, list[str]]:
     chosen, rejected = (record[side] for side in _SIDES)
     if record["prompt"] is not None:
         check_prompt(record["prompt"], [chosen, rejected])
@@ -95,18 +105,18 @@ def _plain_parts(record: Record) -> tuple[str, list[str]]:
 
 
 def _no_prompt(record: Record) -> BadContent:
-    named = by_role(name for name in record if record[name] is not None)
+    named = likeliest_columns(name for name in record if record[name] is not None)
     ours = "instruction" if "system" in named else "prompt"  # Plain text has no place for a system prompt.
     line = columns_line({ours: named.get("instruction") or named.get("input", "its_name")})
     return BadContent(f"it has no prompt, and its answers start differently. Name it with {line}.")
 
 
 def _turns(record: Record) -> tuple[list[Turn], list[list[Turn]], Sequence[str]]:
-    """Those of the prompt, those of each answer, and the columns that gave the prompt."""
+    """The turns of the prompt, those of each answer, and the columns that gave the prompt."""
     chosen, rejected = answers = [_answer(side, record[side]) for side in _SIDES]
     prompt, columns = record["prompt"], ["prompt"]
     if prompt is not None and not is_text(prompt):
-        start = conversation.read_turns("prompt", prompt)
+        start = read_turns("prompt", prompt)
     elif chosen[0].message["role"] != "assistant":  # It is a whole conversation.
         if rejected[0].message["role"] == "assistant" and len(rejected) == 1:  # It replaces the last answer.
             rejected = chosen[:-1] + rejected
@@ -114,20 +124,20 @@ def _turns(record: Record) -> tuple[list[Turn], list[list[Turn]], Sequence[str]]
         shared = next((place for place in range(most) if chosen[place] != rejected[place]), most)
         start, answers, columns = chosen[:shared], [chosen[shared:], rejected[shared:]], []
     elif column := _first_present(record, _CONVERSATIONS):
-        start, columns = conversation.read_turns(column, record[column]), []
+        start, columns = read_turns(column, record[column]), []
         if start and start[-1].message["role"] == "assistant":
             raise BadContent(
                 f"its {column!r} ends with an answer, but must stop before it. Remove that turn."
             )
     elif record.get("instruction") is not None:
-        start, columns = conversation.alpaca_prompt(record), ["instruction", "input", "history"]
+        start, columns = alpaca_prompt(record), ["instruction", "input", "history"]
     elif prompt is not None:
-        start = [Turn({"role": "user", "content": prompt}, is_trained=False)]
+        start = [plain_turn("user", prompt)]
     else:
         start = []
     if not start:
         raise _no_prompt(record)
-    answers = [conversation.after_prompt(start, turns) for turns in answers]
+    answers = [after_prompt(start, turns) for turns in answers]
     for side, turns in zip(_SIDES, answers, strict=True):
         if not turns[0].is_trained:
             raise BadContent(
@@ -138,20 +148,20 @@ def _turns(record: Record) -> tuple[list[Turn], list[list[Turn]], Sequence[str]]
 
 
 def _answer(side: str, value: Any) -> list[Turn]:
-    if not (turns := conversation.read_turns(side, conversation.as_messages(side, value, "assistant"))):
+    if not (turns := read_turns(side, as_messages(side, value, "assistant"))):
         raise BadContent(f"its {side!r} is {quoted(value)}, but must hold an answer. Fill it in.")
     return turns
 
 
-def _side(record: Record, turns: list[Turn], encoder: Encoder, reading: Reading) -> RecordText:
-    text = rendered(conversation.from_turns(record, turns), encoder, reading)
-    if not text.trained or not turns[-1].is_trained:
-        return text
-    # TRL also trains what the template writes after the end of the turn.
-    return text._replace(trained=[*text.trained[:-1], (text.trained[-1][0], len(text.text))])
+def _side(record: Record, turns: list[Turn], encoder: Encoder, options: ContentOptions) -> RecordText:
+    text, trained = render(from_turns(record, turns), encoder, options)
+    if trained and turns[-1].is_trained:  # TRL also trains what the template writes after the turn's end.
+        trained = [*trained[:-1], (trained[-1][0], len(text))]
+    return record_text(text, encoder, trained=trained, needs_ends=False)
 
 
 def joined_sides(chosen: RecordTokens, rejected: RecordTokens) -> RecordTokens:
+    """The tokens of both sides as one record, with the lengths of its prompt and of each side."""
     if np.array_equal(chosen.ids, rejected.ids):
         raise BadContent(_EQUAL)
     starts, labels = [], []

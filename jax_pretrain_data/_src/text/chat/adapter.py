@@ -1,4 +1,9 @@
-"""Gives a template a conversation in the form that it takes, so that none of it is lost."""
+"""Gives a template a conversation in the layout that it takes, so that none of the conversation is lost.
+
+Templates differ in whether they write tools, calls, results and images, and in how they want them. None says
+so, so `Adapter` finds out: it renders a small *sample* conversation that holds a probe text, and looks for
+the probe in the result.
+"""
 
 import enum
 import functools
@@ -7,19 +12,36 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.text.chat import samples
-from jax_pretrain_data._src.text.chat.samples import ANSWER, QUESTION, RESULT, SYSTEM
-from jax_pretrain_data._src.text.chat.template import GENERATION, Template
+from jax_pretrain_data._src.text.chat.sandbox import GENERATION, Template
 from jax_pretrain_data._src.text.controls import SECRET
-from jax_pretrain_data._src.text.conversation import Conversation
-from jax_pretrain_data._src.text.messages import IMAGE, WAS_A_PART, Message
+from jax_pretrain_data._src.text.conversation import IMAGE, WAS_A_PART, Conversation, Message
 from jax_pretrain_data._src.text.values import parsed
 
+SAMPLE_NAME = "sample_name"
+_CALL_ID = "123456789"  # Mistral's templates want nine characters.
 _PROBE = f"probe{SECRET}"
 _TOOLS_INTRODUCTION = "You can call these tools:"
 
+# The messages of samples
+SYSTEM = {"role": "system", "content": "rules"}
+QUESTION = {"role": "user", "content": "question"}
+ANSWER = {"role": "assistant", "content": "answer"}
+REASONED_ANSWER = ANSWER | {"reasoning_content": "thought", "thinking": "thought"}
+RESULT = {"role": "tool", "content": "result", "name": SAMPLE_NAME, "tool_call_id": _CALL_ID}
 
-class _Calls(enum.Flag):
+
+def sample_call(name: str = SAMPLE_NAME) -> Message:
+    function = {"name": name, "arguments": {"key": "value"}}
+    calls = [{"id": _CALL_ID, "type": "function", "function": function}]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def sample_tool(name: str = SAMPLE_NAME) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+    return {"type": "function", "function": {"name": name, "description": "A tool", "parameters": parameters}}
+
+
+class _CallLayout(enum.Flag):
     """How a template wants tool calls. With no flag, it takes transformers' layout."""
 
     ARGUMENTS_AS_TEXT = enum.auto()
@@ -27,11 +49,11 @@ class _Calls(enum.Flag):
 
 
 # The first to work wins. The last has both flags.
-_CALL_FORMS = (_Calls(0), _Calls.ARGUMENTS_AS_TEXT, _Calls.NULL_CONTENT, ~_Calls(0))
+_CALL_LAYOUTS = (_CallLayout(0), _CallLayout.ARGUMENTS_AS_TEXT, _CallLayout.NULL_CONTENT, ~_CallLayout(0))
 
 
-class Forms:
-    """A template with its variables, for conversations that start alike.
+class Adapter:
+    """A template with its variables, for conversations that agree in having a system message and tools.
 
     Some templates cannot do without a system message, or without tools. So the samples that show what a
     template takes have them if the conversations do.
@@ -42,10 +64,10 @@ class Forms:
     ) -> None:
         self._template, self._variables = template, variables
         self.sample_start: list[Message] = [SYSTEM] if has_system else []
-        self.sample_tools = [samples.tool()] if has_tools else []
+        self.sample_tools = [sample_tool()] if has_tools else []
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """Writes what the template knows nothing of into the messages, as JSON."""
+        """The conversation with whatever the template knows nothing of written into its messages, as JSON."""
         messages = [self._adapted_message(message) for message in conversation.messages]
         tools, trained = conversation.tools, conversation.trained
         if not tools or self._writes_tools:
@@ -70,7 +92,7 @@ class Forms:
             marker: What the text must have for each image.
         """
         if any("tool_calls" in message for message in messages):
-            messages = [_with_null_content(message, self._calls) for message in messages]
+            messages = [_with_null_content(message, self._call_layout) for message in messages]
         if marker:
             messages = [self._with_images(message, marker) for message in messages]
         return self._render(_with_parts(messages) if self._takes_parts else messages, tools, prompt=prompt)
@@ -80,7 +102,7 @@ class Forms:
         return self._template.render({**self._variables, **given})
 
     def _with_images(self, message: Message, marker: str) -> Message:
-        """Images are parts if the template writes those, since a model's users will give it parts too."""
+        """Writes a message's images as parts if the template takes those, as a model's users will."""
         if IMAGE not in (content := message["content"] or ""):
             return message
         sample = self._image_sample
@@ -103,10 +125,10 @@ class Forms:
         return text if _PROBE in text and "'type'" not in text else ""  # It may just print the list.
 
     def _adapted_message(self, message: Message) -> Message:
-        if "tool_calls" in message and self._calls is not None:
-            return _with_arguments(message, self._calls)
+        if "tool_calls" in message and self._call_layout is not None:
+            return _with_arguments(message, self._call_layout)
         if "tool_calls" in message:
-            message = _with_arguments(message, _Calls(0))
+            message = _with_arguments(message, _CallLayout(0))
             lines = [message["content"], *(_as_json(call["function"]) for call in message.pop("tool_calls"))]
             return message | {"content": "\n".join(filter(None, lines))}
         if message["role"] == "tool" and not self._writes_results:
@@ -123,14 +145,14 @@ class Forms:
             return ""
 
     def _sample_text(self, messages: list[Message], tools: list[Any] | None = None) -> str:
-        """The same after the usual start, and with content as the template takes it."""
+        """The text of a sample after `sample_start`, with content as the template takes it."""
         if messages[0]["role"] != "system":
             messages = self.sample_start + messages
         return self._sample(_with_parts(messages) if self._takes_parts else messages, tools)
 
     @functools.cached_property
     def _takes_parts(self) -> bool:
-        """Templates of vision models may read content only from a list of parts."""
+        """Whether the template reads content only from a list of parts, as those of vision models may."""
         messages = [*self.sample_start, QUESTION, ANSWER | {"content": _PROBE}]
         if _PROBE in self._sample(messages, self.sample_tools):
             return False
@@ -143,20 +165,22 @@ class Forms:
 
     @functools.cached_property
     def _writes_tools(self) -> bool:
-        return _PROBE in self._sample_text([QUESTION, ANSWER], [samples.tool(_PROBE)])
+        return _PROBE in self._sample_text([QUESTION, ANSWER], [sample_tool(_PROBE)])
 
     @functools.cached_property
-    def _calls(self) -> _Calls | None:
-        """None if the template has no form for calls."""
+    def _call_layout(self) -> _CallLayout | None:
+        """How the template wants tool calls, or None if it writes none."""
         found = None
-        for form in _CALL_FORMS:
-            text = self._sample_text([QUESTION, _in_form(samples.call(_PROBE), form)])
-            if _PROBE not in text or (_Calls.NULL_CONTENT in form and not self._ends_like_an_answer(text)):
+        for layout in _CALL_LAYOUTS:
+            text = self._sample_text([QUESTION, _in_layout(sample_call(_PROBE), layout)])
+            if _PROBE not in text or (
+                _CallLayout.NULL_CONTENT in layout and not self._ends_like_an_answer(text)
+            ):
                 continue
             if "{'key': 'value'}" not in text:  # A template that expects JSON text prints an object so.
-                return form
+                return layout
             if found is None:
-                found = form
+                found = layout
         return found
 
     def _ends_like_an_answer(self, text: str) -> bool:
@@ -166,20 +190,20 @@ class Forms:
 
     @functools.cached_property
     def _writes_results(self) -> bool:
-        call = ANSWER if self._calls is None else _in_form(samples.call(), self._calls)
+        call = ANSWER if self._call_layout is None else _in_layout(sample_call(), self._call_layout)
         return _PROBE in self._sample_text([QUESTION, call, RESULT | {"content": _PROBE}])
 
 
-def _in_form(message: Message, form: _Calls) -> Message:
-    return _with_null_content(_with_arguments(message, form), form)
+def _in_layout(message: Message, layout: _CallLayout) -> Message:
+    return _with_null_content(_with_arguments(message, layout), layout)
 
 
-def _with_arguments(message: Message, form: _Calls) -> Message:
+def _with_arguments(message: Message, layout: _CallLayout) -> Message:
     """A copy with its calls' arguments as objects, or as text. Stored text is then kept as it is."""
     calls = []
     for call in message["tool_calls"]:
         arguments = call["function"]["arguments"]
-        if _Calls.ARGUMENTS_AS_TEXT in form:
+        if _CallLayout.ARGUMENTS_AS_TEXT in layout:
             arguments = arguments if isinstance(arguments, str) else _as_json(arguments)
         elif isinstance(arguments, str):
             arguments = parsed("arguments", arguments)
@@ -187,18 +211,23 @@ def _with_arguments(message: Message, form: _Calls) -> Message:
     return message | {"tool_calls": calls}
 
 
-def _with_null_content(message: Message, form: _Calls | None) -> Message:
-    if form and _Calls.NULL_CONTENT in form and "tool_calls" in message and not message["content"].strip():
+def _with_null_content(message: Message, layout: _CallLayout | None) -> Message:
+    if (
+        layout
+        and _CallLayout.NULL_CONTENT in layout
+        and "tool_calls" in message
+        and not message["content"].strip()
+    ):
         return message | {"content": None}
     return message
 
 
 def _with_parts(messages: list[Message]) -> list[Message]:
     return [
-        one
-        if isinstance(one["content"], list)
-        else one | {"content": [{"type": "text", "text": one["content"]}]}
-        for one in messages
+        message
+        if isinstance(message["content"], list)
+        else message | {"content": [{"type": "text", "text": message["content"]}]}
+        for message in messages
     ]
 
 

@@ -1,1 +1,0 @@
-"""Records as tokens and labels. Start at `records`."""
