@@ -13,7 +13,7 @@ from jax_pretrain_data._src.cli.main import main
 from tests.image_support import picture
 from tests.support import assert_same_batch, state_after, write_corpus
 from tests.text.support import PLAIN, chat
-from tests.text.test_sentencepiece import train
+from tests.text.tokenizers.test_sentencepiece import train
 from tests.training.support import write_pairs_and_pictures
 
 CONCAT, BEST_FIT = {"method": "concat", "length": 16}, {"method": "best_fit", "length": 128}

@@ -10,8 +10,8 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.columns import Content, unused, worth_reading
 from tests.support import causal_loader, segments
+from tests.text.chat.sweep import trained
 from tests.text.support import PLAIN, assert_refused, byte_encoder, chat, encode, shown
-from tests.text.sweep import trained
 
 EXCHANGE = chat("user", "Q", "assistant", "A")
 EFFORT = "[{{ effort | default('medium') }} {{ enable_thinking }}]" + PLAIN

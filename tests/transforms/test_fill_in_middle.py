@@ -9,10 +9,9 @@ import pytest
 import sentencepiece
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.text import tokenizing as long_texts
 from tests.corpus.selecting.support import one_epoch, write
 from tests.support import joined, segments
-from tests.text.test_sentencepiece import train
+from tests.text.tokenizers.test_sentencepiece import train
 
 IDS = {"prefix": 300, "suffix": 301, "middle": 302}
 FAMILIES = {
@@ -108,11 +107,11 @@ def test_sentencepiece_adds_no_space_at_a_cut(tmp_path, kind):
         assert theirs.decode(restored(ids, sentinels)) == text
 
 
-def test_a_long_part_has_the_tokens_of_a_short_one(tmp_path, monkeypatch):
+def test_a_long_part_has_the_tokens_of_a_short_one(tmp_path, limits):
     keys, _, _ = tokenizer_of(tmp_path, "Code Llama")
     records = [{"text": "ab c" * n} for n in range(1, 30)]
     expected = documents(tmp_path, records, keys)
-    monkeypatch.setattr(long_texts, "_LONG", 10)
+    limits(long_text=10)
     assert documents(tmp_path / "again", records, keys) == expected
 
 

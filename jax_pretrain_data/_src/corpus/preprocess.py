@@ -1,39 +1,25 @@
 """The `preprocess` key: transforms of records, which run once, when the token cache is built."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import prefixed
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.core.named_classes import code_of
-from jax_pretrain_data._src.core.named_classes import stored_name
-from jax_pretrain_data._src.core.options import Options
-from jax_pretrain_data._src.core.options import Seed
-from jax_pretrain_data._src.corpus.shards import Chunk
-from jax_pretrain_data._src.corpus.shards import DerivedShard
-from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.corpus.shards import in_chunks
-from jax_pretrain_data._src.text.columns import Columns
-from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.columns import as_record
-from jax_pretrain_data._src.text.columns import renamed
-from jax_pretrain_data._src.text.options import AS_USUAL
-from jax_pretrain_data._src.text.options import Reading
-from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
-from jax_pretrain_data._src.text.tokenizing import Vocabulary
-from typing import Any
 import abc
 import contextlib
 import dataclasses
 import functools
-import grain
 import hashlib
 import inspect
 import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import grain
 import numpy as np
+
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, prefixed, quoted
+from jax_pretrain_data._src.core.named_classes import code_of, stored_name
+from jax_pretrain_data._src.core.options import Options, Seed
+from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Shard
+from jax_pretrain_data._src.text.columns import Columns, Record, as_record, renamed
+from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
+from jax_pretrain_data._src.text.tokenizing import Vocabulary
 
 Apply = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any] | None]
 

@@ -4,70 +4,43 @@ Its records are read from the object whenever a row needs them. With `packing` t
 and only their lengths are cached.
 """
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from jax_pretrain_data._src.core.counting import Parts
-from jax_pretrain_data._src.core.counting import running_total
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.progress import progress
-from jax_pretrain_data._src.core.ranges import copy_ranges
-from jax_pretrain_data._src.core.spec import IMAGE_COUNT
-from jax_pretrain_data._src.core.spec import IMAGE_MARKS
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.cells import Scan
-from jax_pretrain_data._src.corpus.cells import cells_of_batches
-from jax_pretrain_data._src.corpus.cells import cells_of_records
-from jax_pretrain_data._src.corpus.content_hash import ContentRule
-from jax_pretrain_data._src.corpus.content_hash import hash_with_numbers
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.documents import DocumentSpec
-from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.documents import Tokens
-from jax_pretrain_data._src.corpus.length_index import LengthIndex
-from jax_pretrain_data._src.corpus.length_index import Pieces
-from jax_pretrain_data._src.corpus.page_tables import index_lengths
-from jax_pretrain_data._src.corpus.records import Records
-from jax_pretrain_data._src.corpus.selecting.conditions import Condition
-from jax_pretrain_data._src.corpus.selecting.holdout import are_given
-from jax_pretrain_data._src.corpus.shard_list import ShardList
-from jax_pretrain_data._src.corpus.shard_origins import ColumnOrigins
-from jax_pretrain_data._src.corpus.shards import Batches
-from jax_pretrain_data._src.corpus.shards import Location
-from jax_pretrain_data._src.corpus.shards import Select
-from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.derived import Entry
-from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.file import MemoryFile
-from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.columns import as_record
-from jax_pretrain_data._src.text.columns import candidates
-from jax_pretrain_data._src.text.columns import holds_only_ids
-from jax_pretrain_data._src.text.columns import unused_in
-from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.images import find_images
-from jax_pretrain_data._src.text.images import images_of
-from jax_pretrain_data._src.text.options import Reading
-from jax_pretrain_data._src.text.records import all_tokenised
-from jax_pretrain_data._src.text.records import encode_records
-from jax_pretrain_data._src.text.stored_ids import UNLABELLED
-from jax_pretrain_data._src.text.stored_ids import check_labels
-from jax_pretrain_data._src.text.stored_ids import ids_of_table
-from jax_pretrain_data._src.text.stored_ids import lengths_of_records
-from jax_pretrain_data._src.text.values import as_written
-from typing import Any
 import contextlib
 import functools
 import hashlib
 import itertools
 import json
-import numpy as np
 import sys
 import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src.core.counting import Parts, running_total
+from jax_pretrain_data._src.core.errors import BadContent, DataError
+from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.core.ranges import copy_ranges
+from jax_pretrain_data._src.core.spec import IMAGE_COUNT, IMAGE_MARKS
+from jax_pretrain_data._src.corpus.cells import cells_of_records
+from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_with_numbers
+from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
+from jax_pretrain_data._src.corpus.page_tables import index_lengths
+from jax_pretrain_data._src.corpus.records import Records
+from jax_pretrain_data._src.corpus.selecting.conditions import Condition
+from jax_pretrain_data._src.corpus.selecting.holdout import are_given
+from jax_pretrain_data._src.corpus.shard_list import ShardList
+from jax_pretrain_data._src.corpus.shards import Batches, Location, Select, Shard
+from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.storage.file import MemoryFile, digest
+from jax_pretrain_data._src.text.columns import Record, as_record, candidates, holds_only_ids, unused_in
+from jax_pretrain_data._src.text.encoded import Encoded
+from jax_pretrain_data._src.text.images import find_images, images_of
+from jax_pretrain_data._src.text.options import Reading
+from jax_pretrain_data._src.text.records import all_tokenised, encode_records
+from jax_pretrain_data._src.text.stored_ids import UNLABELLED, check_labels, ids_of_table, lengths_of_records
+from jax_pretrain_data._src.text.values import as_written
 
 _SAMPLED, _SAMPLED_IN_MEMORY = 64, 4096  # how many records stand for a source
 _READ_AT_ONCE, _ROWS_A_BATCH = 64, 8192

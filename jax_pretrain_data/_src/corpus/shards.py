@@ -5,45 +5,27 @@ among workers, scan some columns alone, or read records `by_number`; whatever it
 its scan. Shards that give ranges of tokens are in `tokens/shards.py`.
 """
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from collections.abc import Sized
+import abc
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.cells import Scan
-from jax_pretrain_data._src.corpus.cells import cells_of_batches
-from jax_pretrain_data._src.corpus.cells import cells_of_records
-from jax_pretrain_data._src.corpus.cells import filled
-from jax_pretrain_data._src.corpus.cells import split_name
+from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, cells_of_records, filled, split_name
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.derived import Cache
-from jax_pretrain_data._src.derived import Entry
-from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.text.columns import Columns
-from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.columns import holds_only_ids
-from jax_pretrain_data._src.text.columns import renamed
-from jax_pretrain_data._src.text.columns import worth_reading
+from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
+from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.kept import with_kept_of_table
-from jax_pretrain_data._src.text.kept import without_kept
+from jax_pretrain_data._src.text.keep_columns import with_kept_of_table, without_kept
 from jax_pretrain_data._src.text.options import Reading
 from jax_pretrain_data._src.text.stored_ids import ids_of_table
-from types import MappingProxyType
-from typing import Any
-from typing import NamedTuple
-from typing import TYPE_CHECKING
-import abc
-import itertools
-import numpy as np
 
 if TYPE_CHECKING:
     import pyarrow

@@ -1,29 +1,22 @@
 """The run's keys that say how every source turns its records into rows. They decide the attachments."""
 
+import dataclasses
+import functools
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+
 from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.options import OPAQUE
-from jax_pretrain_data._src.core.options import Options
+from jax_pretrain_data._src.core.options import OPAQUE, Options
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.derived import Artifact
-from jax_pretrain_data._src.packing.artifacts import StageLengths
 from jax_pretrain_data._src.packing.attachments import Attachment
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.images import Images
 from jax_pretrain_data._src.sources.opening import Opening
-from jax_pretrain_data._src.sources.source import Source
-from jax_pretrain_data._src.sources.source import list_artifacts
-from jax_pretrain_data._src.sources.source import open_rows
-from jax_pretrain_data._src.text.options import ImageTokens
-from jax_pretrain_data._src.text.options import Reading
-from jax_pretrain_data._src.text.options import Tokenizer
-from typing import Annotated
-from typing import Any
-from typing import ClassVar
-import dataclasses
-import functools
-import pydantic
+from jax_pretrain_data._src.sources.source import Source, list_artifacts, open_rows
+from jax_pretrain_data._src.text.options import ImageTokens, Reading, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

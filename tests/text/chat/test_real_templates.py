@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.text import sweep
-from tests.text.sweep import Vocabulary, conversation, plain, trained
+from tests.text.chat import sweep
+from tests.text.chat.sweep import Vocabulary, conversation, plain, trained
 
 READ_BY_RELEASE_1 = 7514  # of the sweep's conversations, right or wrong
 

@@ -12,9 +12,9 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.text.chat.sandbox import Template
 from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
-from tests.text import sweep
+from tests.text.chat import sweep
+from tests.text.chat.sweep import trained
 from tests.text.support import PLAIN, SMOLLM, assert_refused, byte_encoder, chat, encode, shown
-from tests.text.sweep import trained
 
 TWO_TURNS = chat("user", "Q", "assistant", "A", "user", "R", "assistant", "B")
 CALL = {"type": "function", "function": {"name": "f", "arguments": '{"x":1}'}}

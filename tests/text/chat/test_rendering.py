@@ -4,8 +4,8 @@ import pytest
 
 import jax_pretrain_data as jpd
 from tests.support import DATA, causal_loader, joined, segments
+from tests.text.chat.sweep import trained
 from tests.text.support import PLAIN, SMOLLM, assert_refused, byte_encoder, chat, encode, shown
-from tests.text.sweep import trained
 
 TWO_TURNS = chat("user", "Q", "assistant", "A", "user", "R", "assistant", "B")
 TOOL_USE = {
