@@ -13,6 +13,8 @@ class Limits:
     entry_bytes_in_memory: int = 4 << 20  # the largest stream or paged array that is read whole and held
 
     # Text
+    long_text: int = 1 << 21  # characters from which a text is tokenised in chunks
+    text_chunk: int = 1 << 17  # characters in each of those chunks
 
     # Shards and records
     chunk_bytes: int = 2 << 20  # of records, scanned at a time: enough to keep every core tokenising
