@@ -8,7 +8,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.derived import Cache, EntryReader
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.disk import atomic
+from jax_pretrain_data._src.storage import writing as atomic
 from tests.storage.support import filesystem, noise, read_ranges
 
 pytestmark = pytest.mark.xdist_group("emulators")
@@ -160,8 +160,8 @@ def test_a_buffer_is_reused_only_after_its_last_view_has_died(size):
     assert buffers.empty((size // 4,), np.int32).ctypes.data == address
 
 
-def test_the_pool_is_bounded(monkeypatch):
-    monkeypatch.setattr(buffers, "_MAX_IDLE_BYTES", 1 << 20)
+def test_the_pool_is_bounded(limits):
+    limits(idle_buffer_bytes=1 << 20)
     held = [buffers.empty((100_000,), np.uint8) for _ in range(50)]
     del held
     assert 0 < sum(len(memory) for sized in buffers._idle.values() for memory in sized) <= 1 << 20

@@ -6,7 +6,6 @@ import socket
 
 import pytest
 
-from jax_pretrain_data._src.storage import retry, watchdog
 from tests.storage import emulators
 from tests.storage.hub import running_hub
 from tests.storage.proxy import Proxy
@@ -32,9 +31,8 @@ def no_default_credentials(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(watchdog, "_INTERVAL", 0.02)
+def short_pauses(limits):
+    limits(first_retry_pause=0.001, watchdog_interval=0.02)
 
 
 @pytest.fixture(scope="session")

@@ -23,8 +23,8 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.storage import native_reads
-from jax_pretrain_data._src.storage.disk import atomic
-from jax_pretrain_data._src.storage.disk.files import LocalFile
+from jax_pretrain_data._src.storage import writing as atomic
+from jax_pretrain_data._src.storage.local import LocalFile
 from tests.corpus.support import as_if_large, loader, random_files, write_source
 from tests.storage.support import in_new_process
 from tests.support import STORAGE_CODE, assert_same_batch, causal_loader

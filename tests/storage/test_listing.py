@@ -16,8 +16,6 @@ from jax_pretrain_data._src.formats.arrow.folders import find_tables
 from jax_pretrain_data._src.formats.image_text.sidecars import sidecar
 from jax_pretrain_data._src.formats.megatron.corpus import find_corpora
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix, natural_order
-from jax_pretrain_data._src.storage.remote import bucket as remote
-from jax_pretrain_data._src.storage.remote import snapshot
 from tests.storage.support import filesystem
 
 pytestmark = pytest.mark.xdist_group("emulators")
@@ -98,9 +96,8 @@ def test_large_neighbours_are_not_listed_to_their_end(counted):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_random_trees_and_paths(counted, monkeypatch, seed):
-    for module in (remote, snapshot):  # so that some listings are given up
-        monkeypatch.setattr(module, "KEYS_IN_A_PAGE", 2)
+def test_random_trees_and_paths(counted, limits, seed):
+    limits(keys_per_page=2)  # so that some listings are given up
     rng, folders, names = random.Random(seed), ["a", "a-1", "b", ".h"], ["0.bin", "a.bin", ".1.bin", "c.md"]
 
     def path(folders, names):

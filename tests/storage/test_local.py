@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.storage import local as disk
 from jax_pretrain_data._src.storage import native_reads, overlap
-from jax_pretrain_data._src.storage.disk import files as disk
-from jax_pretrain_data._src.storage.disk import mounts
 from tests.storage.support import filesystem, gpt_loader, in_new_process, noise, read_ranges, write_shards
 from tests.support import assert_same_batch
 
@@ -224,7 +223,7 @@ def test_network_mounts_are_told_by_their_type(monkeypatch, kind, expected):
     monkeypatch.setattr(
         Path, "read_text", lambda *_, **keys: f"9 1 0:77 / /data rw shared:2 - {kind} /data rw"
     )
-    assert mounts.is_on_network.__wrapped__(os.makedev(0, 77)) == expected
+    assert disk.is_on_network.__wrapped__(os.makedev(0, 77)) == expected
 
 
 def overlap_before_and_after_a_fork():

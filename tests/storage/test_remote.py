@@ -9,8 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.remote import bucket as remote
-from jax_pretrain_data._src.storage.remote import downloads
+from jax_pretrain_data._src.storage.remote import network_file as downloads
 from jax_pretrain_data._src.storage.remote.network_file import spans_to_request
 from tests.storage.proxy import FAULTS
 from tests.storage.support import filesystem, in_new_process, noise, read_ranges
@@ -74,8 +73,8 @@ def test_a_refusal_is_not_retried(s3, proxy):
     assert proxy.requests.count(f"HEAD /{s3.name}/a") == 1 and len(set(proxy.requests)) == len(proxy.requests)
 
 
-def test_uploads_in_parts_and_listings_survive_faults(s3, proxy, monkeypatch):
-    monkeypatch.setattr(remote, "_UPLOAD_PART", 5 << 20)
+def test_uploads_in_parts_and_listings_survive_faults(s3, proxy, limits):
+    limits(upload_part_bytes=5 << 20)
     files, data = filesystem(s3.storage(proxy.port)), noise(6 << 20)
     proxy.spoil("fail", None, "reset", "fail", None, None, "fail")
     with files._write(f"{s3.url}/folder/a") as out:
@@ -152,8 +151,8 @@ class TestDownloads:
         copy.write_bytes(DATA[:10_000] + b"flip" + DATA[10_004:])
         assert Path(filesystem(s3.storage()).file(url).local_path()).read_bytes() == DATA
 
-    def test_the_least_recently_used_make_way(self, s3, cache_dir, monkeypatch, caplog):
-        monkeypatch.setattr(downloads, "_TIME_TO_OPEN", 0)
+    def test_the_least_recently_used_make_way(self, s3, cache_dir, limits, caplog):
+        limits(seconds_to_open_download=0)
         files = filesystem(s3.storage(download_gigabytes=0.0007))
         a, b, c = (files.file(s3.put(name, DATA)) for name in "abc")
         for file in (a, b):

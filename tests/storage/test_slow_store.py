@@ -5,7 +5,6 @@ import botocore.config
 import pytest
 
 from benchmarks.slow_store import slow_store
-from jax_pretrain_data._src.storage.remote import bucket as remote
 from tests.storage.support import filesystem, noise
 
 
@@ -43,8 +42,8 @@ def test_listings_come_in_pages_and_ranges_are_clipped(store, tmp_path):
     assert (store.counts.listings, store.counts.others, store.counts.bytes) == (5, 4, 10)
 
 
-def test_uploads_whole_and_in_parts_change_the_version(store, monkeypatch):
-    monkeypatch.setattr(remote, "_UPLOAD_PART", 1000)
+def test_uploads_whole_and_in_parts_change_the_version(store, limits):
+    limits(upload_part_bytes=1000)
     files, versions = filesystem(store.storage), set()
     for content in (b"", b"small", noise(12_500)):
         with files._write("s3://bucket/new/file") as out:

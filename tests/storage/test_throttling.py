@@ -11,7 +11,6 @@ import types
 import pytest
 
 from jax_pretrain_data._src.storage import retry
-from jax_pretrain_data._src.storage.remote import throttle
 from tests.storage.proxy import Answer
 from tests.storage.support import cached_loader, filesystem, write_shards
 from tests.support import assert_same_batch
@@ -42,9 +41,9 @@ def test_a_start_rides_out_more_refusals_than_retries(s3, proxy, tmp_path, store
     assert max(tries.values()) > 3
 
 
-def test_pauses_are_spread_from_none_up_and_last_minutes(s3, proxy, monkeypatch):
+def test_pauses_are_spread_from_none_up_and_last_minutes(s3, proxy, monkeypatch, limits):
     file, pauses = filesystem(s3.storage(proxy.port)).file(s3.put("a", b"a")), []
-    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.1)
+    limits(first_retry_pause=0.1)
     monkeypatch.setattr(retry, "_jitter", random.Random(0))
     clock = types.SimpleNamespace(sleep=pauses.append, monotonic=lambda: time.monotonic() + sum(pauses))
     monkeypatch.setattr(retry, "time", clock)
@@ -54,8 +53,8 @@ def test_pauses_are_spread_from_none_up_and_last_minutes(s3, proxy, monkeypatch)
     assert 500 < sum(pauses) < 630 and min(pauses[10:]) < 5 < 25 < max(pauses) < 30
 
 
-def test_fewer_requests_are_in_flight_until_the_store_recovers(s3, proxy, monkeypatch):
-    monkeypatch.setattr(throttle, "THREADS", 8)
+def test_fewer_requests_are_in_flight_until_the_store_recovers(s3, proxy, limits):
+    limits(requests_in_flight=8)
     file = filesystem(s3.storage(proxy.port)).file(s3.put("a", b"a"))
 
     def can_overlap(count, patience):

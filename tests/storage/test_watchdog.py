@@ -1,7 +1,7 @@
 import sys
 import time
 
-from jax_pretrain_data._src.storage import watchdog
+from jax_pretrain_data._src.storage import retry as watchdog
 
 
 def test_only_a_running_read_is_reported_and_no_frame_is_looked_at(caplog, monkeypatch):

@@ -17,8 +17,8 @@ from jax_pretrain_data._src.derived.export_schema import NAME
 from jax_pretrain_data._src.loader.run import run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.prepare.run import prepare
-from jax_pretrain_data._src.storage.cache_errors import CacheError
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.writing import CacheError
 
 _DAY = 24 * 3600
 

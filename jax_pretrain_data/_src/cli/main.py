@@ -23,7 +23,7 @@ from jax_pretrain_data._src.core.errors import (
 from jax_pretrain_data._src.loader.config import make_settings, read_keys
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import validation_settings
-from jax_pretrain_data._src.storage.disk.atomic import write_atomically
+from jax_pretrain_data._src.storage.writing import write_atomically
 
 _COMMANDS = {
     "inspect": inspect,

@@ -15,7 +15,7 @@ from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.derived import Cache, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
-from jax_pretrain_data._src.storage.paths.locations import absolute
+from jax_pretrain_data._src.storage.locations import absolute
 
 NO_HASH = 0
 _HALF, _LOW = 32, 2**32 - 1

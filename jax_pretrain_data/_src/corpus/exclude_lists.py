@@ -19,9 +19,9 @@ from jax_pretrain_data._src.corpus.exclude_hashes import NO_HASH, check_entries
 from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.corpus.shard_list import Origins, tidy
 from jax_pretrain_data._src.derived import Cache, EntryWriter
-from jax_pretrain_data._src.storage.contents.decoding import open_text
+from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest
-from jax_pretrain_data._src.storage.paths.locations import absolute
+from jax_pretrain_data._src.storage.locations import absolute
 
 Given = str | tuple[dict[str, Any], ...]  # a file's path, or the entries
 

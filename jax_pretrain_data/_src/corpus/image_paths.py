@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_pretrain_data._src.core.errors import BadContent, DataError, quoted
-from jax_pretrain_data._src.storage.contents.signatures import pointer_problem
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import pointer_problem
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.columns import Record
 

@@ -9,7 +9,7 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.manifest import hash_files, needs_pass, read_whole
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived import Artifact, Entry, Part, other_data
-from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
+from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 
 BYTES_A_RECORD = 1024  # a guess, for estimates
 _HASHING_SPEED_UP = 16  # over tokenising as many bytes

@@ -24,11 +24,11 @@ from jax_pretrain_data._src.core.checks import Checks, collecting
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.derived.entry_file import EntryReader, EntryWriter, sealed_size
-from jax_pretrain_data._src.storage.cache_errors import CacheError, explaining_write_failures
 from jax_pretrain_data._src.storage.file import File, FileChanged, Memo, MemoryFile, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.remote.bucket import bucket_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir, user_cache_dir
+from jax_pretrain_data._src.storage.writing import CacheError, explaining_write_failures
 
 Build = Callable[[EntryWriter], dict[str, Any] | None]  # writes an entry, and returns notes for its footer
 CacheMode = Literal["auto", "require", "rebuild"]

@@ -30,9 +30,10 @@ from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.sources.source import FileSource
+from jax_pretrain_data._src.storage import splits
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix, splits
+from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
 from jax_pretrain_data._src.text.columns import check_names
 from jax_pretrain_data._src.text.keep_columns import check_kept_names
 from jax_pretrain_data._src.text.options import Reading, TrainOn

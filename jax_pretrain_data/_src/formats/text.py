@@ -12,9 +12,9 @@ from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lines import LineShard, line_blocks, too_large
-from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
-from jax_pretrain_data._src.storage.contents.signatures import format_by_name
+from jax_pretrain_data._src.storage.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import format_by_name
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 

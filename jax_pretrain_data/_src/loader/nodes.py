@@ -23,7 +23,7 @@ from jax_pretrain_data._src.order.stream import Drawn, Stream
 from jax_pretrain_data._src.packing.packed import in_groups
 from jax_pretrain_data._src.packing.rows import Picks, Rows
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.watchdog import current_step
+from jax_pretrain_data._src.storage.retry import current_step
 from jax_pretrain_data._src.transforms.base import Bound
 
 

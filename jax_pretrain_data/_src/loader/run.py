@@ -28,8 +28,8 @@ from jax_pretrain_data._src.order.weights import groups_in_use
 from jax_pretrain_data._src.packing.rows import IdleRows, Picks, Rows, Span
 from jax_pretrain_data._src.sources.source import list_artifacts, open_rows, with_any_rows
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.locations import place_of
 from jax_pretrain_data._src.storage.overlap import map_overlapping
-from jax_pretrain_data._src.storage.paths.locations import place_of
 from jax_pretrain_data._src.storage.settings import default_cache_dir
 from jax_pretrain_data._src.transforms.base import BatchTransform, MapTransform, RandomMapTransform
 

@@ -31,7 +31,7 @@ from jax_pretrain_data._src.prepare.export_folder import ExportFolder, belongs_t
 from jax_pretrain_data._src.prepare.run import prepare
 from jax_pretrain_data._src.prepare.tasks import Runner
 from jax_pretrain_data._src.storage.file import File, digest
-from jax_pretrain_data._src.storage.paths.locations import absolute
+from jax_pretrain_data._src.storage.locations import absolute
 
 _NOT_OF_THE_DATA = ("storage", "cache_dir", "cache", "threads", "prefetch")
 

@@ -11,7 +11,7 @@ from jax_pretrain_data._src.derived.export_schema import CONFIG_HEADER
 from jax_pretrain_data._src.formats.prepared.source import KEYS_THAT_STAY
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.prepare.export_folder import EXCLUDE_FOLDER, TOKENIZER_FOLDER
-from jax_pretrain_data._src.storage.cache_errors import CONFIG
+from jax_pretrain_data._src.storage.writing import CONFIG
 
 _SECRETS = ("access_key_id", "secret_access_key")
 

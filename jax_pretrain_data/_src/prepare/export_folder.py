@@ -12,12 +12,12 @@ from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived.export_schema import NAME, Description, path_in_source, read_contents
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.storage.cache_errors import CLAIM, CONFIG, explaining_write_failures
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.globs import enters, split_pattern
-from jax_pretrain_data._src.storage.paths.find import expand_list
-from jax_pretrain_data._src.storage.paths.locations import absolute, place_of
+from jax_pretrain_data._src.storage.locations import absolute, place_of
+from jax_pretrain_data._src.storage.paths import expand_list
+from jax_pretrain_data._src.storage.search import enters, split_pattern
+from jax_pretrain_data._src.storage.writing import CLAIM, CONFIG, explaining_write_failures
 
 TOKENIZER_FOLDER, EXCLUDE_FOLDER = "tokenizer", "exclude"
 _TYPICAL_NAMES = (CLAIM, CONFIG, NAME, "tokenizer.model", "0-takedowns.jsonl", digest())

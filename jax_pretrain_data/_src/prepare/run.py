@@ -16,7 +16,7 @@ from jax_pretrain_data._src.loader.run import Run, run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
 from jax_pretrain_data._src.prepare.tasks import Runner, Workers, in_tasks, sharing
-from jax_pretrain_data._src.storage.cache_errors import CacheError
+from jax_pretrain_data._src.storage.writing import CacheError
 
 _ERRORS_OF_A_SOURCE = (ConfigError, DataError, OSError)
 

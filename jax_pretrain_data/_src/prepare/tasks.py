@@ -25,8 +25,8 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.derived import Artifact, Cache, Part, other_data
 from jax_pretrain_data._src.loader.run import run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.storage.cache_errors import explaining_write_failures
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.writing import explaining_write_failures
 
 _ATTEMPTS = 4  # at a task whose workers die
 _TASK_BYTES, _PARTS_A_TASK, _TASKS_A_WORKER = 64 << 20, 256, 4

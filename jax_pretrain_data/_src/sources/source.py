@@ -62,9 +62,8 @@ from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows
 from jax_pretrain_data._src.sources.opening import Opening, StageLengths, plan_artifacts, subset_artifacts
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths.locations import locations, place_of
-from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
-from jax_pretrain_data._src.storage.settings import Storage
+from jax_pretrain_data._src.storage.locations import locations, place_of
+from jax_pretrain_data._src.storage.settings import Storage, check_endpoint
 
 _Times = Annotated[float, pydantic.Field(gt=0, le=10**6)]
 

@@ -1,4 +1,7 @@
-"""Keeps the decoded blocks of records that are in use, and loads those that come next in the background."""
+"""An LRU cache in memory for decoded blocks of records, which loads the next ones in the background.
+
+Each block has a slot with its own lock, so it is loaded once however many threads ask for it.
+"""
 
 import collections
 import contextlib
@@ -26,7 +29,7 @@ class _Slot(Generic[Block]):
 class BlockCache(Generic[Key, Block]):
     """Drops the least recently used blocks once the sum of their `size` exceeds `capacity`.
 
-    Its threads live only while there are blocks to load.
+    The background threads live only while there are blocks to load.
     """
 
     def __init__(self, load: Callable[[Key], Block], size: Callable[[Key], int], capacity: int) -> None:

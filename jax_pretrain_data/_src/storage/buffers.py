@@ -12,11 +12,11 @@ import numpy as np
 import numpy.typing as npt
 
 from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.limits import LIMITS
 
 _ALIGNMENT = 64  # what JAX's CPU backend needs to use the memory without a copy
 _SMALLEST = 1 << 16  # the allocator recycles anything smaller by itself
 _HUGE_PAGE = 2 << 20
-_MAX_IDLE_BYTES = 512 << 20
 
 # There is no lock: finalizers run at any point in any thread, and each operation here is atomic.
 _idle: dict[int, list[memoryview]] = collections.defaultdict(list)
@@ -28,7 +28,7 @@ def empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> np.ndarray:
     dtype = np.dtype(dtype)
     count = math.prod(shape)
     size = count * dtype.itemsize
-    if not _SMALLEST <= size <= _MAX_IDLE_BYTES or dtype.hasobject:
+    if not _SMALLEST <= size <= LIMITS.idle_buffer_bytes or dtype.hasobject:
         return np.empty(shape, dtype)
     memory = _take(size)
     # NumPy bases every view on `owner`, since the base of `owner` itself is not an array.
@@ -55,7 +55,7 @@ def _take(size: int) -> memoryview:
 def _release(memory: memoryview) -> None:
     global _idle_bytes
     size = len(memory)
-    if _idle_bytes + size > _MAX_IDLE_BYTES:
+    if _idle_bytes + size > LIMITS.idle_buffer_bytes:
         _idle_bytes = 0
         _idle.clear()  # Sizes still in use come back at once; those of an earlier stage do not.
     _idle_bytes += size

@@ -1,4 +1,8 @@
-"""The one interface through which sources read bytes."""
+"""`File` and `Volume`: the interfaces through which all bytes are read, wherever they are stored.
+
+A `File` is one version of a file or object. Each kind implements `_fetch`, and every other read rests on
+that. A `Volume` is the local file system, a bucket or a repository of the Hub, and turns paths into files.
+"""
 
 import abc
 import contextlib
@@ -14,11 +18,14 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.ranges import copy_ranges, total_within
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.seekable import open_ranges
 
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
 _HASHED_WHOLE = 1 << 16
+
+_STREAM_BUFFER = 1 << 16
+
+Fill = Callable[[int, memoryview], None]  # reads exactly enough at an offset to fill the buffer
 
 
 def digest(*parts: Any) -> str:
@@ -51,7 +58,7 @@ class Stamp(NamedTuple):
 class Native(NamedTuple):
     """What compiled code needs to read a file (`native_reads.py`)."""
 
-    source: bytes | np.ndarray  # its path, or its content in memory
+    source: bytes | np.ndarray  # the path, or the content in memory
     stamp: Stamp
 
 
@@ -99,7 +106,7 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def _fetch(self, offsets: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
-        """Joins ranges in `out` that are known to lie within the file. Every other read rests on this."""
+        """Joins ranges in `out` that are known to lie within the file."""
 
     def open(self) -> BinaryIO:
         """A seekable, buffered stream, for reading in order and for libraries that take a file object."""
@@ -138,7 +145,7 @@ class File(abc.ABC):
         return digest(self.identity, self.version, self.name)
 
     def _refuse_if_changed_since(self, nanoseconds: int) -> None:
-        """For one of so many files that a run cannot hold their versions. The time is the run's start."""
+        """Checks a file against the run's start, for sources with too many files to hold their versions."""
         # Without an inode, the change time alone is no proof: see `LocalFile._check`.
         if self.touched > nanoseconds and (self.inode or self.written * 1e9 > nanoseconds):
             raise self._changed()
@@ -185,14 +192,14 @@ class MemoryFile(File):
         raise FileNotFoundError(errno.ENOENT, "It is only in memory", self.path)
 
 
-class Listing(NamedTuple):
+class Children(NamedTuple):
+    """What lies directly in a folder."""
+
     files: list[File]
     folders: list[str]
 
 
 class Volume(abc.ABC):
-    """The local file system, or one bucket."""
-
     @abc.abstractmethod
     def file(self, path: str) -> File | None: ...
 
@@ -201,15 +208,15 @@ class Volume(abc.ABC):
         return self.file(path)
 
     def delete(self, path: str) -> None:
-        """It is no error if there is no such file."""
+        """Deletes the file, if there is one."""
         raise OSError(errno.EROFS, "Nothing can be deleted there", path)
 
     @abc.abstractmethod
-    def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Children:
         """What lies directly in `folder` and has a wanted name. Nothing if there is no such folder."""
 
     def names(self, folder: str) -> tuple[list[str], list[str]]:
-        """Those of the files and those of the folders among all the `children`."""
+        """The names of the files, and of the folders, among all the `children`."""
         files, folders = self.children(folder, bool)
         return [file.name for file in files], [inner.rpartition("/")[2] for inner in folders]
 
@@ -228,3 +235,58 @@ class Memo:
 
     def keep(self, *arguments: Any, **keys: Any) -> bytes | None:
         return self.remember(*arguments, **keys)
+
+
+def open_ranges(path: str, size: int, fill: Fill, *, read_ahead: int = 0) -> BinaryIO:
+    """A file object over `fill`. While it is read in order, it fetches ever more, up to `read_ahead`."""
+    return io.BufferedReader(_RangeStream(path, size, fill, read_ahead), _STREAM_BUFFER)
+
+
+class _RangeStream(io.RawIOBase):
+    def __init__(self, path: str, size: int, fill: Fill, read_ahead: int) -> None:
+        self.name, self._size, self._fill, self._read_ahead = path, size, fill, read_ahead
+        self._position = self._fetched_at = 0
+        self._fetched = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, "Cannot seek before the start", self.name)
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        rest = bytearray(max(self._size - self._position, 0))
+        self.readinto(rest)
+        return bytes(rest)
+
+    def readinto(self, buffer: Any) -> int:
+        left = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
+        total = len(left)
+        while left:
+            count = self._read_some(left)
+            left, self._position = left[count:], self._position + count
+        return total
+
+    def _read_some(self, out: memoryview) -> int:
+        if not 0 <= self._position - self._fetched_at < len(self._fetched):
+            if len(out) >= self._read_ahead:
+                self._fill(self._position, out)
+                return len(out)
+            in_order = self._position == self._fetched_at + len(self._fetched)
+            wanted = max(len(out), min(4 * len(self._fetched), self._read_ahead) if in_order else 0)
+            fetched = memoryview(bytearray(min(wanted, self._size - self._position)))
+            self._fill(self._position, fetched)
+            self._fetched_at, self._fetched = self._position, fetched
+        part = self._fetched[self._position - self._fetched_at :][: len(out)]
+        out[: len(part)] = part
+        return len(part)

@@ -1,19 +1,19 @@
-"""Turns paths into files, wherever they are stored."""
+"""`FileSystem`: turns paths into files, by passing each path to its volume: the disk, a bucket or the Hub."""
 
 import contextlib
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO
 
-from jax_pretrain_data._src.storage.disk.files import Disk
 from jax_pretrain_data._src.storage.file import File, Memo, Traffic, Volume
-from jax_pretrain_data._src.storage.leftovers import is_never_data
+from jax_pretrain_data._src.storage.file_kinds import LEFTOVER
+from jax_pretrain_data._src.storage.local import Disk
 from jax_pretrain_data._src.storage.overlap import Item, Result, map_overlapping
 from jax_pretrain_data._src.storage.remote.bucket import Bucket, bucket_of
-from jax_pretrain_data._src.storage.remote.endpoints import check_endpoint
 from jax_pretrain_data._src.storage.remote.hub import Repository, repository_of
-from jax_pretrain_data._src.storage.remote.snapshot import Folder, Snapshot
-from jax_pretrain_data._src.storage.settings import Storage, local_cache_dir
+from jax_pretrain_data._src.storage.remote.network_file import Downloads
+from jax_pretrain_data._src.storage.search import Folder, Snapshot
+from jax_pretrain_data._src.storage.settings import Storage, check_endpoint, local_cache_dir
 
 _JUDGED_AT_EACH_START = 2  # The cache would take as many requests.
 
@@ -26,8 +26,8 @@ class FileSystem:
         self.traffic = traffic or Traffic()
         self.local_cache = local_cache_dir(cache_dir)
         self._disk = Disk(self.options, self.traffic)
-        self._buckets: dict[str, Bucket] = {}
-        self._repositories: dict[str, Repository] = {}
+        self._downloads = Downloads(f"{self.local_cache}/downloads", self.options.download_gigabytes)
+        self._remote_volumes: dict[str, Volume] = {}
         self._listed: dict[str, Folder] = {}
         self.memo = Memo()
 
@@ -61,15 +61,15 @@ class FileSystem:
         They are in no particular order. Hidden ones, and the folders of other programs, are left out.
         """
         files, folders = self._volume(folder).names(folder)
-        folders = [name for name in folders if name[0] != "." and not is_never_data(f"/{name}/")]
+        folders = [name for name in folders if name[0] != "." and not LEFTOVER.search(f"/{name}/")]
         return [name for name in files if name[0] != "."], folders
 
     def _snapshot(self) -> Snapshot:
-        """For a search in several steps. It starts from nothing."""
+        """A snapshot for a search in several steps, which starts from nothing."""
         return Snapshot(self._volume, self._listed)
 
     def as_listed(self) -> Snapshot:
-        """For what lies beside the files that a search has found. It answers from the latest listings."""
+        """A snapshot that answers from the latest listings, for what lies beside the files just found."""
         return Snapshot(self._volume, self._listed, self._listed)
 
     def _without_markers(self, snapshot: Snapshot, found: list[File]) -> list[File]:
@@ -85,15 +85,15 @@ class FileSystem:
     ) -> list[Result]:
         """`judge` of each group of files, which must be a JSON value that depends on nothing else.
 
-        Many are kept in the cache, so that later starts read none of these files.
+        Many are remembered in the cache, so that later starts read none of these files.
         """
         if len(groups) <= _JUDGED_AT_EACH_START:
             return self.map(judge, groups)
         key = [[(file.path, file.size, file.version) for file in group] for group in groups]
-        kept = self.memo.remember(
+        stored = self.memo.remember(
             kind, key, lambda: json.dumps(self.map(judge, groups)).encode(), of=groups[0][0].path
         )
-        return json.loads(kept or "")
+        return json.loads(stored or "")
 
     def _write(self, path: str, *, overwrite: bool = True) -> contextlib.AbstractContextManager[BinaryIO]:
         """A stream whose content appears at `path` whole when the block ends, or not at all.
@@ -113,12 +113,12 @@ class FileSystem:
     def _volume(self, path: str) -> Volume:
         if "://" not in path:
             return self._disk
-        if url := repository_of(path):
-            if url not in self._repositories:
-                repository = Repository(url, self.options, self.traffic, self.local_cache, self.memo)
-                self._repositories.setdefault(url, repository)
-            return self._repositories[url]
-        if (url := bucket_of(path)) not in self._buckets:
-            check_endpoint(self.options, [url, *self._buckets])  # A file in a bucket may name another store.
-            self._buckets.setdefault(url, Bucket(url, self.options, self.traffic, self.local_cache))
-        return self._buckets[url]
+        url = repository_of(path) or bucket_of(path)
+        if url not in self._remote_volumes:
+            check_endpoint(self.options, [url, *self._remote_volumes])  # A file may name another store.
+            shared = url, self.options, self.traffic, self._downloads
+            volume = (
+                Repository(*shared, self.memo) if url.startswith("hf:") else Bucket(*shared, self.local_cache)
+            )
+            self._remote_volumes.setdefault(url, volume)
+        return self._remote_volumes[url]

@@ -78,7 +78,7 @@ class Gather:
             self._chunks = _ChunkCache(*window)
 
     def forget(self, files: np.ndarray) -> None:
-        """Has the next read open these files again. It is left to a read, since opening can fail too."""
+        """Has the next read open these files again. That is left to a read, since opening can fail too."""
         self._file_sizes[files] = _UNOPENED
 
     def _open_and_check(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> None:
@@ -103,7 +103,7 @@ class Gather:
             self._chunks.fetch(file, spans.offsets[own], spans.sizes[own], out)
         else:
             file._fetch(spans.offsets[own], spans.sizes[own], out)
-            self._native.register(number, file)  # It may have accepted a new stamp, as after a `chmod`.
+            self._native.register(number, file)  # The file may have accepted a new stamp, as after a `chmod`.
 
 
 @brief_kernel

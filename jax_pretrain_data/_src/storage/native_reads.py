@@ -1,6 +1,7 @@
 """Reads spans of any number of local files, without Python or the GIL.
 
-It only succeeds or fails. After a failure Python reads the same spans, and retries or names the cause.
+`NativeReader.read` is where a batch's local ranges are read. Its kernel calls `open`, `pread` and `statx`,
+and can only succeed or fail. After a failure Python reads the same spans, and retries or names the cause.
 """
 
 import ctypes
@@ -11,12 +12,13 @@ import numpy as np
 
 from jax_pretrain_data._src.core.addresses import array_at
 from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.ranges import copy
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.overlap import THREADS, call_helpers, map_overlapping
+from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
+from jax_pretrain_data._src.storage.retry import watched
 from jax_pretrain_data._src.storage.spans import Spans
-from jax_pretrain_data._src.storage.watchdog import watched
 
 # Of the calls that give a file's size and time, only `statx` has one layout on every processor.
 IS_AVAILABLE = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "statx")
@@ -45,32 +47,30 @@ _WARM_NANOSECONDS, _WARM_NANOSECONDS_PER_SPAN = 2_000_000, 50_000
 
 
 class NativeReader:
-    """A table of `count` files that compiled code can read, with everything that the table points to."""
+    """An array with a row for each of `count` files, and the paths and contents that it points to."""
 
     def __init__(self, count: int, file_system: FileSystem) -> None:
         self._file_system = file_system
-        self._table = np.zeros((count, _FILE_COLUMNS), np.int64)
+        self._files = np.zeros((count, _FILE_COLUMNS), np.int64)
         self._paths: dict[int, str] = {}
-        self._owners: dict[
-            bytes | int, np.ndarray
-        ] = {}  # It only grows, since a thread may still be reading.
+        self._owners: dict[bytes | int, np.ndarray] = {}  # never shrinks, since a thread may be reading
 
     def register(self, number: int, file: File) -> None:
         native = file._native() if IS_AVAILABLE else None
         if native is None:
-            self._table[number] = 0
+            self._files[number] = 0
             return
         self._paths[number] = file.path
         if isinstance(native.source, bytes):
             path = self._owners.setdefault(native.source, np.frombuffer(native.source + b"\0", np.uint8))
-            self._table[number] = path.ctypes.data, 0, *native.stamp
+            self._files[number] = path.ctypes.data, 0, *native.stamp
         else:
             content = self._owners.setdefault(id(native.source), native.source)
-            self._table[number] = 0, content.ctypes.data, *native.stamp
+            self._files[number] = 0, content.ctypes.data, *native.stamp
 
     def read(self, spans: Spans, buffer: np.ndarray) -> bool:
-        """Whether it has filled `buffer`. It reads in this thread for as long as the data is warm."""
-        if not len(reads := _list_reads(self._table, *spans)):
+        """Fills `buffer`, or returns False. This thread reads alone for as long as the data is warm."""
+        if not len(reads := _list_reads(self._files, *spans)):
             return False
         with watched(self._paths[spans.files.item(0)], self._file_system.options.timeout / 2):
             done = _read(reads, buffer, True)
@@ -86,21 +86,22 @@ def _read_in_threads(reads: np.ndarray, buffer: np.ndarray) -> bool:
         return _read(share, buffer, False) != _FAILED
 
     call_helpers()
-    return all(map_overlapping(read_share, np.array_split(reads, min(THREADS, len(reads)))))
+    shares = np.array_split(reads, min(LIMITS.requests_in_flight, len(reads)))
+    return all(map_overlapping(read_share, shares))
 
 
 @brief_kernel
 def _list_reads(
-    table: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, bounds: np.ndarray
+    known: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray, bounds: np.ndarray
 ) -> np.ndarray:
     """A row for each span, or no rows unless all can be read here.
 
-    It copies the files' rows under the GIL, since another thread may register a file again.
+    The files' rows are copied under the GIL, since another thread may register a file again.
     """
     reads = np.empty((len(files), _START + 1), np.int64)
     for i in range(len(files)):
         for column in range(_FILE_COLUMNS):
-            reads[i, column] = table[files[i], column]
+            reads[i, column] = known[files[i], column]
         reads[i, _OFFSET], reads[i, _BYTES], reads[i, _START] = offsets[i], sizes[i], bounds[i]
         if offsets[i] + sizes[i] > reads[i, _SIZE]:  # The size is 0 if only Python can read the file.
             return reads[:0]

@@ -1,7 +1,8 @@
 """A loop that turns concurrent at the moment one of its items waits for the network.
 
 Threads only slow down local reads, and nobody knows beforehand where an item's bytes are: the data,
-the cache and the tokenizer may each be local or not.
+the cache and the tokenizer may each be local or not. So a loop starts in the caller's thread, and
+whatever is about to wait calls `call_helpers`, which has a pool of threads take over the remaining items.
 """
 
 import concurrent.futures
@@ -12,11 +13,12 @@ import resource
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+from jax_pretrain_data._src.core.limits import LIMITS
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-THREADS = 128  # at most, for the whole process, which also bounds its connections
-_DESCRIPTORS_OF_A_THREAD = 4  # It may hold connections to several buckets, and a local file.
+_DESCRIPTORS_OF_A_THREAD = 4  # A thread may hold connections to several buckets, and a local file.
 
 _innermost: contextvars.ContextVar["_Loop | None"] = contextvars.ContextVar("loop", default=None)
 
@@ -24,7 +26,7 @@ _innermost: contextvars.ContextVar["_Loop | None"] = contextvars.ContextVar("loo
 def map_overlapping(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`[function(item) for item in items]`, with the same result or the same first error.
 
-    It nests without deadlock: the caller works through the items itself, and waits only for helpers
+    Loops nest without deadlock: the caller works through the items itself, and waits only for helpers
     that have started.
     """
     items = list(items)
@@ -38,17 +40,18 @@ def call_helpers() -> None:
     loop = _innermost.get()
     while loop is not None and loop.helpers is None:
         loop.helpers = []
-        for _ in range(min(len(loop.items) - len(loop.results) - 1, THREADS)):
+        for _ in range(min(len(loop.items) - len(loop.results) - 1, LIMITS.requests_in_flight)):
             loop.helpers.append(_pool().submit(loop.context.copy().run, loop.work))
         loop = loop.outer
 
 
 @functools.cache
 def _pool() -> concurrent.futures.ThreadPoolExecutor:
-    """It starts threads on demand."""
-    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    room = THREADS if descriptors == resource.RLIM_INFINITY else descriptors // _DESCRIPTORS_OF_A_THREAD
-    return concurrent.futures.ThreadPoolExecutor(max(1, min(THREADS, room)), "jpd-storage")
+    """The helper threads of the whole process, which start on demand."""
+    threads, descriptors = LIMITS.requests_in_flight, resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if descriptors != resource.RLIM_INFINITY:
+        threads = max(1, min(threads, descriptors // _DESCRIPTORS_OF_A_THREAD))
+    return concurrent.futures.ThreadPoolExecutor(threads, "jpd-storage")
 
 
 # A child has none of the pool's threads, though the pool would count them.

@@ -1,17 +1,18 @@
-"""The `storage` key, and the folder of the cache."""
+"""The `storage` key, the rule for its `endpoint`, and the default folders of the cache."""
 
 import dataclasses
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
 
-from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.errors import ConfigError, run_error
 from jax_pretrain_data._src.core.options import Options, Paths
 
 SCHEMES = ("s3", "gs", "az")
+_ENDPOINT = r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9_./~-]*)?"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,10 +75,7 @@ class Storage(Options):
     @property
     def _token_files(self) -> list[str]:
         paths = self.sas_token_files
-        return [os.fspath(one) for one in (paths if isinstance(paths, tuple) else [paths]) if one is not None]
-
-
-_ENDPOINT = r"https?://([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]{1,5})?(/[A-Za-z0-9_./~-]*)?"
+        return [*map(os.fspath, paths if isinstance(paths, tuple) else [] if paths is None else [paths])]
 
 
 def default_cache_dir() -> str:
@@ -87,9 +85,37 @@ def default_cache_dir() -> str:
 def local_cache_dir(cache_dir: str | None) -> str:
     """Where downloads and spools go, also when the cache itself is in a bucket."""
     folders = (cache_dir, default_cache_dir(), user_cache_dir())
-    return os.path.abspath(os.path.expanduser(next(one for one in folders if one and "://" not in one)))
+    return os.path.abspath(os.path.expanduser(next(path for path in folders if path and "://" not in path)))
 
 
 def user_cache_dir() -> str:
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(user_cache, "jax_pretrain_data")
+
+
+def endpoint_of(scheme: str, options: Storage) -> str | None:
+    endpoint = options.endpoint.get(scheme) if isinstance(options.endpoint, dict) else options.endpoint
+    return endpoint and endpoint.rstrip("/")
+
+
+def check_endpoint(options: Storage, paths: Collection[str]) -> None:
+    """Refuses a single URL unless the paths, and the other keys of `storage`, are all for one store.
+
+    Whatever goes to an endpoint carries the credentials of its store.
+    """
+    if not isinstance(options.endpoint, str):
+        return
+    used = [scheme for scheme in SCHEMES if any(path.startswith(f"{scheme}://") for path in paths)]
+    own_keys = {"s3": options.access_key_id or options.region, "az": options.sas_token_files}
+    configured = [scheme for scheme, value in own_keys.items() if value]
+    if len(used) > 1:
+        doubt = f"the run has {' and '.join(f'{scheme}://' for scheme in used)} paths"
+    elif used and configured and used[0] not in configured:
+        doubt = f"the run has {used[0]}:// paths while other keys of `storage` are for {configured[0]}://"
+    else:
+        return
+    example = (configured or used)[0]
+    raise run_error(
+        f"storage.endpoint: it is one URL, but {doubt}, so one store could get another's credentials. "
+        f"Say whose it is, as in endpoint: {{{example}: {options.endpoint!r}}}"
+    )

@@ -1,10 +1,14 @@
-"""Merges byte ranges that touch or overlap, so that each run of bytes is read once."""
+"""Merges byte ranges that touch, overlap or lie close into *spans*, so that there are fewer reads."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import brief_kernel
+
+_FREE_GAP = 1024  # The headers of another request would take more.
+_LARGEST_GAP = 1 << 20  # Another request would arrive sooner.
+_MOST_WASTE = 0.25  # of the bytes wanted
 
 
 class Spans(NamedTuple):
@@ -30,6 +34,30 @@ def merge_ranges(
     """
     *spans, starts = _merge(order, files, offsets, sizes)
     return Spans(*spans), starts
+
+
+def spans_to_request(offsets: np.ndarray, sizes: np.ndarray) -> tuple[Spans, np.ndarray]:
+    """`merge_ranges` for one file, which also reads the smallest gaps for as long as little is wasted.
+
+    >>> spans, starts = spans_to_request(np.array([90_000, 0, 15]), np.array([10, 10, 10]))
+    >>> spans.offsets.tolist(), spans.sizes.tolist(), starts.tolist()
+    ([0, 90000], [25, 10], [25, 0, 15])
+    """
+    spans, starts = _merged(offsets, sizes)
+    ends = (spans.offsets + spans.sizes)[:-1]
+    gaps = spans.offsets[1:] - ends
+    budget = _MOST_WASTE * int(sizes.sum())
+    if not len(gaps) or gaps.min() > max(_FREE_GAP, budget):
+        return spans, starts
+    by_size = gaps.argsort(kind="stable")
+    is_affordable = (gaps[by_size].cumsum() <= budget) & (gaps[by_size] <= _LARGEST_GAP)
+    filled = by_size[is_affordable | (gaps[by_size] <= _FREE_GAP)]
+    spans, starts = _merged(np.append(offsets, ends[filled]), np.append(sizes, gaps[filled]))
+    return spans, starts[: len(offsets)]
+
+
+def _merged(offsets: np.ndarray, sizes: np.ndarray) -> tuple[Spans, np.ndarray]:
+    return merge_ranges(offsets.argsort(), np.zeros_like(offsets), offsets, sizes)
 
 
 @brief_kernel

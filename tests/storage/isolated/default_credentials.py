@@ -18,7 +18,6 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.remote import providers
 from tests.storage import emulators
 from tests.storage.proxy import Answer, Proxy
 from tests.storage.support import cached_loader, filesystem, write_shards
@@ -104,8 +103,8 @@ class TestAws:
         monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", path)
         assert signer(cloud.sent("s3", endpoint=None))[0] == "MINIO"
 
-    def test_a_new_session_token_in_the_file_is_taken_up(self, cloud, monkeypatch):
-        monkeypatch.setattr(providers, "_AWS_LEASE", datetime.timedelta(0))
+    def test_a_new_session_token_in_the_file_is_taken_up(self, cloud, limits):
+        limits(aws_lease_seconds=0)
         save(".aws/credentials", aws_keys("default", "KEY", "old"))
         file = cloud.open("s3")
         save(".aws/credentials", aws_keys("default", "KEY", "new"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.remote import downloads
+from jax_pretrain_data._src.storage.remote import network_file as downloads
 from tests.storage.support import filesystem, noise
 
 pytestmark = pytest.mark.usefixtures("only_loopback")
@@ -40,8 +40,8 @@ def test_old_copies_make_way_and_leave_a_tenth_free(s3, disk):
     assert kept(disk) == "fgh"
 
 
-def test_fresh_copies_are_waited_for_rather_than_the_disk_filled(s3, disk, monkeypatch):
-    monkeypatch.setattr(downloads, "_TIME_TO_OPEN", 1)
+def test_fresh_copies_are_waited_for_rather_than_the_disk_filled(s3, disk, limits):
+    limits(seconds_to_open_download=1)
     files = filesystem(s3.storage())
     for file in [files.file(s3.put(name, DATA * 3)) for name in "ab"]:
         assert Path(file.local_path()).read_bytes() == DATA * 3

@@ -8,9 +8,10 @@ import re
 
 from jax_pretrain_data._src.core.errors import ConfigError, DataError
 from jax_pretrain_data._src.core.options import Paths
+from jax_pretrain_data._src.storage import splits
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import PathItem, find_files, has_suffix, splits
+from jax_pretrain_data._src.storage.paths import PathItem, find_files, has_suffix
 
 _is_table = has_suffix(".parquet", ".parq", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 

@@ -15,8 +15,8 @@ import pyarrow.parquet
 from jax_pretrain_data._src.core.errors import DataError, printable
 from jax_pretrain_data._src.corpus.shards import CHUNK_BYTES, CHUNK_RECORDS
 from jax_pretrain_data._src.formats.arrow.messages import Batches
-from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import refuse_other_kind
 
 Select = Callable[[list[str]], list[str]]  # from a file's columns to those to read
 IsUsed = Callable[[pyarrow.Field], bool]

@@ -16,8 +16,8 @@ from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.formats.bert_hdf5.bert_blocks import join_chunks
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage.contents.hdf5 import damaged, open_hdf5
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.hdf5 import damaged, open_hdf5
 
 if TYPE_CHECKING:
     import h5py

@@ -8,8 +8,8 @@ from jax_pretrain_data._src.core.counting import divide_up, running_total
 from jax_pretrain_data._src.core.errors import DataError, quoted
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import Dataset, describe
 from jax_pretrain_data._src.formats.bert_hdf5.ragged import read_counts
-from jax_pretrain_data._src.storage.contents.hdf5 import damaged, open_hdf5
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.hdf5 import damaged, open_hdf5
 
 if TYPE_CHECKING:
     import h5py

@@ -8,8 +8,8 @@ import numpy as np
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.formats.bert_hdf5.datasets import Dataset, for_kernels, read_rows, read_with_h5py
 from jax_pretrain_data._src.formats.bert_hdf5.heap import find_objects
-from jax_pretrain_data._src.storage.contents.hdf5 import damaged
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.hdf5 import damaged
 
 _SIGNATURE = int.from_bytes(b"GCOL\x01", "little")
 _HEADER = 16

@@ -10,7 +10,7 @@ from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.formats.image_folder.listing import Part, names_outside
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths.splits import mentions_a_split, splits_among
+from jax_pretrain_data._src.storage.splits import mentions_a_split, splits_among
 
 _NUMBERED = re.compile(r"([^0-9]*)([0-9]+).*")
 _STORAGE = re.compile(r"(?i)images|imgs|(part|shard|batch|chunk|fold)[ _-]?[0-9]+")

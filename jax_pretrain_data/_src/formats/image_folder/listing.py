@@ -10,7 +10,7 @@ from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import ConfigError, DataError
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files
-from jax_pretrain_data._src.storage.paths.splits import report_two_splits, split_named, splits_among
+from jax_pretrain_data._src.storage.splits import report_two_splits, split_named, splits_among
 
 _IMAGES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff"),

@@ -14,10 +14,10 @@ from jax_pretrain_data._src.formats.arrow.source import Arrow
 from jax_pretrain_data._src.formats.csv.source import Csv
 from jax_pretrain_data._src.formats.image_folder.listing import Part, names_outside
 from jax_pretrain_data._src.formats.json import Json
-from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths.splits import split_named
+from jax_pretrain_data._src.storage.splits import split_named
 from jax_pretrain_data._src.text.columns import Record
 
 _FORMATS = {"metadata.csv": Csv, "metadata.jsonl": Json, "metadata.parquet": Arrow}

@@ -17,7 +17,7 @@ from jax_pretrain_data._src.formats.image_folder import classes, listing
 from jax_pretrain_data._src.formats.image_folder.metadata import Metadata, read_metadata
 from jax_pretrain_data._src.formats.random_access import FolderShard
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.storage.contents.decoding import open_text
+from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.columns import Record

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted, suggest
-from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
+from jax_pretrain_data._src.storage.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text import limits
 from jax_pretrain_data._src.text.limits import parse_json

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import DataError, quoted
-from jax_pretrain_data._src.storage.contents.decoding import open_text
+from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES

@@ -16,7 +16,7 @@ from jax_pretrain_data._src.corpus.records import Location
 from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.image_text import sidecars
 from jax_pretrain_data._src.formats.lines import is_plain_utf8
-from jax_pretrain_data._src.storage.contents.decoding import open_text
+from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES

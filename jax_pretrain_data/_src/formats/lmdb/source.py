@@ -20,9 +20,9 @@ from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lmdb.shard import LmdbShard
 from jax_pretrain_data._src.formats.lmdb.values import decode
-from jax_pretrain_data._src.storage.disk.atomic import publish
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix
+from jax_pretrain_data._src.storage.writing import publish
 
 _TRANSACTION_BYTES = 32 << 20
 

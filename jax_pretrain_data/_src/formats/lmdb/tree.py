@@ -12,8 +12,8 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import DataError, quoted
 from jax_pretrain_data._src.corpus.shards import split_bytes
-from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import refuse_other_kind
 
 _MAGIC = 0xBEEFC0DE
 # After a page's header: magic, version, the page size, the main tree's entries and root, and the

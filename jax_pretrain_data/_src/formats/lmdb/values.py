@@ -6,7 +6,7 @@ from typing import Any
 from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.formats.lmdb.msgpacks import is_msgpack, unpack
 from jax_pretrain_data._src.formats.lmdb.pickles import unpickle
-from jax_pretrain_data._src.storage.contents.compression import CannotDecompress, decompressed
+from jax_pretrain_data._src.storage.decoding import CannotDecompress, decompressed
 from jax_pretrain_data._src.text.columns import Record, as_record
 from jax_pretrain_data._src.text.limits import (
     MAX_RECORD_BYTES,

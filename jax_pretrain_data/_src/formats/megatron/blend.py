@@ -28,7 +28,7 @@ from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import OwnOrder, Picks, Rows, Span, span_holding
 from jax_pretrain_data._src.sources.opening import Opening
 from jax_pretrain_data._src.sources.source import Source
-from jax_pretrain_data._src.storage.paths.locations import absolute
+from jax_pretrain_data._src.storage.locations import absolute
 
 MEGATRON_ORDER = OwnOrder("Megatron's own order", alternative="read its corpora with format megatron")
 

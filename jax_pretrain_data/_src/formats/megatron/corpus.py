@@ -21,8 +21,8 @@ from jax_pretrain_data._src.core.options import Paths
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.storage.contents.signatures import format_by_name, refuse_other_kind
 from jax_pretrain_data._src.storage.file import File, digest
+from jax_pretrain_data._src.storage.file_kinds import format_by_name, refuse_other_kind
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix
 from jax_pretrain_data._src.storage.settings import Storage

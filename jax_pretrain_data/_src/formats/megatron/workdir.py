@@ -21,10 +21,10 @@ from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.formats.megatron import order
 from jax_pretrain_data._src.formats.megatron.blend import MegatronBlend
 from jax_pretrain_data._src.formats.megatron.corpus import Corpus, prefix_of
-from jax_pretrain_data._src.storage.contents.decoding import open_text
-from jax_pretrain_data._src.storage.contents.hdf5 import open_hdf5
+from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.hdf5 import open_hdf5
 
 DATABASE = "db/merged/train.hdf5"
 MISSING = -1  # in place of a neighbour

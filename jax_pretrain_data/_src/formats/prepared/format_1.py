@@ -9,9 +9,9 @@ from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.derived import Cache
 from jax_pretrain_data._src.derived.cache import ExportedEntry
 from jax_pretrain_data._src.derived.export_schema import CONFIG_HEADER, Description, named_paths
-from jax_pretrain_data._src.storage.cache_errors import CLAIM, CONFIG
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.writing import CLAIM, CONFIG
 
 # Release 2 made none of these checks. Those of hosts and of `--output` do not judge an export, so they stay.
 ALLOWED = tuple(name for name in checks.NAMES if name not in ("unchecked_hosts", "dropped_labels"))

@@ -47,8 +47,8 @@ from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.opening import Opening
 from jax_pretrain_data._src.sources.source import FileSource, packing_required
-from jax_pretrain_data._src.storage.cache_errors import CONFIG
 from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
+from jax_pretrain_data._src.storage.writing import CONFIG
 
 # These choose, shuffle and pack records, and so stay in the config. The other keys of a format decide tokens.
 KEYS_THAT_STAY = frozenset({*(field.name for field in dataclasses.fields(FileSource)), "packing"})

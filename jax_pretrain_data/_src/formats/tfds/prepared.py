@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
-from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths.splits import check_splits
+from jax_pretrain_data._src.storage.splits import check_splits
 from jax_pretrain_data._src.text.columns import Record
 
 _INFO = "dataset_info.json"

@@ -1,4 +1,8 @@
-"""Objects in gs://, s3:// and az:// buckets."""
+"""Lists, reads and writes objects in gs://, s3:// and az:// buckets.
+
+A *key* is an object's path within its bucket. Each request is a function of an obstore store, which
+`Client.send` runs.
+"""
 
 import contextlib
 import errno
@@ -11,15 +15,13 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO
 
 from jax_pretrain_data._src.core.errors import ConfigError, quoted
-from jax_pretrain_data._src.storage.file import File, Listing, Traffic, Volume
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.storage.file import Children, File, Traffic, Volume
 from jax_pretrain_data._src.storage.remote.client import Client
-from jax_pretrain_data._src.storage.remote.downloads import Downloads
-from jax_pretrain_data._src.storage.remote.network_file import NetworkFile
+from jax_pretrain_data._src.storage.remote.network_file import Downloads, NetworkFile
 from jax_pretrain_data._src.storage.settings import Storage
 
-KEYS_IN_A_PAGE = 1000  # of a listing
-
-_UPLOAD_PART, _MAX_PARTS = 8 << 20, 9000
+_MAX_PARTS = 9000
 _SLOW_UPLOAD = 5e6  # bytes a second
 
 
@@ -41,18 +43,20 @@ def bucket_of(url: str, key: str = "path") -> str:
 
 
 class Bucket(Volume):
-    def __init__(self, url: str, options: Storage, traffic: Traffic, local_cache: str) -> None:
+    def __init__(
+        self, url: str, options: Storage, traffic: Traffic, downloads: Downloads, local_cache: str
+    ) -> None:
         self.url, self._traffic, self._local_cache = url, traffic, local_cache
         scheme, _, name = url.partition("://")
         self.has_leading_slashes = False  # as far as listings have shown
-        self.client = Client(scheme, name, options)
-        self.downloads = Downloads(os.path.join(local_cache, "downloads"), options.download_gigabytes)
+        self._client = Client(scheme, name, options)
+        self._downloads = downloads
 
     def file(self, path: str) -> File | None:
         if not (key := self._key(path)) or path.endswith("/"):
             return None
         try:
-            file = self._file(self.client.send(lambda store: store.head(key), path))
+            file = _BucketFile(self, self._client.send(lambda store: store.head(key), path))
         except FileNotFoundError:
             return None
         except PermissionError as refusal:
@@ -69,7 +73,7 @@ class Bucket(Volume):
         return file
 
     def file_of_size(self, path: str, size: int) -> File:
-        file = self._file({"path": self._key(path), "size": size, "e_tag": "any"})
+        file = _BucketFile(self, {"path": self._key(path), "size": size, "e_tag": "any"})
         file.version = ""  # Any version will do.
         return file
 
@@ -93,24 +97,28 @@ class Bucket(Volume):
             keys = (meta["path"] for chunk in chunks for meta in chunk if meta["size"])
             return next((key for key in keys if key >= not_before), None)
 
-        return self.client.send(request, path)
+        return self._client.send(request, path)
 
-    def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Children:
         key = self._key(folder)
         try:
-            found = self.client.send(lambda store: store.list_with_delimiter(key), folder, in_parts=True)
+            found = self._client.send(lambda store: store.list_with_delimiter(key), folder, in_parts=True)
         except FileNotFoundError:
-            return Listing([], [])
+            return Children([], [])
         folders = set(found["common_prefixes"])
         self.has_leading_slashes |= key in folders
         if not folders and not found["objects"] and "//" in (spelt := folder.removeprefix(self.url)):
             # Doubled slashes are taken for a slip. If the keys do have them, this listing says so.
             with contextlib.suppress(PermissionError):
                 self.children(self.url + spelt.partition("//")[0], lambda name: not name)
-        objects = [one for one in found["objects"] if one["size"] or one["path"] not in folders]
-        return Listing(
-            [self._file(one) for one in objects if one["path"] != key and wanted(_name(one["path"]))],
-            [f"{self.url}/{inner}" for inner in sorted(folders - {key}) if wanted(_name(inner))],
+        objects = [meta for meta in found["objects"] if meta["size"] or meta["path"] not in folders]
+        return Children(
+            [
+                _BucketFile(self, meta)
+                for meta in objects
+                if meta["path"] != key and wanted(posixpath.basename(meta["path"]))
+            ],
+            [f"{self.url}/{inner}" for inner in sorted(folders - {key}) if wanted(posixpath.basename(inner))],
         )
 
     def descendants(self, folder: str, is_wanted: Callable[[str], bool], spare: int) -> list[File] | None:
@@ -122,8 +130,8 @@ class Bucket(Volume):
 
         def request(store: Any) -> list[File] | None:
             files, excess = [], 0
-            for page in store.list(key, chunk_size=KEYS_IN_A_PAGE):
-                listed = [self._file(meta) for meta in page if meta["path"] != key]
+            for page in store.list(key, chunk_size=LIMITS.keys_per_page):
+                listed = [_BucketFile(self, meta) for meta in page if meta["path"] != key]
                 excess += sum(-1 if wanted(file.path.rpartition("/")[0]) else 1 for file in listed)
                 if excess > spare:
                     return None
@@ -131,7 +139,7 @@ class Bucket(Volume):
             return files
 
         try:
-            return self.client.send(request, folder, in_parts=True)
+            return self._client.send(request, folder, in_parts=True)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPROTO):
                 raise
@@ -149,7 +157,7 @@ class Bucket(Volume):
         with tempfile.TemporaryFile(dir=self._local_cache) as spool:
             yield spool
             size = spool.seek(0, os.SEEK_END)
-            part, was_tried = max(_UPLOAD_PART, size // _MAX_PARTS), False
+            part, was_tried = max(LIMITS.upload_part_bytes, size // _MAX_PARTS), False
 
             def upload(store: Any) -> None:
                 nonlocal was_tried
@@ -161,20 +169,19 @@ class Bucket(Volume):
                 store.put(key, spool, chunk_size=part, max_concurrency=4)
 
             if overwrite or not self.file(path):
-                self.client.send(upload, path, in_parts=True, body=min(size, part), grace=size / _SLOW_UPLOAD)
+                self._client.send(
+                    upload, path, in_parts=True, body=min(size, part), grace=size / _SLOW_UPLOAD
+                )
 
     def delete(self, path: str) -> None:
         key = self._key(path)
         with contextlib.suppress(FileNotFoundError):
-            self.client.send(lambda store: store.delete(key), path)
+            self._client.send(lambda store: store.delete(key), path)
 
     def _key(self, path: str) -> str:
         if re.search(r"[\x00-\x1f\x7f\ud800-\udfff]", path):
             raise ConfigError(f"path: {quoted(path)} has a character that an object's name cannot hold.")
         return posixpath.normpath("/" + path.removeprefix(self.url).lstrip("/"))[1:]
-
-    def _file(self, meta: Mapping[str, Any]) -> File:
-        return RemoteFile(f"{self.url}/{meta['path']}", meta, self, self._traffic)
 
 
 def _exists(store: Any, key: str) -> bool:
@@ -185,43 +192,34 @@ def _exists(store: Any, key: str) -> bool:
     return False
 
 
-def _name(key: str) -> str:
-    return key.rpartition("/")[2]
-
-
 def _version(meta: Mapping[str, Any]) -> str:
     # Azure quotes an ETag in a header, but not in a listing.
     return (meta["e_tag"] or "").removeprefix("W/").strip('"') or str(int(meta["last_modified"].timestamp()))
 
 
-class RemoteFile(NetworkFile):
-    def __init__(self, path: str, meta: Mapping[str, Any], bucket: Bucket, traffic: Traffic) -> None:
-        super().__init__(path, meta["size"], _version(meta), traffic, bucket.downloads)
-        self._key, self._bucket = meta["path"], bucket
+class _BucketFile(NetworkFile):
+    def __init__(self, bucket: Bucket, meta: Mapping[str, Any]) -> None:
+        self._key, self._client = meta["path"], bucket._client
+        path = f"{bucket.url}/{self._key}"
+        super().__init__(path, meta["size"], _version(meta), bucket._traffic, bucket._downloads)
         self.written = meta["last_modified"].timestamp() if "last_modified" in meta else 0.0
 
     def _matches(self, meta: Mapping[str, Any]) -> bool:
-        if not self.version:  # It is from `file_of_size`.
+        if not self.version:  # This file is from `file_of_size`.
             return meta["size"] >= self.size
         return (meta["size"], _version(meta)) == (self.size, self.version)
 
-    def _get(self, offset: int, out: memoryview) -> None:
-        def request(store: Any) -> None:
-            answer = store.get(self._key, options={"range": (offset, offset + len(out))})
+    def _get(self, offset: int, size: int) -> memoryview:
+        def request(store: Any) -> memoryview:
+            answer = store.get(self._key, options={"range": (offset, offset + size)})
             # Each answer is checked here, since not every store honours If-Match.
             if not self._matches(answer.meta):
                 raise self._changed()
-            body = memoryview(answer.bytes())
-            self.traffic.add(len(body))
-            if len(body) != len(out):
-                raise OSError(errno.EIO, f"The store sent {len(body):,} of {len(out):,} bytes")
-            out[:] = body.cast("B")
+            if len(body := memoryview(answer.bytes()).cast("B")) != size:
+                raise OSError(errno.EIO, f"The store sent {len(body):,} of {size:,} bytes")
+            return body
 
         try:
-            self._bucket.client.send(request, self.path)
+            return self._client.send(request, self.path)
         except OSError as error:
-            if error.errno == errno.ERANGE:
-                raise self._changed() from None
-            if error.errno == errno.ENOENT:
-                raise self._gone() from None
-            raise
+            raise (self._changed() if error.errno == errno.ERANGE else error) from None

@@ -1,4 +1,4 @@
-"""Requests to one bucket: retried, watched, and with errors that cannot hold a secret.
+"""Sends requests to one bucket: throttled, retried, watched, and with errors that cannot hold a secret.
 
 A store's error may quote the request, signature and all. So obstore's exceptions never leave this module,
 not even as the context of another.
@@ -12,10 +12,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra, printable, run_error
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.storage.overlap import call_helpers
 from jax_pretrain_data._src.storage.remote import credentials, failures
-from jax_pretrain_data._src.storage.remote.throttle import Throttle
-from jax_pretrain_data._src.storage.retry import retrying
+from jax_pretrain_data._src.storage.retry import Throttled, retrying
 from jax_pretrain_data._src.storage.settings import Storage
 
 Result = TypeVar("Result")
@@ -27,12 +27,14 @@ _first_process: int | None = None  # the one in which obstore started its thread
 
 
 class Client:
+    """obstore fixes timeouts and retries when a store is made, so there is a store for each `Patience`."""
+
     def __init__(self, scheme: str, bucket: str, options: Storage) -> None:
         self._scheme, self._bucket, self._options = scheme, bucket, options
         self._token_file = credentials.sas_token_file(options) if scheme == "az" else None
         self._token = self._token_file and credentials.read_sas_token(self._token_file)
         self._stores: dict[credentials.Patience, Any] = {}
-        self._lock, self._throttle = threading.Lock(), Throttle(options.timeout)
+        self._lock, self._throttle = threading.Lock(), _Throttle(options.timeout)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Client, (self._scheme, self._bucket, self._options)
@@ -46,7 +48,7 @@ class Client:
         body: int = 0,
         grace: float = 0,
     ) -> Result:
-        """`request(store)`. A failure is an `OSError`; a range beyond the object's end has `ERANGE`.
+        """Runs `request(store)`. A failure is an `OSError`; a range beyond the object's end has `ERANGE`.
 
         Args:
             in_parts: Whether obstore makes many requests of it. It then retries each of them too, or a
@@ -128,3 +130,44 @@ def _refuse_after_fork(path: str) -> None:
             f"{printable(path)}: object stores cannot be read in a process that was forked after its parent "
             "used one. Start workers with 'spawn' (in torch, multiprocessing_context='spawn'), or use none."
         )
+
+
+class _Throttle:
+    """Allows fewer requests at once when a store asks for less, as when all hosts of a pod restart together.
+
+    As in TCP, a round of requests halves the limit if one of them is refused, and else adds one.
+    """
+
+    def __init__(self, longest_wait: float) -> None:
+        self._limit, self._in_flight, self._round = float(LIMITS.requests_in_flight), 0, 0
+        self._longest_wait, self._has_room = longest_wait, threading.Condition()
+
+    @property
+    def is_on(self) -> bool:
+        return self._limit < LIMITS.requests_in_flight
+
+    def run(self, request: Callable[[], Result]) -> Result:
+        is_counted = self.is_on  # Otherwise a request takes no lock.
+        if is_counted:
+            with self._has_room:
+                # A request that hangs must not hold up the others for ever.
+                self._has_room.wait_for(lambda: self._in_flight + 1 <= self._limit, self._longest_wait)
+                self._in_flight += 1
+        sent_in, growth = self._round, 1
+        try:
+            return request()
+        except Throttled:
+            growth = 0
+            with self._has_room:
+                if sent_in == self._round:
+                    self._limit, self._round = (
+                        max(1, min(self._limit, LIMITS.requests_in_flight) / 2),
+                        sent_in + 1,
+                    )
+            raise
+        finally:
+            if is_counted:
+                with self._has_room:
+                    self._limit += growth / self._limit
+                    self._in_flight -= 1
+                    self._has_room.notify(2 if self.is_on else LIMITS.requests_in_flight)

@@ -11,7 +11,6 @@ import contextlib
 import errno
 import functools
 import json
-import os
 import posixpath
 import re
 import threading
@@ -21,10 +20,9 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
 from jax_pretrain_data._src.core.errors import ConfigError, logger, quoted
-from jax_pretrain_data._src.storage.file import File, Listing, Memo, Traffic, Volume
+from jax_pretrain_data._src.storage.file import Children, File, Memo, Traffic, Volume
 from jax_pretrain_data._src.storage.overlap import call_helpers
-from jax_pretrain_data._src.storage.remote.downloads import Downloads
-from jax_pretrain_data._src.storage.remote.network_file import NetworkFile
+from jax_pretrain_data._src.storage.remote.network_file import Downloads, NetworkFile
 from jax_pretrain_data._src.storage.retry import retrying
 from jax_pretrain_data._src.storage.settings import Storage
 
@@ -38,7 +36,7 @@ _LONGEST_WAIT_SECONDS = 310  # The Hub counts requests in windows of five minute
 _MOST_REDIRECTS = 10
 _LOG_IN = "set HF_TOKEN to a token that may read it, or run `hf auth login`"
 
-_Entry = tuple[int, str] | None  # a file's size and hash, or None for a folder
+_Item = tuple[int, str] | None  # a file's size and hash, or None for a folder
 _Result = TypeVar("_Result")
 
 
@@ -59,14 +57,16 @@ def repository_of(path: str) -> str | None:
 class Repository(Volume):
     """One commit of one repository. A key is a path inside it, such as `data/a.txt`."""
 
-    def __init__(self, url: str, options: Storage, traffic: Traffic, local_cache: str, memo: Memo) -> None:
+    def __init__(
+        self, url: str, options: Storage, traffic: Traffic, downloads: Downloads, memo: Memo
+    ) -> None:
         found = _REPOSITORY.match(url)
         assert found
         self._url, self._name = url, found["name"]
         self._type = "dataset" if found["kind"] == "datasets" else "model"
         self._revision = urllib.parse.unquote(found["revision"] or "main")
         self._options, self._traffic, self._memo = options, traffic, memo
-        self._downloads = Downloads(os.path.join(local_cache, "downloads"), options.download_gigabytes)
+        self._downloads = downloads
         self._answers: dict[str | None, Any] = {}  # each top-level folder's tree, and under None the commit
         self._signed_urls: dict[str, str] = {}  # by key
         self._locks: dict[str | None, Any] = {}
@@ -76,14 +76,14 @@ class Repository(Volume):
 
     def file(self, path: str) -> File | None:
         folder, _, name = (key := self._key(path)).rpartition("/")
-        entry = None if path.endswith("/") else self._entries(folder).get(name)
-        return entry and _HubFile(self, key, *entry)
+        item = None if path.endswith("/") else self._items(folder).get(name)
+        return item and _HubFile(self, key, *item)
 
-    def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
-        listing, key = Listing([], []), self._key(folder)
-        for name, entry in self._entries(key).items():
-            if wanted(name) and entry:
-                listing.files.append(_HubFile(self, posixpath.join(key, name), *entry))
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Children:
+        listing, key = Children([], []), self._key(folder)
+        for name, item in self._items(key).items():
+            if wanted(name) and item:
+                listing.files.append(_HubFile(self, posixpath.join(key, name), *item))
             elif wanted(name):
                 listing.folders.append(posixpath.join(self._url, key, name))
         return listing
@@ -144,22 +144,22 @@ class Repository(Volume):
 
         return self._revision if _COMMIT.fullmatch(self._revision) else self._once(None, resolve)
 
-    def _entries(self, folder: str) -> dict[str, _Entry]:
-        """A folder's entries by name. Each top-level folder is listed whole, at 1,000 files a request."""
+    def _items(self, folder: str) -> dict[str, _Item]:
+        """A folder's items by name. Each top-level folder is listed whole, at 1,000 files a request."""
 
-        def tree() -> dict[str, dict[str, _Entry]]:
-            folders: dict[str, dict[str, _Entry]] = {}
-            for key, entry in self._stored("hub-files", [self._commit(), top], lambda: self._list_tree(top)):
+        def tree() -> dict[str, dict[str, _Item]]:
+            folders: dict[str, dict[str, _Item]] = {}
+            for key, item in self._stored("hub-files", [self._commit(), top], lambda: self._list_tree(top)):
                 parent, _, name = key.rpartition("/")
-                folders.setdefault(parent, {})[name] = entry and tuple(entry)
+                folders.setdefault(parent, {})[name] = item and tuple(item)
             return folders
 
         top = folder.partition("/")[0]
-        if top and self._entries("").get(top, "absent") is not None:
+        if top and self._items("").get(top, "absent") is not None:
             return {}
         return self._once(top, tree).get(folder, {})
 
-    def _list_tree(self, top: str) -> list[tuple[str, _Entry]]:
+    def _list_tree(self, top: str) -> list[tuple[str, _Item]]:
         """Every key below a top-level folder, or for "" those at the top level.
 
         `HfApi.list_repo_tree` takes no timeout, and follows a mirror's links to the Hub itself.
@@ -169,21 +169,21 @@ class Repository(Volume):
         route = f"{self._type}s/{self._name}/tree/{self._commit()}/{urllib.parse.quote(top, safe='')}"
         url = f"{constants.ENDPOINT}/api/{route.removesuffix('/')}"
 
-        def request() -> tuple[list[tuple[str, _Entry]], str]:
+        def request() -> tuple[list[tuple[str, _Item]], str]:
             headers, timeout = utils.build_hf_headers(), self._options.timeout
             response = get_session().get(f"{url}?{query}", headers=headers, timeout=timeout)
             response.raise_for_status()
             page = [
-                (entry["path"], (int(entry["size"]), entry["oid"]) if entry["type"] == "file" else None)
-                for entry in response.json()
+                (item["path"], (int(item["size"]), item["oid"]) if item["type"] == "file" else None)
+                for item in response.json()
             ]
             return page, response.links.get("next", {}).get("url", "").partition("?")[2]
 
-        entries, query = [], f"recursive={'true' if top else 'false'}"
+        items, query = [], f"recursive={'true' if top else 'false'}"
         while query:
             page, query = self._ask(request)
-            entries += page
-        return entries
+            items += page
+        return items
 
     def _ask(self, request: Callable[[], _Result]) -> _Result:
         """The answer to a request about the repository, with retries. A wrong path is a `ConfigError`."""
@@ -219,12 +219,8 @@ class _HubFile(NetworkFile):
         super().__init__(path, size, version, repository._traffic, repository._downloads)
         self._repository, self._key = repository, key
 
-    def _get(self, offset: int, out: memoryview) -> None:
-        try:
-            out[:] = self._repository.read(self._key, range(offset, offset + len(out)), self.size)
-        except FileNotFoundError:
-            raise self._gone() from None
-        self.traffic.add(len(out))
+    def _get(self, offset: int, size: int) -> bytes:
+        return self._repository.read(self._key, range(offset, offset + size), self.size)
 
 
 def _redirect_target(url: str, timeout: float) -> str:

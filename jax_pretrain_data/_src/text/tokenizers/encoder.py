@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import quoted, run_error
-from jax_pretrain_data._src.storage.contents.decoding import is_valid, open_text
+from jax_pretrain_data._src.storage.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import Controls

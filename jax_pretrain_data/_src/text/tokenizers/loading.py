@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import run_error
-from jax_pretrain_data._src.storage.contents.signatures import pointer_problem
+from jax_pretrain_data._src.storage.file_kinds import pointer_problem
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import ALIAS, Controls
 from jax_pretrain_data._src.text.options import Tokenizer

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
-from jax_pretrain_data._src.storage.contents.signatures import pointer_problem
+from jax_pretrain_data._src.storage.file_kinds import pointer_problem
 from jax_pretrain_data._src.transforms.image import jpeg
 from jax_pretrain_data._src.transforms.image.boxes import exif_orientation
 from jax_pretrain_data._src.transforms.image.pictures import (

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jax_pretrain_data._src.core.errors import ConfigError, DataError
-from jax_pretrain_data._src.storage.contents.signatures import refuse_other_kind
 from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import refuse_other_kind
 
 if TYPE_CHECKING:
     import h5py

@@ -1,4 +1,8 @@
-"""Local files that appear whole or not at all, whenever their writer is killed."""
+"""Writes local files that appear whole or not at all, and explains why a write has failed.
+
+Content goes to a hidden *partial* file, which a link or rename then publishes. Its writer holds a lock on it,
+so later writers can tell the partial files of killed processes, and `sweep` them away.
+"""
 
 import contextlib
 import errno
@@ -13,10 +17,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from jax_pretrain_data._src.core.errors import ConfigError
+
 _ABANDONED_AFTER = 24 * 3600  # seconds without a write
-_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL)
 
 _swept: set[str] = set()
+
+CLAIM, CONFIG = "export.json", "config.yaml"  # the first file of an export, and the last
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_NO_ACCESS = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST)
+_UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP)
 
 
 @contextlib.contextmanager
@@ -67,7 +77,7 @@ def publish(partial: str, path: str, overwrite: bool) -> bool:
     try:
         os.replace(partial, path)
     except OSError as error:
-        if error.errno not in _UNSUPPORTED:
+        if error.errno not in (*_UNSUPPORTED, errno.EPERM, errno.EXDEV, errno.EINVAL):
             raise
         reason = f"Its file system refuses to rename a file ({error.strerror}), as mounts of buckets do"
         raise OSError(errno.ENOTSUP, reason, path) from None
@@ -91,3 +101,41 @@ def _machine() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")
     name = boot.read_bytes() if boot.exists() else socket.gethostname().encode()
     return hashlib.blake2b(name, digest_size=6).hexdigest()
+
+
+class CacheError(ConfigError):
+    """An entry may not or cannot be stored."""
+
+    _is_complete = True
+
+
+@contextlib.contextmanager
+def explaining_write_failures(subject: str, *folders: str, is_export: bool = False) -> Iterator[None]:
+    """Turns a failure to write `subject` to `folders` into a `CacheError` that gives the fix."""
+    try:
+        yield
+    except OSError as error:
+        # The block also reads data, to which access can be denied as well.
+        path = str(error.filename)
+        is_ours = any(path.startswith(folder) or folder.startswith(path) for folder in folders)
+        is_export = is_export or _is_in_unfinished_export(folders[0])
+        if error.errno in _UNSUPPORTED and (is_ours or error.filename is None):
+            example = "--export=s3://bucket/data" if is_export else "cache_dir: s3://bucket/cache"
+            fix = f"If it is a mounted bucket, name the bucket itself, as in {example}."
+        elif error.errno in _NO_ROOM or (error.errno in _NO_ACCESS and is_ours):
+            other = (
+                "name another folder" if is_export else "set cache_dir or JPD_CACHE_DIR to a writable folder"
+            )
+            fix = f"Make room, or {other}."
+        else:
+            raise
+        key = "--export" if is_export else "cache_dir"
+        raise CacheError(f"{key}: cannot write {subject} to {folders[0]} ({error}). {fix}") from error
+
+
+def _is_in_unfinished_export(folder: str) -> bool:
+    """A source's folder serves as its cache while an export is written."""
+    return any(
+        os.path.exists(os.path.join(top, CLAIM)) and not os.path.exists(os.path.join(top, CONFIG))
+        for top in (folder, os.path.dirname(folder))
+    )

@@ -1,8 +1,13 @@
-"""Refuses a source whose files belong to two splits, going by the words in their paths."""
+"""Refuses a source whose files belong to two splits, such as `train.jsonl` and `val.jsonl`.
+
+A path is cut into words, at other characters than letters and at capitals. It *mentions* a split if one of
+its words is a spelling of that split, perhaps decorated, as in `minival` or `testset`.
+"""
 
 import collections
 import contextlib
 import contextvars
+import functools
 import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -26,6 +31,7 @@ _ONE_DIGIT = str.maketrans("123456789", "0" * 9)
 _chosen_columns: contextvars.ContextVar[Collection[str]] = contextvars.ContextVar("columns", default=())
 
 
+@functools.lru_cache(1024)
 def _words(text: str) -> list[str]:
     runs = [re.sub("[ _-]", "", run) for run in _LETTERS.findall(text)]
     by_run = ([run] if _split_of_word(run.lower()) else _CAMEL_CASE.findall(run) for run in runs)
@@ -72,28 +78,26 @@ def splits_among(names: Collection[str]) -> dict[str, str]:
 def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
     """The splits that each path mentions. `wikitest` mentions one only where there is a `wikitrain` too.
 
-    >>> [sorted(one) for one in _splits_of(["wikitrain.txt", "wikitest.txt", "contest.txt", "a/myDevSet"])]
+    >>> list(map(sorted, _splits_of(["wikitrain.txt", "wikitest.txt", "contest.txt", "a/myDevSet"])))
     [['train'], ['test'], [], ['validation']]
     """
     # Most paths mention none, or differ only in their numbers.
     shapes = [path.translate(_ONE_DIGIT) if _MENTION.search(path.lower()) else "" for path in paths]
-    chosen = {f"{column}=" for column in _chosen_columns.get()}
-    words_of_part = {
-        part: []
-        if part[: part.find("=") + 1] in chosen or not _MENTION.search(part.lower())
-        else _words(part)
-        for part in {part for shape in set(shapes) for part in shape.split("/")}
+    chosen = tuple(f"{column}=" for column in _chosen_columns.get())
+
+    def counts(part: str) -> bool:
+        return bool(_MENTION.search(part.lower())) and not part.startswith(chosen)
+
+    words_of = {
+        shape: [word for part in shape.split("/") if counts(part) for word in _words(part)]
+        for shape in set(shapes)
     }
-    split_of = {word: _split_of_word(word) for word in set().union(*words_of_part.values())}
+    split_of = {word: _split_of_word(word) for word in set().union(*words_of.values())}
     for word in [word for word in split_of if "train" in word and word != "train"]:
         for spelling, split in _SPLIT_OF.items():
             if split != "train" and (sibling := word.replace("train", spelling)) in split_of:
                 split_of |= {word: "train", sibling: split}
-    splits_of_part = {part: {split_of[word] for word in words} for part, words in words_of_part.items()}
-    splits = {
-        shape: frozenset(split for part in shape.split("/") for split in splits_of_part[part] if split)
-        for shape in set(shapes)
-    }
+    splits = {shape: frozenset(filter(None, map(split_of.get, words))) for shape, words in words_of.items()}
     return [splits[shape] for shape in shapes]
 
 
@@ -125,26 +129,22 @@ def check_splits(paths: Sequence[str]) -> None:
         report_two_splits(examples[others[-1]], examples[least])
 
 
-def check_entries(paths_by_entry: Mapping[str, Sequence[str]]) -> None:
-    """The same for each entry of `path`, and between entries. A split that an entry spells out is meant."""
-    for paths in paths_by_entry.values():
+def check_items(paths_by_item: Mapping[str, Sequence[str]]) -> None:
+    """`check_splits` for each item of `path`, and between items. A split that an item spells out is meant."""
+    for paths in paths_by_item.values():
         check_splits(paths)
-    if len(paths_by_entry) > 1:
-        firsts = [paths[0] for paths in paths_by_entry.values()]
-        spelt = _splits_of(_below_shared_folder(list(paths_by_entry)))
-        found = _splits_of(_below_shared_folder(firsts))
-        for path, splits, meant in zip(firsts, found, spelt, strict=True):
-            if splits - meant - {"train"}:
-                if other := next(
-                    (one for one, its in zip(firsts, found, strict=True) if its != splits), None
-                ):
-                    report_two_splits(path, other)
-                return
+    firsts = [paths[0] for paths in paths_by_item.values()]
+    found, spelt = (_splits_of(_below_shared_folder(paths)) for paths in (firsts, list(paths_by_item)))
+    for path, splits, meant in zip(firsts, found, spelt, strict=True):
+        if splits - meant - {"train"}:
+            if others := [other for other, its in zip(firsts, found, strict=True) if its != splits]:
+                report_two_splits(path, others[0])
+            return
 
 
 @contextlib.contextmanager
 def chosen_by(columns: Collection[str]) -> Iterator[None]:
-    """Within it, a folder such as `split=test` mentions no split if `where` chooses by that column."""
+    """Within the block, a folder such as `split=test` mentions no split if `where` chooses by that column."""
     reset = _chosen_columns.set(columns)
     try:
         yield

@@ -1,28 +1,75 @@
-"""Finds files with few requests, by answering from the listings of a bucket that it has made.
+"""Finds the files in a folder, or those that match a glob, alike on a disk and in a bucket.
 
-One listing gives a thousand keys, from any number of folders. But it cannot leave a folder out, so it is
-given up once it has run into too many keys that nobody asked for, and the folders are taken one by one.
+A `Snapshot` walks the folders level by level. In a bucket it answers from the listings that it has made, to
+spare requests. A *deep* listing gives a thousand keys a request from any number of folders, but cannot leave
+a folder out. So it is given up once it has run into too many keys that nobody asked for, and the folders are
+listed one by one. A *marker* is an empty object that only stands for a folder.
 """
 
 import collections
 import dataclasses
+import fnmatch
+import functools
+import os
 import posixpath
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jax_pretrain_data._src.core import checks
-from jax_pretrain_data._src.storage import globs
-from jax_pretrain_data._src.storage.file import File, Listing, Volume
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.storage.file import Children, File, Volume
 from jax_pretrain_data._src.storage.overlap import map_overlapping
-from jax_pretrain_data._src.storage.remote.bucket import KEYS_IN_A_PAGE, Bucket
+from jax_pretrain_data._src.storage.remote.bucket import Bucket
 
+_WILDCARD = re.compile(r"[*?\[]")
 _WORTH_A_LISTING = 3  # requests that it may save
-_MOST_SPARE_PAGES = 32  # They come one after another, while the listings of many folders overlap.
+_MOST_SPARE_PAGES = 32  # Pages come one after another, while the listings of many folders overlap.
 _SPARE_KEYS_IN_ITS_FOLDER, _SPARE_KEYS_ELSEWHERE = 50, 5  # for each path that is expected
+
+_Step = tuple[str, tuple[str, ...]]  # a folder, and the parts of the pattern that are left
+
+
+def has_wildcard(path: str) -> bool:
+    return bool(_WILDCARD.search(path))
+
+
+def split_pattern(pattern: str) -> tuple[str, list[str]]:
+    """The folder before the first wildcard, and the parts of the path from there on.
+
+    >>> split_pattern("s3://bucket/web/2024-*/*.bin")
+    ('s3://bucket/web/', ['2024-*', '*.bin'])
+    """
+    wildcard = _WILDCARD.search(pattern)
+    start = pattern.rfind("/", 0, wildcard.start() if wildcard else None) + 1
+    return pattern[:start], [part for part in pattern[start:].split("/") if part]
+
+
+def enters(parts: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether a walk for `parts` looks into the folder that `names` lead to.
+
+    >>> enters(["2024-*", "*.bin"], ["2024-01"]), enters(["2024-*", "*.bin"], ["2024-01", "logs"])
+    (True, False)
+    >>> enters(["**", "*.bin"], ["a", "b"]), enters(["**", "*.bin"], ["a", ".git"])
+    (True, False)
+    """
+    if not (parts and names):
+        return bool(parts)
+    is_match = _matcher(parts[0])(names[0])
+    if parts[0] == "**":
+        return (is_match and enters(parts, names[1:])) or enters(parts[1:], names)
+    return is_match and enters(parts[1:], names[1:])
+
+
+@functools.lru_cache(256)
+def _matcher(part: str) -> Callable[[str], bool]:
+    """Only a part that starts with a dot matches a hidden name."""
+    match = re.compile(("" if part.startswith(".") else r"(?!\.)") + fnmatch.translate(part)).match
+    return lambda name: match(name) is not None
 
 
 @dataclasses.dataclass(slots=True)
 class Folder:
-    """All that lies directly in one, by name."""
+    """All that lies directly in a folder of a bucket, by name."""
 
     files: dict[str, File] = dataclasses.field(default_factory=dict)
     folders: set[str] = dataclasses.field(default_factory=set)
@@ -34,7 +81,7 @@ class Snapshot:
     """The folders of buckets as one search has listed them, each just once. A disk is asked each time.
 
     Args:
-        latest: Is told each folder that is listed, by its URL.
+        latest: Receives each folder that is listed, by its URL, for later snapshots.
         known: The folders that need no listing.
     """
 
@@ -57,19 +104,19 @@ class Snapshot:
 
     def under(self, folder: str) -> list[File]:
         """As `FileSystem.under`, except that some of the files `may_be_marker`."""
-        return globs.walk(self, folder, ["**"])
+        return self._walk(folder, ["**"])
 
     def glob(self, pattern: str) -> list[File]:
         """As `FileSystem.glob`, except that some of the files `may_be_marker`."""
         self._volume_of(pattern)  # refuses a wildcard in a bucket's name
-        return [] if pattern.endswith("/") else globs.walk(self, *globs.split_pattern(pattern))
+        return [] if pattern.endswith("/") else self._walk(*split_pattern(pattern))
 
     def may_be_marker(self, file: File | None) -> bool:
         """Whether only a request can tell if `file` is an empty file or stands for an empty folder."""
         folder = file and not file.size and self._known.get(file.path.rpartition("/")[0])
         return bool(folder and folder.may_hold_markers)
 
-    def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Children:
         if not isinstance(volume := self._volume_of(folder), Bucket):
             return volume.children(folder, wanted)
         url = volume.url_of(folder)
@@ -83,30 +130,59 @@ class Snapshot:
                 f"path: {url} has keys that start with a slash, which cannot be read. Rename them, or name "
                 "the folders that hold the data.",
             )
-        return Listing(
+        return Children(
             [file for name, file in found.files.items() if wanted(name)],
             [f"{url}/{name}" for name in sorted(found.folders) if wanted(name)],
         )
 
-    def expect_walk(self, folder: str, parts: Sequence[str]) -> None:
-        if not isinstance(bucket := self._volume_of(folder), Bucket):
-            return
+    def _walk(self, folder: str, parts: list[str]) -> list[File]:
+        """The files below `folder` that match, each once. `**` stands for any number of folders."""
+        found: dict[str, File] = {}
+        steps = [(folder, tuple(parts))] if parts else []
+        while steps:  # level by level, since folders can be nested deeper than Python's calls
+            results = map_overlapping(lambda step: self._step(*step), steps)
+            found |= {file.path: file for files, _ in results for file in files}
+            steps = list(dict.fromkeys(step for _, further in results for step in further))
+        return list(found.values())
+
+    def _step(self, folder: str, parts: tuple[str, ...]) -> tuple[list[File], list[_Step]]:
+        """The files that match directly in `folder`, and the steps that the first part leads to."""
+        part, rest = parts[0], parts[1:]
+        if not has_wildcard(part):
+            path = os.path.join(folder, part)
+            if rest:
+                return [], [(path, rest)]
+            return [file] if (file := self.file(path)) else [], []
+        if (rest or part == "**") and isinstance(volume := self._volume_of(folder), Bucket):
+            self._list_for_walk(volume, folder, parts)
+        files, folders = self.children(folder, _matcher(part))
+        if part == "**":
+            steps = [(inner, parts) for inner in folders] + ([(folder, rest)] if rest else [])
+        else:
+            steps = [(inner, rest) for inner in folders if rest]
+        # A broken link may stand for a folder that would have been searched.
+        return [file for file in files if not rest or (file.is_broken_link and "." not in file.name)], steps
+
+    def _list_for_walk(self, bucket: Bucket, folder: str, parts: Sequence[str]) -> None:
+        """Makes a deep listing, if that pays, of a folder that is about to be searched for `parts`."""
         url = bucket.url_of(folder)
 
         def is_wanted(inner: str) -> bool:
-            return globs.enters(parts, inner.removeprefix(url).split("/")[1:])
+            return enters(parts, inner.removeprefix(url).split("/")[1:])
 
         # Only a shallow listing of the root shows keys that start with a slash, which a deep one misnames.
         # It also explains doubled slashes.
         starts_deep = url != bucket.url and folder.count("//") == 1
-        if self._folder(url) or (starts_deep and self._list_all(bucket, url, is_wanted, KEYS_IN_A_PAGE)):
+        if self._folder(url) or (
+            starts_deep and self._list_all(bucket, url, is_wanted, LIMITS.keys_per_page)
+        ):
             return
         count = len(self.children(folder, lambda name: is_wanted(f"{url}/{name}")).folders)
         if count >= _WORTH_A_LISTING and not (url == bucket.url and bucket.has_leading_slashes):
-            self._list_all(bucket, url, is_wanted, KEYS_IN_A_PAGE * min(count, _MOST_SPARE_PAGES))
+            self._list_all(bucket, url, is_wanted, LIMITS.keys_per_page * min(count, _MOST_SPARE_PAGES))
 
     def expect(self, paths: Iterable[str]) -> None:
-        """Lists the folders that many of these files and folders share."""
+        """Lists the folders that many of these paths share, before the paths are asked for."""
         by_bucket = collections.defaultdict(list)
         for path in paths:
             volume = self._volume_of(path)
@@ -115,6 +191,7 @@ class Snapshot:
         map_overlapping(lambda group: self._list_around(*group), by_bucket.items())
 
     def _list_around(self, bucket: Bucket, urls: list[str]) -> None:
+        """Tries a deep listing of the folder that `urls` share, and else of each branch below it."""
         if len(urls) < _WORTH_A_LISTING:
             return
         top = posixpath.commonprefix([url.rpartition("/")[0] + "/" for url in urls]).rpartition("/")[0]
@@ -130,7 +207,7 @@ class Snapshot:
 
         # Two branches are listed no faster together, and may have large neighbours.
         if len(by_name) >= _WORTH_A_LISTING and self._list_all(
-            bucket, top, is_wanted, KEYS_IN_A_PAGE + spare
+            bucket, top, is_wanted, LIMITS.keys_per_page + spare
         ):
             return
         map_overlapping(lambda branch: self._list_around(bucket, branch), branches)

@@ -1,11 +1,17 @@
-"""Lists and reads local files."""
+"""Lists and reads files on a disk or a mounted file system.
+
+Every call is retried, and every read checks that its file is unchanged. On a network mount, calls overlap as
+a bucket's requests do. A batch's reads usually bypass this module (`native_reads.py`).
+"""
 
 import contextlib
 import errno
+import functools
 import os
 import stat
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 import numpy as np
@@ -13,15 +19,19 @@ import numpy as np
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import DataError, quoted
-from jax_pretrain_data._src.storage.disk.atomic import write_atomically
-from jax_pretrain_data._src.storage.disk.mounts import is_on_network
-from jax_pretrain_data._src.storage.file import File, FileChanged, Listing, Native, Stamp, Traffic, Volume
+from jax_pretrain_data._src.storage.file import Children, File, FileChanged, Native, Stamp, Traffic, Volume
 from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
 from jax_pretrain_data._src.storage.retry import retrying
 from jax_pretrain_data._src.storage.settings import Storage
+from jax_pretrain_data._src.storage.writing import write_atomically
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 _TICK = 0.011  # seconds. Linux's clock for files moves at least a hundred times a second.
+
+_NETWORK_TYPES = (
+    *("fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "afs", "dvs"),
+    *("lustre", "gpfs", "ceph", "beegfs", "wekafs", "panfs", "glusterfs"),
+)
 
 
 class Disk(Volume):
@@ -36,8 +46,8 @@ class Disk(Volume):
             return self._broken_link(path)
         return LocalFile(path, status, self._options, self._traffic) if stat.S_ISREG(status.st_mode) else None
 
-    def children(self, folder: str, wanted: Callable[[str], bool]) -> Listing:
-        listing = Listing([], [])
+    def children(self, folder: str, wanted: Callable[[str], bool]) -> Children:
+        listing = Children([], [])
         names = list(filter(wanted, self._if_present(os.listdir, folder or ".") or ()))
         paths = [os.path.join(folder, name) for name in names]
         for name, path, status in zip(names, paths, map_overlapping(self._status, paths), strict=True):
@@ -51,7 +61,7 @@ class Disk(Volume):
         return listing
 
     def names(self, folder: str) -> tuple[list[str], list[str]]:
-        """It asks about no plain file, since the listing itself tells those from the rest."""
+        """Makes no `stat` call for a plain file, since the listing itself tells those from the rest."""
         if (status := self._if_present(os.stat, folder)) and is_on_network(status.st_dev):
             call_helpers()
         entries = self._if_present(lambda path: list(os.scandir(path)), folder) or ()
@@ -128,7 +138,7 @@ class BrokenLink(File):
 class LocalFile(File):
     """Each read opens the path, reads, and then checks that the file is unchanged.
 
-    It holds no descriptor, so a source can have any number of files. It is never memory-mapped, since
+    No descriptor is held, so a source can have any number of files. No file is memory-mapped, since
     touching the map of a file that has been cut kills the process.
     """
 
@@ -201,7 +211,7 @@ class LocalFile(File):
         return Native(os.fsencode(self._absolute), self._known[0])
 
     def local_path(self) -> str:
-        self._read_into(0, memoryview(b""))  # It checks the file.
+        self._read_into(0, memoryview(b""))  # This checks the file.
         return self._absolute
 
 
@@ -213,3 +223,14 @@ def _stamp(status: os.stat_result) -> Stamp:
 
 def _access(status: os.stat_result) -> tuple[int, ...]:
     return status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+
+
+@functools.cache
+def is_on_network(device: int) -> bool:
+    """Whether the file system with this `st_dev` waits for a network."""
+    name = f"{os.major(device)}:{os.minor(device)}"
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if line.split()[2] == name:
+                return line.partition(" - ")[2].startswith(_NETWORK_TYPES)
+    return False

@@ -1,0 +1,174 @@
+"""Files as people save them: compressed or not, in any Unicode encoding, with any line ends.
+
+The codec and the encoding are told by the first bytes, since a download often keeps a name that no longer
+fits. Whatever way a codec has of failing becomes a `DataError` that names the file.
+"""
+
+import codecs
+import contextlib
+import io
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, NamedTuple, TextIO
+
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import (
+    TEXT_FORMATS,
+    format_by_name,
+    pointer_problem,
+    refuse_other_kind,
+)
+
+CODEC_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".lz4", ".gzip")  # the quickest to read come first
+
+# Where xopen would go wrong by itself.
+_LZ4 = b"\x04\x22\x4d\x18"
+_PARALLEL_ZSTANDARD = b"\x50\x2a\x4d\x18"
+_TEXT_THAT_STARTS_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P\x90))")
+
+_BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it goes first.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CODECS_WITHOUT_SIGNATURE = (".br", ".deflate", ".snappy", ".lzo", ".lz4")  # the last four as Hadoop has them
+
+
+class CannotDecompress(Exception):
+    """The data is cut off or damaged."""
+
+
+def decompressed(stored: BinaryIO) -> io.BufferedReader:
+    """The content of `stored`, compressed or not.
+
+    >>> import bz2
+    >>> decompressed(io.BytesIO(bz2.compress(b"text"))).read()
+    b'text'
+    """
+    return io.BufferedReader(_Decompressed(_Stored(stored)), 1 << 16)
+
+
+@contextlib.contextmanager
+def open_decompressed(file: File) -> Iterator[io.BufferedReader]:
+    """The content of `file`, compressed or not, as a stream that cannot seek."""
+    with file.open() as stored:
+        try:
+            yield decompressed(stored)
+        except CannotDecompress as error:
+            raise _damaged(file, error) from None
+
+
+def _damaged(file: File, error: Exception) -> DataError:
+    return DataError(f"{file.path}: the file is cut off or damaged ({error}). Copy or write it again.")
+
+
+class _Stored(io.RawIOBase):
+    """Hides the stream's name from xopen, and notes whether it has been read to its end."""
+
+    is_exhausted = False
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream, self._head = stream, stream.read(16)
+        stream.seek(0)
+
+    def readable(self) -> bool:
+        return True
+
+    def peek(self, size: int = 0) -> bytes:
+        return self._head
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)  # type: ignore[attr-defined]
+        self.is_exhausted = count == 0
+        return count
+
+
+def _open(stored: Any) -> Any:
+    import xopen
+
+    head = stored.peek()
+    if _TEXT_THAT_STARTS_LIKE_BZIP2.match(head):
+        return stored
+    if head.startswith(_LZ4):
+        import pyarrow
+
+        return pyarrow.CompressedInputStream(stored, "lz4")
+    return xopen.xopen(
+        stored, "rb", threads=0, format="zst" if head.startswith(_PARALLEL_ZSTANDARD) else None
+    )
+
+
+class _Decompressed(io.RawIOBase):
+    """Gives the faults that the codecs report, each in its own way, one type."""
+
+    def __init__(self, stored: _Stored) -> None:
+        self._stored, self._plain = stored, _open(stored)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            count = self._plain.readinto(buffer)
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno:  # a failed read, which says nothing of the data
+                raise
+            raise CannotDecompress(error) from None
+        # Python's bzip2 and xz readers take a damaged part of a file for its end.
+        if not count and not self._stored.is_exhausted:
+            raise CannotDecompress("what follows its last whole part cannot be decompressed")
+        return count
+
+
+class Text(NamedTuple):
+    stream: TextIO  # Bytes that are not UTF-8 come through as lone surrogates, for `is_valid` to find.
+    stored_bytes_read: Callable[[], int]
+
+
+def is_valid(text: str) -> bool:
+    """Whether `text` is Unicode throughout."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
+
+
+@contextlib.contextmanager
+def open_text(file: File) -> Iterator[Text]:
+    """The text of `file`, with universal line ends."""
+    with file.open() as stored:
+        try:
+            plain = decompressed(stored)
+            head = plain.peek(4096)[:4096]
+            encoding = next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), None)
+            if encoding:
+                yield Text(io.TextIOWrapper(plain, encoding), stored.tell)
+            else:
+                _refuse_unless_text(file, head)
+                yield Text(io.TextIOWrapper(plain, "utf-8-sig", "surrogateescape"), stored.tell)
+        except (CannotDecompress, UnicodeDecodeError) as error:
+            raise _damaged(file, error) from None
+
+
+def _refuse_unless_text(file: File, head: bytes) -> None:
+    if problem := pointer_problem(head):
+        raise DataError(f"{file.path}: {problem}")
+    whole_characters, _ = codecs.utf_8_decode(head, "surrogateescape")
+    if b"\0" not in head and is_valid(whole_characters):
+        return
+    # Without a NUL it may be text in another encoding, whatever its name.
+    by_name = [] if b"\0" in head else [format_by_name(file.name) or ""]
+    refuse_other_kind(file, *TEXT_FORMATS, *by_name, head=head)
+    if file.name.lower().endswith(_CODECS_WITHOUT_SIGNATURE) and head.startswith(file.read(0, 1)):
+        raise DataError(
+            f"{file.path}: this kind of compression is not read. "
+            "Unpack it, or use gzip, Zstandard, xz, bzip2 or the `lz4` command."
+        )
+    if head.count(0) > len(head) // 8:
+        raise DataError(
+            f"{file.path}: this is binary data, or UTF-16 without a byte-order mark. Save it as UTF-8."
+        )

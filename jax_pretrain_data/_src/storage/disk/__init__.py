@@ -1,1 +1,0 @@
-"""Files on a disk or a mounted file system."""
