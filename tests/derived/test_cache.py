@@ -1,14 +1,11 @@
 import errno
 import os
-import time
 
 import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.derived import Cache, EntryReader
-from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.storage import writing as atomic
 from tests.storage.support import filesystem, noise, read_ranges
 
 pytestmark = pytest.mark.xdist_group("emulators")
@@ -131,37 +128,3 @@ def test_unreadable_data_is_not_blamed_on_the_cache(tmp_path):
 
     with pytest.raises(PermissionError, match="a.jsonl"):
         assert_sound(entry_in(tmp_path, build))
-
-
-def test_only_abandoned_partial_files_are_swept(tmp_path):
-    def partial(name, machine, age=0):
-        path = tmp_path / f".{name}.{'0' * 32}.{machine}.partial"
-        path.write_bytes(b"half")
-        os.utime(path, (0, time.time() - age))
-        return path
-
-    with atomic.write_atomically(str(tmp_path / "live")) as live:
-        live.write(noise(100_000))
-        gone = [partial("killed", atomic._machine()), partial("old", "elsewhere", age=10**6)]
-        kept = partial("busy", "elsewhere")
-        atomic.sweep(str(tmp_path))
-    assert not any(path.exists() for path in gone)
-    assert set(tmp_path.iterdir()) == {kept, tmp_path / "live"}
-
-
-@pytest.mark.parametrize("size", [70_000, 3 << 20])
-def test_a_buffer_is_reused_only_after_its_last_view_has_died(size):
-    first = buffers.empty((size,), np.uint8)
-    address, view = first.ctypes.data, first[10:].reshape(-1, 2).T
-    del first
-    second = buffers.empty((size,), np.uint8)
-    assert second.ctypes.data != address and address % 64 == 0
-    del view
-    assert buffers.empty((size // 4,), np.int32).ctypes.data == address
-
-
-def test_the_pool_is_bounded(limits):
-    limits(idle_buffer_bytes=1 << 20)
-    held = [buffers.empty((100_000,), np.uint8) for _ in range(50)]
-    del held
-    assert 0 < sum(len(memory) for sized in buffers._idle.values() for memory in sized) <= 1 << 20

@@ -22,8 +22,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.storage import native_reads
-from jax_pretrain_data._src.storage import writing as atomic
+from jax_pretrain_data._src.storage import native_reads, writing
 from jax_pretrain_data._src.storage.local import LocalFile
 from tests.corpus.support import as_if_large, loader, random_files, write_source
 from tests.storage.support import in_new_process
@@ -189,14 +188,14 @@ def terminated(folder):
         return len(list(folder.glob("terminated/.*.partial")))
 
     def write(then):
-        with atomic.write_atomically(path) as stream:
+        with writing.write_atomically(path) as stream:
             then()
             stream.write(b"whole")
 
     def outlive_another():
         code = exit_code(fork(write, lambda: os.kill(os.getpid(), signal.SIGTERM)))
         before = partials()
-        atomic.sweep(os.path.dirname(path))
+        writing.sweep(os.path.dirname(path))
         results.extend([code, before, partials()])
 
     results = []
@@ -246,15 +245,15 @@ def test_an_empty_partial_file_is_swept_unless_its_writer_lives(results):
 
 
 def test_a_sweep_between_opening_and_locking_loses_nothing(tmp_path, monkeypatch):
-    flock, sweeps = atomic.fcntl.flock, [str(tmp_path)]
+    flock, sweeps = writing.fcntl.flock, [str(tmp_path)]
 
     def sweep_first(stream, operation):
         if sweeps:
-            atomic.sweep(sweeps.pop())
+            writing.sweep(sweeps.pop())
         flock(stream, operation)
 
-    monkeypatch.setattr(atomic.fcntl, "flock", sweep_first)
-    with atomic.write_atomically(str(tmp_path / "entry")) as stream:
+    monkeypatch.setattr(writing.fcntl, "flock", sweep_first)
+    with writing.write_atomically(str(tmp_path / "entry")) as stream:
         stream.write(b"whole")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"whole"]
 

@@ -314,7 +314,7 @@ def test_a_pointer_in_a_prepared_data_set(tmp_path):
 
 def test_data_that_dvc_or_annex_has_not_fetched(tmp_path):
     put(tmp_path / "a.txt.dvc")
-    for path in (tmp_path, tmp_path / "a.txt"):
+    for path in (tmp_path, tmp_path / "a.txt", tmp_path / "*.txt"):
         with pytest.raises(jpd.ConfigError, match="dvc pull"):
             texts("txt", path)
     write(tmp_path / "more/b.txt", "b")
@@ -326,6 +326,13 @@ def test_data_that_dvc_or_annex_has_not_fetched(tmp_path):
     (tmp_path / "c.txt").symlink_to(".git/annex/objects/Xy/Zw/key")
     with pytest.raises(jpd.ConfigError, match="git annex get"):
         texts("txt", tmp_path / "c.txt")
+
+
+def test_a_folder_that_dvc_has_fetched_need_not_match_the_glob(tmp_path):
+    write(tmp_path / "a.txt", "a")
+    write(tmp_path / "more/b.txt", "b")
+    put(tmp_path / "more.dvc")
+    assert texts("txt", tmp_path / "*") == ["a"]
 
 
 @pytest.mark.parametrize("kind", SOURCES)

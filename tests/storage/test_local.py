@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage import local as disk
-from jax_pretrain_data._src.storage import native_reads, overlap
+from jax_pretrain_data._src.storage import local, native_reads, overlap
 from tests.storage.support import filesystem, gpt_loader, in_new_process, noise, read_ranges, write_shards
 from tests.support import assert_same_batch
 
@@ -181,7 +180,7 @@ def test_so_is_a_change_to_any_image_of_a_folder(tmp_path, change):
         (tmp_path / name).write_bytes(name.encode() + DATA)
     source = jpd.sources.ImageFolder(path=tmp_path)
     assert source[1]["image"] == b"cat/1.png" + DATA
-    time.sleep(disk._TICK)
+    time.sleep(local._TICK)
     CHANGES[change](tmp_path / "cat/1.png")
     with pytest.raises(jpd.DataError, match="cat/1.png: the file changed"):
         source[1]
@@ -198,12 +197,12 @@ def test_a_new_mode_or_link_is_no_change(running, tmp_path, monkeypatch):
 
 
 def test_on_a_network_mount_the_samples_decide_what_a_new_change_time_means(path, monkeypatch):
-    monkeypatch.setattr(disk, "is_on_network", lambda device: True)
+    monkeypatch.setattr(local, "is_on_network", lambda device: True)
     file = filesystem({}).file(path)
     assert file.identity
     os.chmod(path, os.stat(path).st_mode)
     assert file.read(50_000, 4) == DATA[50_000:50_004]
-    time.sleep(disk._TICK)
+    time.sleep(local._TICK)
     edit(Path(path), at=0)
     with pytest.raises(jpd.DataError, match="the file changed"):
         file.read(50_000, 4)
@@ -213,7 +212,7 @@ def test_a_fresh_file_is_sampled_only_after_the_tick_in_which_it_was_written(pat
     """Where the clock for files is coarse, a second write within that tick leaves all times as they are."""
     file, pauses = filesystem({}).file(path), []
     monkeypatch.setattr(
-        disk, "time", types.SimpleNamespace(time=lambda: file.touched / 1e9, sleep=pauses.append)
+        local, "time", types.SimpleNamespace(time=lambda: file.touched / 1e9, sleep=pauses.append)
     )
     assert file.identity and sum(pauses) > 0.01
 
@@ -223,7 +222,7 @@ def test_network_mounts_are_told_by_their_type(monkeypatch, kind, expected):
     monkeypatch.setattr(
         Path, "read_text", lambda *_, **keys: f"9 1 0:77 / /data rw shared:2 - {kind} /data rw"
     )
-    assert disk.is_on_network.__wrapped__(os.makedev(0, 77)) == expected
+    assert local.is_on_network.__wrapped__(os.makedev(0, 77)) == expected
 
 
 def overlap_before_and_after_a_fork():

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.remote import network_file as downloads
+from jax_pretrain_data._src.storage.remote import network_file
 from jax_pretrain_data._src.storage.remote.network_file import spans_to_request
 from tests.storage.proxy import FAULTS
 from tests.storage.support import filesystem, in_new_process, noise, read_ranges
@@ -156,7 +156,7 @@ class TestDownloads:
         files = filesystem(s3.storage(download_gigabytes=0.0007))
         a, b, c = (files.file(s3.put(name, DATA)) for name in "abc")
         for file in (a, b):
-            os.utime(downloads._note(Path(file.local_path())), (1, 1))
+            os.utime(network_file._note(Path(file.local_path())), (1, 1))
         a.local_path(), c.local_path()
         assert sorted(path.name[-1] for path in (cache_dir / "downloads").glob("[!.]*")) == ["a", "c"]
         assert Path(b.local_path()).read_bytes() == DATA and "/b is being downloaded again" in caplog.text

@@ -6,30 +6,24 @@ read whole also gets a SHA-256, which its derived data is stored under. That has
 status, so a file that was only touched or copied is hashed again, but not tokenised again.
 """
 
-from collections.abc import Iterable
-from collections.abc import Sequence
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.file_hashes import hash_entry
 from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.derived import Build
-from jax_pretrain_data._src.derived import Entry
-from jax_pretrain_data._src.derived import EntryReader
-from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.file import MemoryFile
-from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.derived import Build, Entry, EntryReader, EntryWriter
+from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
-from jax_pretrain_data._src.storage.paths.locations import absolute
+from jax_pretrain_data._src.storage.locations import absolute
 from jax_pretrain_data._src.storage.writing import CacheError
-from typing import Any
-from typing import NamedTuple
-import hashlib
-import json
-import numpy as np
-import os
-import zlib
 
 _HASH = np.dtype("S32")
 _NAMED = 3  # paths in a message

@@ -14,7 +14,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.counting import Parts, running_total
 from jax_pretrain_data._src.corpus.shards import Location, Shard
-from jax_pretrain_data._src.storage.paths.locations import absolute
+from jax_pretrain_data._src.storage.locations import absolute
 
 
 class ShardList(Sequence[Shard]):

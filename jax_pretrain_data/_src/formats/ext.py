@@ -4,29 +4,21 @@ Our formats import them from here, since the public module imports this package.
 """
 
 from collections.abc import Callable
+
 from jax_pretrain_data._src.core.checks import report
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.core.options import LOCATION
-from jax_pretrain_data._src.core.options import Paths
-from jax_pretrain_data._src.corpus.shards import Scanned
-from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, quoted
+from jax_pretrain_data._src.core.options import LOCATION, Paths
+from jax_pretrain_data._src.corpus.shards import Scanned, Shard
 from jax_pretrain_data._src.corpus.tokens.ranges import TokenRangeShard
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.random_access import FolderShard
-from jax_pretrain_data._src.formats.random_access import NumberedShard
-from jax_pretrain_data._src.formats.random_access import RangeShard
+from jax_pretrain_data._src.formats.random_access import FolderShard, NumberedShard, RangeShard
 from jax_pretrain_data._src.storage import paths
-from jax_pretrain_data._src.storage.decoding import open_decompressed
-from jax_pretrain_data._src.storage.decoding import open_text
+from jax_pretrain_data._src.storage.decoding import open_decompressed, open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.file_kinds import refuse_other_kind
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.splits import check_splits
-from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
-from jax_pretrain_data._src.text.limits import load_json
+from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, load_json
 
 __all__ = [
     "LOCATION",

@@ -3,34 +3,23 @@
 A plain UTF-8 file can be divided among workers by bytes: each part takes the lines that start within it.
 """
 
-from collections.abc import Iterator
-from collections.abc import Sequence
-from jax_pretrain_data._src.core.counting import divide_up
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus import shards
-from jax_pretrain_data._src.corpus.shards import Chunk
-from jax_pretrain_data._src.corpus.shards import Scanned
-from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.corpus.shards import in_chunks
-from jax_pretrain_data._src.storage.decoding import Text
-from jax_pretrain_data._src.storage.decoding import open_text
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.file import open_ranges
-from jax_pretrain_data._src.text.columns import Columns
-from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
-from jax_pretrain_data._src.text.limits import TOO_LARGE
-from jax_pretrain_data._src.text.reading import Reading
-from typing import Self
-from typing import TextIO
 import abc
 import codecs
 import contextlib
 import copy
 import io
 import itertools
+from collections.abc import Iterator, Sequence
+from typing import Self, TextIO
+
+from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.core.errors import BadContent, DataError
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard
+from jax_pretrain_data._src.storage.decoding import Text, open_text
+from jax_pretrain_data._src.storage.file import File, open_ranges
+from jax_pretrain_data._src.text.columns import Record
+from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
 
 _SEARCHED_AT_ONCE = 1 << 16
 _DECODED_AT_ONCE = 1 << 14  # A single emoji makes every character of a string take four bytes.

@@ -20,8 +20,8 @@ from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_texts
 from jax_pretrain_data._src.corpus.shards import Location, NumberedRecords, Scanned, Shard, split_bytes
 from jax_pretrain_data._src.derived import Entry, EntryWriter
-from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
 from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
+from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE

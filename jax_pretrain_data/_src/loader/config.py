@@ -4,49 +4,34 @@
 the sources and transforms that it names, and checks every key.
 """
 
-from collections.abc import Mapping
-from collections.abc import Sequence
-from jax_pretrain_data._src import formats
-from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import prefixed
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.core.named_classes import classes
-from jax_pretrain_data._src.core.named_classes import make_named
+import glob
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Required, TypedDict
+
+import grain
+
+from jax_pretrain_data._src import formats, transforms
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core.named_classes import classes, make_named
 from jax_pretrain_data._src.core.options import Options
-from jax_pretrain_data._src.core.strict_yaml import MAX_CHARACTERS
-from jax_pretrain_data._src.core.strict_yaml import parse_yaml
+from jax_pretrain_data._src.core.strict_yaml import MAX_CHARACTERS, parse_yaml
 from jax_pretrain_data._src.derived import CacheMode
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared import format_1
-from jax_pretrain_data._src.loader.settings import MicroBatch
-from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.loader.settings import with_zero_weights
+from jax_pretrain_data._src.loader.settings import MicroBatch, Settings
 from jax_pretrain_data._src.order.schedule import Stage
 from jax_pretrain_data._src.order.weights import with_zeros
 from jax_pretrain_data._src.sources.keys import Packing
-from jax_pretrain_data._src.storage.decoding import is_valid
-from jax_pretrain_data._src.storage.decoding import open_text
+from jax_pretrain_data._src.storage.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file_kinds import format_by_name
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.locations import absolute
-from jax_pretrain_data._src.storage.locations import locations
+from jax_pretrain_data._src.storage.locations import absolute, locations
 from jax_pretrain_data._src.storage.search import has_wildcard
-from jax_pretrain_data._src.storage.settings import Storage
-from jax_pretrain_data._src.storage.settings import check_endpoint
-from jax_pretrain_data._src.storage.settings import default_cache_dir
-from jax_pretrain_data._src.text.options import ImageTokens
-from jax_pretrain_data._src.text.options import Tokenizer
+from jax_pretrain_data._src.storage.settings import Storage, check_endpoint, default_cache_dir
+from jax_pretrain_data._src.text.options import ImageTokens, Tokenizer
 from jax_pretrain_data._src.transforms.base import BatchTransform
-from typing import Any
-from typing import Literal
-from typing import Required
-from typing import TypedDict
-import glob
-import grain
-import os
-import re
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 

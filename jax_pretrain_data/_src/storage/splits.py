@@ -22,7 +22,12 @@ _SPELLINGS = {
     "holdout": "holdout|heldout",
 }
 _SPLIT_OF = {word: split for split, words in _SPELLINGS.items() for word in words.split("|")}
-_DECORATED = re.compile(f"(?:mini|news)?({'|'.join(_SPLIT_OF)})(?:sets?|data(?:set)?|split|(?<=test)[ab])?")
+_SPLIT_OF_DECORATED = {
+    before + word + after: split
+    for word, split in _SPLIT_OF.items()
+    for before in ("", "mini", "news")
+    for after in ("", "set", "sets", "data", "dataset", "split", *("ab" if word.endswith("test") else ""))
+}
 _MENTION = re.compile("train|val|dev|te?st|h[eo]ld")  # in every spelling, and quick to look for
 _LETTERS = re.compile(r"(?i)h[eo]ld[ _-]out|[a-z]+")
 _CAMEL_CASE = re.compile(r"H[eo]ldOut|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -33,15 +38,11 @@ _chosen_columns: contextvars.ContextVar[Collection[str]] = contextvars.ContextVa
 
 @functools.lru_cache(1024)
 def _words(text: str) -> list[str]:
-    runs = [re.sub("[ _-]", "", run) for run in _LETTERS.findall(text)]
-    by_run = ([run] if _split_of_word(run.lower()) else _CAMEL_CASE.findall(run) for run in runs)
+    runs = [run if run.isalpha() else re.sub("[ _-]", "", run) for run in _LETTERS.findall(text)]
+    by_run = ([run] if run.lower() in _SPLIT_OF_DECORATED else _CAMEL_CASE.findall(run) for run in runs)
     words = [word.lower() for words in by_run for word in words]
     # After another word it is a topic, as in `software_development`.
     return words[:1] + [word for word in words[1:] if word != "development"]
-
-
-def _split_of_word(word: str) -> str | None:
-    return _SPLIT_OF[found[1]] if (found := _DECORATED.fullmatch(word)) else None
 
 
 def split_named(name: str) -> str | None:
@@ -51,11 +52,11 @@ def split_named(name: str) -> str | None:
     ['validation', 'test', 'train', None, None]
     """
     words = [word for word in _words(name) if word not in ("set", "data", "split", "images")]
-    return _split_of_word(words[0]) if len(words) == 1 else None
+    return _SPLIT_OF_DECORATED.get(words[0]) if len(words) == 1 else None
 
 
 def mentions_a_split(name: str) -> bool:
-    return any(map(_split_of_word, _words(name)))
+    return any(map(_SPLIT_OF_DECORATED.get, _words(name)))
 
 
 def splits_among(names: Collection[str]) -> dict[str, str]:
@@ -68,8 +69,8 @@ def splits_among(names: Collection[str]) -> dict[str, str]:
     for name in (name for name in names if _MENTION.search(name.lower())):
         if split := split_named(name):
             found[name] = split
-        elif split := next(filter(None, map(_split_of_word, words := _words(name))), None):
-            alike[tuple(word for word in words if not _split_of_word(word))][name] = split
+        elif split := next(filter(None, map(_SPLIT_OF_DECORATED.get, words := _words(name))), None):
+            alike[tuple(word for word in words if word not in _SPLIT_OF_DECORATED)][name] = split
     for group in alike.values():
         found |= group if len(set(group.values())) > 1 else {}
     return {name: found[name] for name in names if name in found}
@@ -92,7 +93,7 @@ def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
         shape: [word for part in shape.split("/") if counts(part) for word in _words(part)]
         for shape in set(shapes)
     }
-    split_of = {word: _split_of_word(word) for word in set().union(*words_of.values())}
+    split_of = {word: _SPLIT_OF_DECORATED.get(word) for word in set().union(*words_of.values())}
     for word in [word for word in split_of if "train" in word and word != "train"]:
         for spelling, split in _SPLIT_OF.items():
             if split != "train" and (sibling := word.replace("train", spelling)) in split_of:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import BadContent, quoted
-from jax_pretrain_data._src.storage.contents.decoding import is_valid
+from jax_pretrain_data._src.storage.decoding import is_valid
 from jax_pretrain_data._src.text.limits import MAX_MESSAGES
 from jax_pretrain_data._src.text.options import RESERVED_VARIABLES
 from jax_pretrain_data._src.text.values import as_list, as_structure, as_text, is_empty, is_text, parsed

@@ -15,7 +15,7 @@ from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent, run_error
 from jax_pretrain_data._src.core.spec import fill_of
-from jax_pretrain_data._src.storage.contents.decoding import is_valid
+from jax_pretrain_data._src.storage.decoding import is_valid
 from jax_pretrain_data._src.text.columns import (
     Columns,
     Content,

@@ -4,22 +4,19 @@ A list of messages may be stored as a list, a NumPy array, JSON text or an objec
 string or as bytes. The `name` that these functions take is the column's, for error messages.
 """
 
-from collections.abc import Mapping
-from collections.abc import Sized
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.storage.decoding import is_valid
-from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.json_values import parse_json
-from jax_pretrain_data._src.text.limits import check_nesting
-from typing import Any
-from typing import TYPE_CHECKING
 import datetime
 import decimal
 import functools
-import numpy as np
 import pathlib
 import uuid
+from collections.abc import Mapping, Sized
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jax_pretrain_data._src.core.errors import BadContent, quoted
+from jax_pretrain_data._src.storage.decoding import is_valid
+from jax_pretrain_data._src.text import limits
 
 if TYPE_CHECKING:
     import pyarrow

@@ -1,32 +1,27 @@
 """`kind: tokenize_text`: an image's captions as tokens, chosen anew in each epoch."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.core.errors import run_error
-from jax_pretrain_data._src.core.options import Size
-from jax_pretrain_data._src.core.options import TokenId
-from jax_pretrain_data._src.core.spec import Axis
-from jax_pretrain_data._src.core.spec import Batch
-from jax_pretrain_data._src.core.spec import Spec
-from jax_pretrain_data._src.core.spec import standard
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+
+from jax_pretrain_data._src.core.errors import BadContent, ConfigError, quoted, run_error
+from jax_pretrain_data._src.core.options import Size, TokenId
+from jax_pretrain_data._src.core.spec import Axis, Batch, Spec, standard
 from jax_pretrain_data._src.storage.decoding import is_valid
 from jax_pretrain_data._src.text.options import Tokenizer
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
-from jax_pretrain_data._src.transforms.base import Bound
-from jax_pretrain_data._src.transforms.base import RandomMapTransform
-from jax_pretrain_data._src.transforms.base import TransformContext
-from jax_pretrain_data._src.transforms.base import location_of
-from jax_pretrain_data._src.transforms.base import require_text_order
-from typing import Annotated
-from typing import Any
-from typing import Literal
-import dataclasses
-import functools
-import numpy as np
-import pydantic
+from jax_pretrain_data._src.transforms.base import (
+    Bound,
+    RandomMapTransform,
+    TransformContext,
+    location_of,
+    require_text_order,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.storage.remote import network_file as downloads
+from jax_pretrain_data._src.storage.remote import network_file
 from tests.storage.support import filesystem, noise
 
 pytestmark = pytest.mark.usefixtures("only_loopback")
@@ -33,7 +33,7 @@ def test_old_copies_make_way_and_leave_a_tenth_free(s3, disk):
     for age, name in enumerate("abcdefg"):
         copy = Path(files.file(s3.put(name, DATA)).local_path())
         assert copy.read_bytes() == DATA and shutil.disk_usage(disk).free >= 530 * 1024
-        os.utime(downloads._note(copy), (age, age))
+        os.utime(network_file._note(copy), (age, age))
     assert kept(disk) == "defg"
     (disk / "checkpoint").write_bytes(DATA)
     files.file(s3.put("h", DATA)).local_path()
