@@ -8,6 +8,15 @@ class Limits:
     """Code reads these from `LIMITS` when it needs them, so that tests can reach a limit with little data."""
 
     # Storage
+    requests_in_flight: int = 128  # at most, for the whole process, which also bounds its connections
+    first_retry_pause: float = 0.1  # seconds
+    watchdog_interval: float = 0.25  # seconds between looks for stalled reads
+    keys_per_page: int = 1000  # of a bucket's listing
+    upload_part_bytes: int = 8 << 20
+    seconds_to_open_download: float = 10  # A copy is spared so long, for whoever has asked for it.
+    # obstore asks again 5 minutes before this ends, and boto3 gives out nothing with under 10 minutes left.
+    aws_lease_seconds: float = 600
+    idle_buffer_bytes: int = 512 << 20  # the most that the pool of array memory holds unused
 
     # Derived data
     entry_bytes_in_memory: int = 4 << 20  # the largest stream or paged array that is read whole and held
