@@ -37,7 +37,7 @@ from jax_pretrain_data._src.storage.file import MemoryFile, digest
 from jax_pretrain_data._src.text.columns import Record, as_record, candidates, holds_only_ids, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.images import find_images, images_of
-from jax_pretrain_data._src.text.options import Reading
+from jax_pretrain_data._src.text.options import ContentOptions
 from jax_pretrain_data._src.text.records import all_tokenised, encode_records
 from jax_pretrain_data._src.text.stored_ids import UNLABELLED, check_labels, ids_of_table, lengths_of_records
 from jax_pretrain_data._src.text.values import as_written
@@ -109,7 +109,7 @@ class _ObjectShard(Shard):
 class _HuggingFaceShard(_ObjectShard):
     """A Hugging Face dataset, whose columns are Arrow's, and whose fingerprint says when it has changed."""
 
-    def __init__(self, source: Any, name: str, reading: Reading) -> None:
+    def __init__(self, source: Any, name: str, reading: ContentOptions) -> None:
         super().__init__(source, name)
         self.is_known_by_a_sample = False
         names = source.column_names if source.format["output_all_columns"] else source.format["columns"]
@@ -154,7 +154,7 @@ class _HuggingFaceShard(_ObjectShard):
 
 
 class PythonRecords(Records):
-    def __init__(self, source: Any, name: str, reading: Reading) -> None:
+    def __init__(self, source: Any, name: str, reading: ContentOptions) -> None:
         # A subclass or a transform may give other records than those that are stored.
         is_dataset = type(source) is getattr(sys.modules.get("datasets"), "Dataset", None)
         is_plain = is_dataset and source.format["type"] != "custom"

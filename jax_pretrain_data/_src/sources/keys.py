@@ -16,7 +16,7 @@ from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.images import Images
 from jax_pretrain_data._src.sources.opening import Opening
 from jax_pretrain_data._src.sources.source import Source, list_artifacts, open_rows
-from jax_pretrain_data._src.text.options import ImageTokens, Reading, Tokenizer
+from jax_pretrain_data._src.text.options import ContentOptions, ImageTokens, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,9 +93,9 @@ class RowKeys(Options):
     packing: Packing | None = None
 
     @property
-    def reading(self) -> Reading:
+    def reading(self) -> ContentOptions:
         """The run's part of how records are read. A source adds its own keys."""
-        return Reading(image_tokens=self.image_tokens)
+        return ContentOptions(image_tokens=self.image_tokens)
 
     def _validate(self) -> None:
         if self.packing:

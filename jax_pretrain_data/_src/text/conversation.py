@@ -188,7 +188,7 @@ def completion_as_messages(record: Mapping[str, Any]) -> Mapping[str, Any] | Non
 
 
 def as_context(turns: list[Turn]) -> list[Turn]:
-    """The same turns, with none trained."""
+    """A copy of `turns` in which none is trained."""
     return [Turn(turn.message, is_trained=False) for turn in turns]
 
 

@@ -63,9 +63,10 @@ class RecordText(NamedTuple):
 def record_text(
     text: str, encoder: Encoder, *, trained: Sequence[Span] | None, needs_ends: bool
 ) -> RecordText:
-    """Raises `BadContent` for a text that is too long."""
-    chunks, cuts = encode_long(text, encoder) if is_long(text) else ([text], [])
-    return RecordText(text, chunks, cuts, trained, needs_ends)
+    """Readies a text for `tokenize`. A long one is encoded here, and raises `BadContent` past a limit."""
+    if is_long(text):
+        return RecordText(text, *encode_long(text, encoder), trained, needs_ends)
+    return RecordText(text, [text], (), trained, needs_ends)
 
 
 def tokenize(texts: list[RecordText], encoder: Encoder) -> list[RecordTokens]:

@@ -255,9 +255,9 @@ class Openings:
     def _learn_prompt(self, after: str) -> _Prompt:
         before = _BEFORE[after]
         gaps = self._answer_gaps(before)
-        if not gaps or (runs := self._split_prompt(after, functools.reduce(_shared_start, gaps))) is None:
+        if not gaps or (halves := self._split_prompt(after, functools.reduce(_shared_start, gaps))) is None:
             return _Prompt()
-        settled, cue = map(_atoms, runs)
+        settled, cue = map(_atoms, halves)
         prompt = settled + cue
         if (bounds := _header_bounds(prompt, len(settled), gaps)) is None:
             return _Prompt()
