@@ -13,7 +13,7 @@ import jax_pretrain_data as jpd
 from benchmarks.slow_store import slow_store
 from jax_pretrain_data._src.derived import open_cache
 from jax_pretrain_data._src.formats.arrow.folders import find_tables
-from jax_pretrain_data._src.formats.image_text.sidecars import sidecar
+from jax_pretrain_data._src.formats.image_text.tsv import side_file
 from jax_pretrain_data._src.formats.megatron.corpus import find_corpora
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix, natural_order
 from tests.storage.support import filesystem
@@ -114,7 +114,7 @@ def test_random_trees_and_paths(counted, limits, seed):
 def test_what_lies_beside_the_files_costs_no_request(counted):
     counted.put(f"tables/{number}/{name}" for number in range(30) for name in ("a.parquet", "b.lineidx"))
     found = find_tables(counted.files, f"{counted.url}/tables")
-    assert len(found) == 30 and all(sidecar(counted.files, file, ".linelist") is None for file in found)
+    assert len(found) == 30 and all(side_file(counted.files, file, ".linelist") is None for file in found)
     assert counted.files.as_listed().file(f"{counted.url}/tables/7//b.lineidx").size == 5
     assert counted.requests() == (1, 1)
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.bert_hdf5.decode import read_block
-from jax_pretrain_data._src.formats.bert_hdf5.layouts import inspect_shard
+from jax_pretrain_data._src.formats.bert_hdf5.layouts import inspect_file, read_block
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from samples import bert
 from tests.formats.bert_hdf5.support import (
@@ -208,7 +207,7 @@ def test_shards_are_found_under_any_name_and_leftovers_are_not(tmp_path):
 def test_fuzzed_bytes_give_a_block_or_a_data_error(tmp_path, layout, storage):
     write_shards(tmp_path, [60], layout, **storage)
     files, path, random = FileSystem(), tmp_path / "0.h5", np.random.default_rng(0)
-    shard, intact = inspect_shard(files.file(str(path))), np.fromfile(path, np.uint8)
+    shard, intact = inspect_file(files.file(str(path))), np.fromfile(path, np.uint8)
     good, used = read_block(files.file(str(path)), shard, 0, shard.row_bounds[1]), np.flatnonzero(intact)
     noticed = 0
     for _ in range(250):

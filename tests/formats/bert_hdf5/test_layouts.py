@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.bert_hdf5 import datasets, ragged
+from jax_pretrain_data._src.formats.bert_hdf5 import datasets
 from samples import bert
 from tests.formats.bert_hdf5.support import (
     WIDTH,
@@ -55,8 +55,7 @@ def test_predictions_equal_paddles(name):
 
 @pytest.fixture
 def without_h5py_reads(monkeypatch):
-    for module in (datasets, ragged):
-        monkeypatch.setattr(module, "read_with_h5py", lambda *_: pytest.fail("h5py read the rows"))
+    monkeypatch.setattr(datasets, "read_with_h5py", lambda *_: pytest.fail("h5py read the rows"))
 
 
 @EVERY_LAYOUT

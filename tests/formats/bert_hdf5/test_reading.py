@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.bert_hdf5 import documents, index
+from jax_pretrain_data._src.formats.bert_hdf5 import source as bert_source
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.gather import Upcoming
 from samples import bert
@@ -40,13 +40,13 @@ def index_the_shards_once(cache_dir, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def loads(monkeypatch):
     """The path and thread of each block that is decoded."""
-    seen, read_block = [], documents.read_block
+    seen, read_block = [], bert_source.read_block
 
     def noting(file, *arguments):
         seen.append((file.path, threading.current_thread()))
         return read_block(file, *arguments)
 
-    monkeypatch.setattr(documents, "read_block", noting)
+    monkeypatch.setattr(bert_source, "read_block", noting)
     return seen
 
 
@@ -112,8 +112,8 @@ def test_memory_and_descriptors_are_bounded(shards):
 
 def test_a_second_run_opens_no_shard_in_h5py(shards, monkeypatch):
     first = loader(shards, packing=BEST_FIT).batch(3)
-    monkeypatch.setattr(index, "inspect_shard", None)
-    monkeypatch.setattr(documents, "read_lengths", None)
+    monkeypatch.setattr(bert_source, "inspect_file", None)
+    monkeypatch.setattr(bert_source, "read_lengths", None)
     assert_same_batch(loader(shards, packing=BEST_FIT, cache="require").batch(3), first)
 
 
@@ -196,7 +196,7 @@ def test_a_failed_background_load_is_tried_again():
 
 def test_a_dropped_source_stops_loading(shards, monkeypatch):
     go, loaded = threading.Event(), []
-    monkeypatch.setattr(documents, "read_block", lambda *block: go.wait() and loaded.append(block))
+    monkeypatch.setattr(bert_source, "read_block", lambda *block: go.wait() and loaded.append(block))
     records = jpd.sources.BertHdf5(path=shards)._standalone[0]
     records.will_read(Upcoming(np.arange(ROWS)))
     del records

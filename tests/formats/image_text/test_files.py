@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.image_text import sidecars, tsv
+from jax_pretrain_data._src.formats.image_text import tsv
 from jax_pretrain_data.sources import ImageTextTsv
 from tests.image_support import image_lines, mutated, text_lines, write_lines, write_pairs
 
@@ -34,9 +34,9 @@ def starts(path):
 
 
 @pytest.fixture
-def large_files(monkeypatch):
+def large_files(limits):
     """Makes every file count as one whose own index is worth using."""
-    monkeypatch.setattr(tsv, "_ALWAYS_SCANNED", 0)
+    limits(tsv_always_scanned=0)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +114,8 @@ SAVED = {
 
 @pytest.mark.parametrize("text_format", ["plain", "json"])
 @pytest.mark.parametrize("saved", SAVED)
-def test_files_as_people_save_them(tmp_path, monkeypatch, large_files, saved, text_format):
-    monkeypatch.setattr(tsv, "_CHUNK", 7)
+def test_files_as_people_save_them(tmp_path, limits, large_files, saved, text_format):
+    limits(tsv_chunk=7)
     cells = [json.dumps({"captions": caption}, ensure_ascii=False) for caption in CAPTIONS]
     write_pairs(tmp_path, cells if text_format == "json" else CAPTIONS)
     for path in list(tmp_path.iterdir()):
@@ -166,8 +166,8 @@ def test_a_stale_index_is_built_again_in_the_cache(tmp_path, large_files, caplog
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
-def test_a_stale_offset_between_the_spot_checks_is_never_read_or_masked(tmp_path, large_files, monkeypatch):
-    monkeypatch.setattr(sidecars, "_SAMPLED_LINES", 2)
+def test_a_stale_offset_between_the_spot_checks_is_never_read_or_masked(tmp_path, large_files, limits):
+    limits(tsv_checked_lines=2)
     write_pairs(tmp_path, CAPTIONS)
     write_lines(tmp_path / "text.lineidx", starts(tmp_path / "text.tsv") - [0, 0, 3, 0, 0])
     source = ImageTextTsv(path=tmp_path, text_format="plain")

@@ -1,4 +1,7 @@
-"""What a row's JSON says of its image: captions, tags or a class."""
+"""Turns the JSON in an image's TSV row into texts and a label.
+
+Captions are used as they are. Tags and class names are put into each of the prompt templates.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -134,6 +137,6 @@ def _check_size(texts: int, characters: int) -> None:
 def _strings(row: dict[str, Any], key: str) -> list[str]:
     value = row.get(key)
     values: list[Any] = value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(one, str) and is_valid(one) for one in values):
+    if not values or not all(isinstance(text, str) and is_valid(text) for text in values):
         raise BadContent(f'"{key}" is {quoted(value)}, but must be a text, or a list of one or more.')
     return values

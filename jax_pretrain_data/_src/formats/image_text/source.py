@@ -1,26 +1,38 @@
-"""`format: image_text_tsv`."""
+"""`format: image_text_tsv`: pairs of TSV files, one with images in base64 and one with their texts.
 
+A shard is one such pair. A record is read from both files (`tsv.py`), the two keys must agree, and the text's
+JSON becomes a list of texts and a label (`captions.py`).
+"""
+
+import codecs
+import collections
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from jax_pretrain_data._src.core import checks
-from jax_pretrain_data._src.core.errors import BadContent, ConfigError, DataError, prefixed, quoted
+from jax_pretrain_data._src.core.errors import (
+    BadContent,
+    ConfigError,
+    DataError,
+    import_extra,
+    prefixed,
+    quoted,
+)
 from jax_pretrain_data._src.core.options import LOCATION, Paths, Size
 from jax_pretrain_data._src.corpus.content_hash import UNREADABLE, ContentRule, hash_of_texts
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
 from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
-from jax_pretrain_data._src.corpus.shards import Location, NumberedRecords, Shard
-from jax_pretrain_data._src.formats.image_text import sidecars
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.formats.image_text.captions import TEMPLATES, Captions, read_templates
-from jax_pretrain_data._src.formats.image_text.cells import image_cells, text_cells
-from jax_pretrain_data._src.formats.image_text.pairing import pair_by_name
-from jax_pretrain_data._src.formats.image_text.tsv import Tsv, TsvFiles
+from jax_pretrain_data._src.formats.image_text.tsv import SIDE_SUFFIXES, Tsv
+from jax_pretrain_data._src.formats.random_access import NumberedShard
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -28,6 +40,12 @@ from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
 from jax_pretrain_data._src.text.columns import Record
 
 _HASHED_AT_ONCE = 64
+_SIDE_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<image>images?|imgs?)|(?P<text>texts?|captions?))(?![a-z])", re.IGNORECASE
+)
+# A row's bytes run up to the next row, so they include blank lines and the byte-order marks of joined files.
+_AFTER_BASE64 = b'" \r\n' + codecs.BOM_UTF8
+_QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')  # as a spreadsheet saves a cell
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,17 +82,18 @@ class ImageTextTsv(FileSource):
     def _listing(self, context: Context) -> Listing:
         captions = Captions(self.class_sets or {}, self._templates(context.files), self.prepend_queries)
         used = captions if self.text_format == "json" else None
-        keys = [
+        settings = [
             self.text_format,
-            list((self.class_sets or {}).items()),
+            list(captions.class_sets.items()),
             self.prepend_queries,
             captions.templates,
         ]
-        shards = context.files.map(lambda pair: _Pair(*pair, used, keys, context), self._files(context.files))
+        shards = context.files.map(
+            lambda pair: _Pair(*pair, used, settings, context), self._files(context.files)
+        )
         _check_linelists(shards)
         self._check_class_sets(context)
-        templates = [used and used.templates]
-        opener = functools.partial(ShardRecords, shards, None, also_identified_by=templates, settings=keys)
+        opener = functools.partial(ShardRecords, shards, None, also_identified_by=[used and used.templates])
         return list_records(shards, opener, context)
 
     def _check_class_sets(self, context: Context) -> None:
@@ -91,7 +110,7 @@ class ImageTextTsv(FileSource):
     def _files(self, files: FileSystem) -> list[tuple[File, File]]:
         found = _find(files, self.path)
         if self.text_path is None:
-            return pair_by_name(found)
+            return _pair_by_name(found)
         with prefixed("text_"):
             texts = _find(files, self.text_path)
         if len(texts) != len(found):
@@ -113,7 +132,37 @@ class ImageTextTsv(FileSource):
 
 def _find(files: FileSystem, paths: Paths) -> list[File]:
     found = find_files(files, paths, has_text_suffix(".tsv"))
-    return [file for file in found if not file.name.endswith(sidecars.SUFFIXES)]  # A glob may match those.
+    return [file for file in found if not file.name.endswith(SIDE_SUFFIXES)]  # A glob may match those.
+
+
+def _pair_by_name(found: Sequence[File]) -> list[tuple[File, File]]:
+    """Each image file with its text file, in the order of the image files.
+
+    Partners' paths differ only where one has a word for images and the other a word for text.
+    """
+    alike = collections.defaultdict(list)
+    for file in found:
+        alike[_SIDE_WORD.sub("\0", os.path.normpath(file.path))].append(file)
+    texts = {}
+    for group in alike.values():
+        if len(group) == 1:
+            raise _unpaired(f"{group[0].path} has no partner")
+        sides = [
+            [word.lastgroup for word in _SIDE_WORD.finditer(os.path.normpath(file.path))] for file in group
+        ]
+        first_is = {ours for ours, theirs in zip(sides[0], sides[1], strict=True) if ours != theirs}
+        if len(group) > 2 or len(first_is) != 1:
+            raise _unpaired(f"{', '.join(file.path for file in group)} are not one image and one text file")
+        images, text = group if first_is == {"image"} else group[::-1]
+        texts[images.path] = text
+    return [(file, texts[file.path]) for file in found if file.path in texts]
+
+
+def _unpaired(problem: str) -> ConfigError:
+    return ConfigError(
+        f"path: {problem}. Partners' paths differ only in the word 'image' or 'text', like image-0.tsv and "
+        "text-0.tsv. Add or rename files, or give the image files in `path` and the others in `text_path`."
+    )
 
 
 def _check_linelists(pairs: Sequence["_Pair"]) -> None:
@@ -127,88 +176,124 @@ def _check_linelists(pairs: Sequence["_Pair"]) -> None:
         )
 
 
-class _Pair(Shard, NumberedRecords):
-    """A record's location is its image's."""
+class _Pair(NumberedShard):
+    """An image file and its text file, which are opened on first use. A record's location is its image's."""
 
     def __init__(
-        self, images: File, texts: File, captions: Captions | None, decided_by: Any, context: Context
+        self, images: File, texts: File, captions: Captions | None, settings: list[Any], context: Context
     ) -> None:
-        """`decided_by` holds JSON values for all that decides the records, besides the files."""
         super().__init__(images)
-        self._captions, self._decided_by, self._files = captions, decided_by, context.files
-        self._context = context
-        self._stored = [TsvFiles.around(tsv, context.files) for tsv in (images, texts)]
-        self.linelists = [stored.linelist for stored in self._stored if stored.linelist]
+        self._captions, self.settings, self._context = captions, settings, context
+        self._tsvs, self._is_open = (Tsv(images, context), Tsv(texts, context)), False
+        self.linelists = [tsv.linelist for tsv in self._tsvs if tsv.linelist]
+
+    def _open(self) -> tuple[Tsv, Tsv]:
+        images, texts = self._tsvs
+        if not self._is_open:
+            images.open()
+            texts.open()
+            if images.count != texts.count:
+                raise DataError(
+                    f"{images.file.path} has {images.count:,} rows, but {texts.file.path} has "
+                    f"{texts.count:,}. Partners hold the same keys in the same order, one a line and with no "
+                    "header. If one has a .linelist, the other needs its own."
+                )
+            self._is_open = True
+        return images, texts
 
     @property
     def files(self) -> Sequence[File]:
-        return [file for stored in self._stored for file in stored.all]
-
-    @functools.cached_property
-    def _images(self) -> Tsv:
-        return Tsv(self._stored[0], self._context)
-
-    @functools.cached_property
-    def _texts(self) -> Tsv:
-        return Tsv(self._stored[1], self._context)
-
-    def by_number(self, context: Context) -> NumberedRecords:
-        images, texts = self._images, self._texts
-        if len(images) != len(texts):
-            raise DataError(
-                f"{images.file.path} has {len(images):,} rows, but {texts.file.path} has {len(texts):,}. "
-                "Partners hold the same keys in the same order, one a line and with no header. "
-                "If one has a .linelist, the other needs its own."
-            )
-        return self
-
-    def __len__(self) -> int:
-        return len(self._images)
+        return [file for tsv in self._tsvs for file in tsv.files]
 
     @property
     def identity(self) -> Any:
-        return [self._images.identity, self._texts.identity]
-
-    def scan(self) -> Iterator[Record | BadContent]:
-        for record in range(len(self)):
-            yield from self.read(np.array([record]))
-
-    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
-        """The image alone counts, since keys such as `prompts` change the texts."""
-        for start in range(0, len(self), _HASHED_AT_ONCE):
-            for line in self._images.read(np.arange(start, min(start + _HASHED_AT_ONCE, len(self)))):
-                try:
-                    yield hash_of_texts([image_cells(line)[1]])
-                except BadContent:
-                    yield UNREADABLE
+        return [tsv.identity for tsv in self._open()]
 
     @property
     def numbers_in_file(self) -> np.ndarray | None:
-        return self._images.listed
-
-    def columns_key(self, names: Sequence[str]) -> Any:
-        return self._decided_by
+        return self._open()[0].listed_rows
 
     def locate(self, record: int, line: int | None = None) -> Location:
-        return self._images.locate(record)
+        return self._open()[0].locate(record)
 
-    def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
-        images, texts = self._files.map(lambda tsv: tsv.read(records), (self._images, self._texts))
-        return list(map(self._record, images, texts, records.tolist()))
+    def count(self) -> int:
+        return self._open()[0].count
+
+    def read(self, numbers: np.ndarray) -> Sequence[Record | BadContent]:
+        images, texts = self._context.files.map(lambda tsv: tsv.read(numbers), self._open())
+        return list(map(self._record, images, texts, numbers.tolist()))
+
+    def scan_hashes(self, rule: ContentRule) -> Iterator[int]:
+        """The image alone counts, since keys such as `prompts` change the texts."""
+        images, _ = self._open()
+        for start in range(0, images.count, _HASHED_AT_ONCE):
+            for line in images.read(np.arange(start, min(start + _HASHED_AT_ONCE, images.count))):
+                try:
+                    yield hash_of_texts([_image_cells(line)[1]])
+                except BadContent:
+                    yield UNREADABLE
 
     def _record(self, image_line: bytes, text_line: bytes, record: int) -> Record | BadContent:
         try:
-            key, image = image_cells(image_line)
+            key, image = _image_cells(image_line)
         except BadContent as problem:
             return problem
         try:
-            text_key, cell = text_cells(text_line, is_json=self._captions is not None)
+            text_key, cell = _text_cells(text_line, is_json=self._captions is not None)
             if text_key != key:
-                theirs, ours = (quoted(one.decode(errors="replace")) for one in (text_key, key))
+                theirs, ours = (quoted(name.decode(errors="replace")) for name in (text_key, key))
                 raise BadContent(
                     f"the key is {theirs}, but the image's is {ours}. Put both files in one order."
                 )
             texts, label = self._captions.read(cell) if self._captions else ([cell], 0)
         except BadContent as problem:
-            return BadContent(f"in its text, {self._texts.locate(record)}, {problem}")
+            return BadContent(f"in its text, {self._tsvs[1].locate(record)}, {problem}")
         return {"image": image, "text": texts, "class_ids": np.int32(label)}
+
+
+def _key(line: bytes, content: str) -> tuple[bytes, int]:
+    """The first cell as it is written, and where the second starts."""
+    tab = line.find(b"\t")
+    if tab < 0:
+        raise BadContent(
+            f"the line {quoted(line[:60].strip())} has no tab. Write a key, a tab and {content}."
+        )
+    return line[:tab].strip().removeprefix(codecs.BOM_UTF8).strip(), tab + 1
+
+
+def _image_cells(line: bytes) -> tuple[bytes, bytes]:
+    """The key and the image file. Further columns are ignored."""
+    key, start = _key(line, "the image in base64")
+    end = len(line) if (tab := line.find(b"\t", start)) < 0 else tab
+    while start < end and line[end - 1] in _AFTER_BASE64:
+        end -= 1
+    while start < end and line[start] in b' "':
+        start += 1
+    try:
+        image = import_extra("pybase64", "image").b64decode(memoryview(line)[start:end], validate=True)
+    except ValueError as error:
+        raise BadContent(
+            f"the second column, which starts {quoted(line[start : min(start + 20, end)])}, is not valid "
+            f"base64 ({error}). It must hold an image file, and the TSV no header."
+        ) from None
+    return key.strip(b'"'), image
+
+
+def _text_cells(line: bytes, *, is_json: bool) -> tuple[bytes, str]:
+    """The key and the text.
+
+    >>> _text_cells(b'7\\t"a ""big"" cat"\\r\\n', is_json=False), _text_cells(b'7\\t"Cats"\\n', is_json=False)
+    ((b'7', 'a "big" cat'), (b'7', '"Cats"'))
+    """
+    key, start = _key(line, "the text")
+    try:
+        text, _, further = str(memoryview(line)[start:], "utf-8").rstrip(" \t\r\n\ufeff").partition("\t")
+    except UnicodeDecodeError:
+        raise BadContent("the line is not valid UTF-8. Save the file as UTF-8.") from None
+    if further and not is_json:
+        raise BadContent("the line has more than two columns. Replace the tabs in its caption with spaces.")
+    text = text.strip()
+    # Quotes around a whole caption may be its own, unless something else shows that the writer adds them.
+    if (inner := _QUOTED.fullmatch(text)) and (is_json or '""' in inner[1] or key.startswith(b'"')):
+        text = inner[1].replace('""', '"').strip()
+    return key.strip(b'"'), text

@@ -1,85 +1,77 @@
-"""One TSV file's rows, read by byte range through an index of its lines."""
+"""One TSV file's rows, read by byte range through an index of its lines.
 
+The index is in the cache. It is copied from a `.lineidx` or `.lineidx.8b` beside the file if that passes spot
+checks, and otherwise made by a scan. A `.linelist` beside the file names the rows to use.
+"""
+
+import array
+import codecs
 import hashlib
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Self
 
 import numpy as np
 
-from jax_pretrain_data._src.core.errors import DataError, logger
+from jax_pretrain_data._src.core.errors import DataError, logger, quoted
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.manifest import hash_files
-from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.formats.image_text import sidecars
 from jax_pretrain_data._src.formats.lines import is_plain_utf8
 from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 
-_ALWAYS_SCANNED = 8 << 20  # bytes, below which scanning a file is about as quick as checking its index
-_CHUNK = 4 << 20
-_BLANK = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+")
-
-
-class TsvFiles(NamedTuple):
-    tsv: File
-    indexes: list[File]
-    linelist: File | None
-
-    @classmethod
-    def around(cls, tsv: File, files: FileSystem) -> Self:
-        suffixes = (".lineidx.8b", ".lineidx") if tsv.size > _ALWAYS_SCANNED else ()
-        indexes = filter(None, (sidecars.sidecar(files, tsv, suffix) for suffix in suffixes))
-        return cls(tsv, list(indexes), sidecars.sidecar(files, tsv, ".linelist"))
-
-    @property
-    def all(self) -> list[File]:
-        return [self.tsv, *self.indexes, *filter(None, [self.linelist])]
+SIDE_SUFFIXES = (".lineidx", ".lineidx.8b", ".linelist", ".chunks")
+_BLANK_LINE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+")
+_BLANK_BYTES = b" \t\r\n" + codecs.BOM_UTF8
+_LONGEST_NUMBER = 64  # characters, with white space
 
 
 class Tsv:
-    """A row is a line that is not blank. With a `.linelist`, only the rows that it lists can be seen."""
+    """A *row* is a line that is not blank. The records are the rows that a `.linelist` names, or else all.
 
-    def __init__(self, stored: TsvFiles, context: Context) -> None:
-        file, self._indexes, linelist = stored
-        self.file = file
-        hash_files([] if self._indexes else [file], context)  # Without an index it is read whole.
-        key = [one.cache_key for one in (file, *self._indexes)]
-        self._entry = context.cache.entry("lines", key, self._build, of=file.path)
+    Making one only looks for the side files. Call `open` before anything else.
+    """
+
+    def __init__(self, file: File, context: Context) -> None:
+        self.file, self._context = file, context
+        suffixes = (".lineidx.8b", ".lineidx") if file.size > LIMITS.tsv_always_scanned else ()
+        self._indexes = list(filter(None, (side_file(context.files, file, suffix) for suffix in suffixes)))
+        self.linelist = side_file(context.files, file, ".linelist")
+        self.files = [file, *self._indexes, *filter(None, [self.linelist])]
+
+    def open(self) -> None:
+        hash_files([] if self._indexes else [self.file], self._context)  # Without an index it is read whole.
+        key = [file.cache_key for file in (self.file, *self._indexes)]
+        self._entry = self._context.cache.entry("lines", key, self._build, of=self.file.path)
         notes = self._entry.notes
         # The cache holds a plain copy of a file that is compressed or not UTF-8.
-        self._bytes = self._entry if notes["copied"] else file
-        self._count, self._index = notes["rows"], notes["index"]
-        self._listed = sidecars.listed_rows(linelist, self._count) if linelist else None
+        self._bytes = self._entry if notes["copied"] else self.file
+        self._row_count, self._index_name = notes["rows"], notes["index"]
+        self.listed_rows = _listed_rows(self.linelist, self._row_count) if self.linelist else None
 
-    def __len__(self) -> int:
-        return self._count if self._listed is None else len(self._listed)
+    @property
+    def count(self) -> int:
+        return self._row_count if self.listed_rows is None else len(self.listed_rows)
 
     @property
     def identity(self) -> str:
-        listed = None if self._listed is None else hashlib.blake2b(self._listed.tobytes()).hexdigest()
+        listed = None if self.listed_rows is None else hashlib.blake2b(self.listed_rows.tobytes()).hexdigest()
         return digest(self.file.identity, listed)
 
-    @property
-    def listed(self) -> np.ndarray | None:
-        return self._listed
+    def locate(self, record: int) -> Location:
+        row = record if self.listed_rows is None else int(self.listed_rows[record])
+        line = row + 1 if self._index_name else int(self._entry.take("lines", np.array([row]))[0])
+        return Location(self.file.path, row, line)
 
-    def locate(self, visible: int) -> Location:
-        row = visible if self._listed is None else int(self._listed[visible])
-        return Location(
-            self.file.path,
-            row,
-            row + 1 if self._index else int(self._entry.take("lines", np.array([row]))[0]),
-        )
-
-    def read(self, visible: np.ndarray) -> Iterator[bytes]:
-        """The rows' lines with any white space around them, fetched at once but copied one at a time."""
-        rows = visible if self._listed is None else self._listed[visible]
+    def read(self, records: np.ndarray) -> Iterator[bytes]:
+        """The records' lines with any white space around them, fetched at once but copied one at a time."""
+        rows = records if self.listed_rows is None else self.listed_rows[records]
         firsts, ends = self._entry.take("bounds", np.append(rows, rows + 1)).reshape(2, -1)
         starts = np.maximum(firsts - 1, 0)  # The byte before shows that a line starts here.
         sizes = ends - starts
@@ -89,19 +81,19 @@ class Tsv:
         end = 0
         for row, size in zip(rows, sizes, strict=True):
             line, end = joined[end : end + size].tobytes(), end + size
-            if self._index and not sidecars.is_one_line(
-                line, is_first=row == 0, is_last=row == self._count - 1
+            if self._index_name and not _is_one_line(
+                line, is_first=row == 0, is_last=row == self._row_count - 1
             ):
                 # Never masked: the rows after this one may be numbered wrongly.
                 raise DataError(
-                    f"{self.file.path} line {row + 1}: {self._index} does not give this line's place, so "
-                    "it is stale. Delete it, and an index is built in the cache."
+                    f"{self.file.path} line {row + 1}: {self._index_name} does not give this line's place, "
+                    "so it is stale. Delete it, and an index is built in the cache."
                 )
             yield line
 
     def _build(self, writer: EntryWriter) -> dict[str, object]:
         for index in self._indexes:
-            if (starts := sidecars.stored_offsets(index, self.file)) is not None:
+            if (starts := _stored_offsets(index, self.file)) is not None:
                 writer.append_to_table("bounds", np.append(starts, self.file.size))
                 return {"rows": len(starts), "index": index.name, "copied": False}
             logger.warning("%s does not match its TSV, so it is not used.", index.path)
@@ -112,13 +104,13 @@ class Tsv:
 
     def _stored_chunks(self, report: Callable[[int], None]) -> Iterator[bytes]:
         with self.file.open() as stream:
-            while chunk := stream.read(_CHUNK):
+            while chunk := stream.read(LIMITS.tsv_chunk):
                 report(stream.tell())
                 yield chunk
 
     def _copied_chunks(self, writer: EntryWriter, report: Callable[[int], None]) -> Iterator[bytes]:
         with open_text(self.file) as text:
-            while chunk := text.stream.read(_CHUNK).encode(errors="surrogateescape"):
+            while chunk := text.stream.read(LIMITS.tsv_chunk).encode(errors="surrogateescape"):
                 report(text.stored_bytes_read())
                 writer.write(chunk)
                 yield chunk
@@ -130,7 +122,7 @@ class Tsv:
             starts, numbers = [], []
             for line in lines:
                 number += 1
-                if not _BLANK.fullmatch(line):
+                if not _BLANK_LINE.fullmatch(line):
                     starts.append(offset)
                     numbers.append(number)
                 offset += len(line)
@@ -159,3 +151,72 @@ class Tsv:
                 rest = bytearray(last)
                 yield lines
         yield bytes(rest).splitlines(keepends=True) or [b""]
+
+
+def side_file(files: FileSystem, tsv: File, suffix: str) -> File | None:
+    stem = re.sub(r"(\.tsv)?(\.[^./]*)?$", "", tsv.path, count=1, flags=re.IGNORECASE)
+    return files.as_listed().file(stem + suffix)
+
+
+def _read_numbers(file: File) -> np.ndarray:
+    """int64: the number on each line that is not blank."""
+    numbers = array.array("q")
+    with open_text(file) as text:
+        for line, raw in enumerate(iter(lambda: text.stream.readline(_LONGEST_NUMBER), ""), 1):
+            digits = raw.strip()
+            if digits.isascii() and digits.isdigit() and len(digits) < 19 and len(raw) < _LONGEST_NUMBER:
+                numbers.append(int(digits))
+            elif digits:
+                raise DataError(
+                    f"{file.path} line {line}: got {quoted(digits)}, but each line must hold one whole "
+                    "number, from 0. Repair the file."
+                )
+    return np.array(numbers, np.int64)
+
+
+def _listed_rows(linelist: File, count: int) -> np.ndarray | None:
+    """The rows that a `.linelist` keeps, in stored order, repeats included. An empty list keeps all."""
+    rows = np.sort(_read_numbers(linelist))
+    if len(rows) and rows[-1] >= count:
+        raise DataError(
+            f"{linelist.path}: it lists row {rows[-1]}, but its TSV has {count:,} rows, which count from 0. "
+            "Write the list again, or delete it."
+        )
+    return rows if len(rows) else None
+
+
+def _stored_offsets(index: File, tsv: File) -> np.ndarray | None:
+    """Where each line starts according to `index`, or None if a few spot checks show it to be stale."""
+    if index.name.endswith(".8b"):
+        starts = (
+            np.frombuffer(index.read(0, index.size), "<i8") if index.size % 8 == 0 else np.zeros(0, np.int64)
+        )
+    else:
+        try:
+            starts = _read_numbers(index)
+        except DataError:
+            return None
+    if not len(starts) or starts[0] != 0 or starts.min() < 0 or starts.max() >= tsv.size:
+        return None
+    sizes = np.diff(starts, append=tsv.size)
+    if sizes.min() <= 0 or sizes.max() > MAX_RECORD_BYTES:
+        return None
+    spread = np.arange(LIMITS.tsv_checked_lines) * (len(starts) - 1) // (LIMITS.tsv_checked_lines - 1)
+    sample = np.unique([*spread, sizes.argmin()])  # The shortest line may be blank, and so no row.
+    earlier = (sample > 0).astype(np.int64)
+    sizes = sizes[sample] + earlier
+    lines = np.split(tsv.read_ranges(starts[sample] - earlier, sizes), sizes.cumsum()[:-1])
+    for row, line in zip(sample.tolist(), map(np.ndarray.tobytes, lines), strict=True):
+        if b"\0" in line or not _is_one_line(line, is_first=row == 0, is_last=row == len(starts) - 1):
+            return None
+    return starts
+
+
+def _is_one_line(line: bytes, *, is_first: bool, is_last: bool) -> bool:
+    """Whether `line` is one whole row. Unless that is the first, it starts with the byte before the row."""
+    if not (is_first or line.startswith((b"\n", b"\r"))) or not (is_last or line.endswith((b"\n", b"\r"))):
+        return False
+    start, end = int(not is_first), len(line)
+    while end > start and line[end - 1] in _BLANK_BYTES:  # `rstrip` would copy the line.
+        end -= 1
+    return end > start and line.find(b"\n", start, end) < 0 and line.find(b"\r", start, end) < 0

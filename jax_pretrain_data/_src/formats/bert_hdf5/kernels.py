@@ -1,12 +1,12 @@
-"""Builds and reads blocks: BERT records in one compact form, whatever their stored layout.
+"""Kernels that decode BERT's shards into blocks, and write blocks' records into a batch.
 
-A block is one int32 array. It begins with four numbers for each record: where its body is, its length,
-its number of predictions and its next-sentence label. A body is the ids, the predicted positions, their
-targets, and the token types as bytes.
+A block holds some thousand records in one compact form, whatever their stored layout. It is one int32 array,
+which begins with each record's *head*: where its body is, its length, its number of predictions and its
+next-sentence label. A *body* is the ids, the predicted positions, their targets, and the token types (bytes).
 
-A table has a column for each of some blocks, in order: its first record, its number of records and its
+A *directory* has a column for each of some blocks, in order: its first record, its number of records and its
 address. Addresses let one call read dozens of blocks, where a call for each would spend its time waiting
-for the GIL. A table keeps its blocks alive (`core/addresses.py`).
+for the GIL. A directory keeps its blocks alive (`core/addresses.py`).
 """
 
 import numpy as np
@@ -17,6 +17,7 @@ from jax_pretrain_data._src.core.spec import IGNORE
 
 HEAD = 4
 _WORDS_A_CACHE_LINE = 16
+_HEAP_INDICES = 1 << 16
 TOKEN_FIELDS = ("input_ids", "token_type_ids", "targets", "loss_weights")
 ROW_FIELDS = (*TOKEN_FIELDS, "segment_ids", "positions", "next_sentence_labels")
 
@@ -85,26 +86,61 @@ def join_chunks(chunks: np.ndarray, first: int, out: np.ndarray) -> None:
                 out[row, np.uint64(chunk * breadth + i)] = chunks[chunk, np.uint64(first + row), i]
 
 
+@kernel
+def find_objects(
+    words: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    collections: np.ndarray,
+    indices: np.ndarray,
+    sizes: np.ndarray,
+) -> np.ndarray:
+    """The int64 word at which each object's data begins, or -1 unless it is there and has its size.
+
+    HDF5 keeps variable-length rows as objects in the *collections* of its global heap. In 8-byte words, a
+    collection is a signature and its size, then objects: each an index in the low 16 bits of a word, a size
+    in bytes, and data padded to whole words. Index 0 is the free space at the end.
+
+    Collection c is `words[starts[c] : stops[c]]`. `collections`, one for each object, must ascend.
+    """
+    found, places, walked = np.full(len(indices), -1), np.full(_HEAP_INDICES, -1), -1
+    for i in range(len(indices)):
+        start, stop = starts[collections[i]], stops[collections[i]]
+        if collections[i] != walked:
+            walked, at = collections[i], start + 4
+            while at <= stop and words[at - 2] % _HEAP_INDICES and 0 <= words[at - 1] <= 8 * (stop - at):
+                places[words[at - 2] % _HEAP_INDICES] = at
+                at += (words[at - 1] + 7) // 8 + 2
+        # What earlier collections left in `places` lies before `start`.
+        if (
+            indices[i] < _HEAP_INDICES
+            and places[indices[i]] > start
+            and words[places[indices[i]] - 1] == sizes[i]
+        ):
+            found[i] = places[indices[i]]
+    return found
+
+
 @brief_kernel
-def holds(table: np.ndarray, records: np.ndarray) -> bool:
-    """Whether the blocks of `table` have all of `records`."""
+def holds(directory: np.ndarray, records: np.ndarray) -> bool:
+    """Whether the blocks of `directory` have all of `records`."""
     for record in records:
-        block = np.searchsorted(table[0], record, side="right") - 1
-        if block < 0 or record >= table[0, block] + table[1, block]:
+        block = np.searchsorted(directory[0], record, side="right") - 1
+        if block < 0 or record >= directory[0, block] + directory[1, block]:
             return False
     return True
 
 
 @kernel
-def find_records(table: np.ndarray, records: np.ndarray) -> np.ndarray:
+def find_records(directory: np.ndarray, records: np.ndarray) -> np.ndarray:
     """Each record's head, with the address of its body, which this brings into the CPU's cache.
 
     In loops of their own, the cache misses overlap. A last column only keeps those loads from being dropped.
     """
     heads = np.empty((len(records), HEAD + 1), np.int64)
     for i in range(len(records)):
-        block = np.searchsorted(table[0], records[i], side="right") - 1
-        heads[i, 0], heads[i, 1] = table[2, block], HEAD * (records[i] - table[0, block])
+        block = np.searchsorted(directory[0], records[i], side="right") - 1
+        heads[i, 0], heads[i, 1] = directory[2, block], HEAD * (records[i] - directory[0, block])
     for i in range(len(records)):
         head = array_at(heads[i, 0] + 4 * heads[i, 1], HEAD, np.int32)
         heads[i, 0] += 4 * np.int64(head[0])
@@ -147,11 +183,11 @@ def join_pieces(
 
 @kernel
 def write_rows(
-    table: np.ndarray, records: np.ndarray, slots: np.ndarray, pad_id: int, fields: tuple[np.ndarray, ...]
+    directory: np.ndarray, records: np.ndarray, slots: np.ndarray, pad_id: int, fields: tuple[np.ndarray, ...]
 ) -> int:
     """Makes each record a row of `ROW_FIELDS`. Returns the token count, or -1 if one is empty or too long."""
     ids, types, targets, weights, segment_ids, positions, next_sentence = fields
-    heads, width, tokens = find_records(table, records), ids.shape[1], 0
+    heads, width, tokens = find_records(directory, records), ids.shape[1], 0
     flat = ids.reshape(-1), types.reshape(-1), targets.reshape(-1), weights.reshape(-1)
     for row in range(len(records)):
         slot, length = slots[row], heads[row, 1]
