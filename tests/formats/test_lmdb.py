@@ -14,7 +14,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.formats.lmdb import values
-from jax_pretrain_data._src.formats.lmdb.tree import Tree
+from jax_pretrain_data._src.formats.lmdb.source import Tree
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from tests.formats.columns import damaged_copies, spare_descriptors, token_lists
 
@@ -38,6 +38,10 @@ RICH = {
     "score": np.float32(0.5),
     "rest": collections.OrderedDict(a={1, 2}, b=(b"", b"\xff", None)),
 }
+
+
+def decode(value):
+    return values.decode(value)[0]
 
 
 def write(path, items, subdir=False):
@@ -65,13 +69,13 @@ def test_the_encoding_of_a_value_is_recognised(tmp_path, encoding):
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_numpy_and_containers_are_unpickled(protocol):
-    record = values.decode(pickle.dumps(RICH, protocol))
+    record = decode(pickle.dumps(RICH, protocol))
     np.testing.assert_equal(record, RICH)
     assert type(record["ids"]) is np.ndarray
 
 
 def test_numpy_1_module_names_are_allowed():
-    np.testing.assert_equal(values.decode(pickle.dumps(RICH, 3).replace(b"numpy._core", b"numpy.core")), RICH)
+    np.testing.assert_equal(decode(pickle.dumps(RICH, 3).replace(b"numpy._core", b"numpy.core")), RICH)
 
 
 def test_a_pickle_that_would_run_code_is_refused_by_name(tmp_path):
@@ -101,7 +105,7 @@ def test_values_beyond_the_limits_are_refused(monkeypatch):
         (gzip.compress(bytes(1 << 20)), "larger than the limit"),
         (b"\xff\xd8\xff", "not valid JSON, msgpack or pickle"),
     ]:
-        assert message in str(values.decode(value))
+        assert message in str(decode(value))
 
 
 @pytest.mark.usefixtures("memory_cap")
@@ -109,9 +113,7 @@ def test_damaged_values_are_only_ever_bad_content():
     stored = [encode(RECORDS[299]) for encode in ENCODINGS.values()] + [
         pickle.dumps(RICH, i) for i in (2, 4, 5)
     ]
-    kinds = collections.Counter(
-        type(values.decode(copy)) for value in stored for copy in damaged_copies(value, 300)
-    )
+    kinds = collections.Counter(type(decode(copy)) for value in stored for copy in damaged_copies(value, 300))
     assert kinds.keys() == {dict, BadContent}
 
 
@@ -165,7 +167,7 @@ def test_no_damage_to_the_tree_crashes_or_loses_a_record(tmp_path):
         )
         path.write_bytes(copy)
         try:
-            assert len(list(Tree(FileSystem().file(str(path))).entries())) in (100, 0)  # 0 before the commit
+            assert len(list(Tree(FileSystem().file(str(path))).items())) in (100, 0)  # 0 before the commit
         except jpd.DataError:
             refused += 1
     assert refused > 50

@@ -5,8 +5,7 @@ import zlib
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.tf_example.example import record_of
-from jax_pretrain_data._src.formats.tf_example.tfrecord import _checksum
+from jax_pretrain_data._src.formats.tf_example import _checksum, parse_example
 from jax_pretrain_data.ext import BadContent
 from jax_pretrain_data.sources import TfExample
 from tests.formats.columns import damaged_copies, documents, epoch, token_lists
@@ -97,7 +96,9 @@ def test_bad_input(tmp_path, read, content, message):
 
 @pytest.mark.usefixtures("memory_cap")
 def test_too_many_numbers_are_refused_before_they_are_parsed():
-    assert "limit of 32,000,000" in str(record_of(example(b"a", field(0x1A, field(0x0A, bytes(130 << 20))))))
+    assert "limit of 32,000,000" in str(
+        parse_example(example(b"a", field(0x1A, field(0x0A, bytes(130 << 20)))))
+    )
 
 
 @pytest.mark.parametrize("name", ["mixed.tfrecord", "mixed.tfrecord.gz", "mixed.array_record"])
@@ -115,7 +116,7 @@ def test_fuzz_of_files(folder, name, request):
 def test_fuzz_of_examples(folder):
     stored = (folder / "mixed.tfrecord").read_bytes()
     first = stored[12 : 12 + stored[0]]
-    kinds = {type(record_of(copy)) for copy in damaged_copies(first, 3000)}
+    kinds = {type(parse_example(copy)) for copy in damaged_copies(first, 3000)}
     assert kinds == {dict, BadContent}
 
 

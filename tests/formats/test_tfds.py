@@ -7,8 +7,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.formats.tf_example import tfrecord
-from jax_pretrain_data._src.formats.tfds.index import TfRecordIndex
+from jax_pretrain_data._src.formats.tf_example import TfRecords
 from tests.formats.columns import damaged_copies, documents, epoch, token_lists
 from tests.formats.toy_tfds import FORMATS, crc32c, example, frame
 from tests.support import assert_same_batch
@@ -96,12 +95,11 @@ def test_no_damage_to_a_tfrecord_gives_a_wrong_record(tmp_path):
     data = b"".join(map(frame, records))
 
     def in_order(file):
-        with file.open() as stream:
-            yield from tfrecord.scan(file, stream)
+        return TfRecords(file, bytes).scan()
 
     def at_random(file):
-        index = TfRecordIndex(file, context)
-        return index.read(np.arange(len(index)))
+        index = TfRecords(file, bytes).by_number(context)
+        return in_order(file) if index is None else index.read(np.arange(len(index)))
 
     for content in [*damaged_copies(data, 200), frame(b"a")[:8] + b"\xff" * 20]:
         (tmp_path / "a").write_bytes(content)

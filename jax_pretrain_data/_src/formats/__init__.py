@@ -13,8 +13,8 @@ from jax_pretrain_data._src.formats.megatron.corpus import Megatron
 from jax_pretrain_data._src.formats.megatron.retro import RetroChunks, RetroSamples
 from jax_pretrain_data._src.formats.prepared.source import Prepared
 from jax_pretrain_data._src.formats.text import Text
-from jax_pretrain_data._src.formats.tf_example.source import TfExample
-from jax_pretrain_data._src.formats.tfds.source import Tfds
+from jax_pretrain_data._src.formats.tf_example import TfExample
+from jax_pretrain_data._src.formats.tfds import Tfds
 from jax_pretrain_data._src.formats.tokens.source import Tokens
 from jax_pretrain_data._src.formats.webdataset import Webdataset
 from jax_pretrain_data._src.sources.source import Python

@@ -1,41 +1,47 @@
-"""`format: json`."""
+"""`format: json`: JSON Lines, one array of records, or indented objects.
 
-import contextlib
-import dataclasses
-import itertools
-import json
-import re
-from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+A file's start tells which it is. JSON Lines is parsed a chunk of lines at a time, and a broken line is one bad
+record. The other two are parsed a value at a time by `_Cursor`, and any syntax error in them is fatal.
+"""
 
-import msgspec
-
-from jax_pretrain_data._src.core.errors import BadContent, DataError, quoted
-from jax_pretrain_data._src.corpus.shards import Scanned, Shard
+from collections.abc import Callable
+from collections.abc import Iterator
+from jax_pretrain_data._src.core.errors import BadContent
+from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.errors import quoted
+from jax_pretrain_data._src.corpus.shards import Scanned
+from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.lines import LineShard, too_large
-from jax_pretrain_data._src.storage.decoding import is_valid, open_text
+from jax_pretrain_data._src.formats.lines import LineShard
+from jax_pretrain_data._src.formats.lines import too_large
+from jax_pretrain_data._src.storage.contents.decoding import Text
+from jax_pretrain_data._src.storage.decoding import is_valid
+from jax_pretrain_data._src.storage.decoding import open_text
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.file_kinds import format_by_name
 from jax_pretrain_data._src.text import limits
 from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.limits import (
-    MAX_DEPTH,
-    MAX_RECORD_BYTES,
-    TOO_DEEP,
-    TOO_MANY,
-    Tally,
-    check_nesting,
-    parse_json,
-)
+from jax_pretrain_data._src.text.limits import MAX_DEPTH
+from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
+from jax_pretrain_data._src.text.limits import TOO_DEEP
+from jax_pretrain_data._src.text.limits import TOO_MANY
+from jax_pretrain_data._src.text.limits import Tally
+from jax_pretrain_data._src.text.limits import check_nesting
+from jax_pretrain_data._src.text.limits import parse_json
+from typing import Any
+from typing import TextIO
+import contextlib
+import dataclasses
+import itertools
+import json
+import msgspec
+import re
 
 _NOT_SPACE = re.compile(r"[^ \t\n]")
 _BRACE_ON_ITS_OWN_LINE = re.compile(r'\{[ \t]*\n\s*"')
 _READ = 1 << 20
 _CONTAINERS = frozenset({dict, list})
 _decode_object: Callable[[str], Any] = msgspec.json.Decoder(dict).decode
-
-_Records = Iterator[tuple[Record | BadContent, int, int]]  # each with its size and line
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,15 +72,12 @@ class JsonShard(LineShard):
 
     def scan_otherwise(self) -> Iterator[Scanned] | None:
         with open_text(self.file) as text:
-            start = _Cursor(self.file, text.stream)
-            if start.peek() == "[":
-                return self._scan_with(_Cursor.array)
-            return self._scan_with(_Cursor.objects) if start.is_at_indented_object() else None
+            start = _Cursor(self.file, text)
+            return self._scan_values() if start.peek() == "[" or start.is_at_indented_object() else None
 
-    def _scan_with(self, records: Callable[["_Cursor"], _Records]) -> Iterator[Scanned]:
+    def _scan_values(self) -> Iterator[Scanned]:
         with open_text(self.file) as text:
-            for record, size, line in records(_Cursor(self.file, text.stream)):
-                yield Scanned(record, size, text.stored_bytes_read(), line)
+            yield from _Cursor(self.file, text).records()
 
 
 def _parse_line(line: str, other_format: str = "") -> Record | BadContent:
@@ -110,11 +113,17 @@ def _explain(error: Exception) -> str:
 class _Cursor:
     """Reads values that may span lines one at a time, so the file can be larger than memory."""
 
-    def __init__(self, file: File, stream: TextIO) -> None:
-        self._file, self._stream, self._decoder = file, stream, json.JSONDecoder()
+    def __init__(self, file: File, text: Text) -> None:
+        self._file, self._decoder = file, json.JSONDecoder()
+        self._stream, self._stored_bytes_read = text
         self._text, self._at, self._line = "", 0, 1
 
-    def array(self) -> _Records:
+    def records(self) -> Iterator[Scanned]:
+        """The items of one array, or else objects as `json.dump` with `indent`, or jq, writes them."""
+        if self.peek() != "[":
+            while self.peek():
+                yield self._record()
+            return
         self._take("[")
         separator = self._take("]") if self.peek() == "]" else ","
         while separator == ",":
@@ -122,11 +131,6 @@ class _Cursor:
             separator = self._take(",]")
         if self.peek():
             raise self._invalid("more text follows the array. In JSON Lines, each line is an object")
-
-    def objects(self) -> _Records:
-        """One object or several, as `json.dump` with `indent`, or jq, writes them."""
-        while self.peek():
-            yield self._record()
 
     def is_at_indented_object(self) -> bool:
         """Whether an object of several lines comes next. A broken line of JSON Lines is not one."""
@@ -140,12 +144,12 @@ class _Cursor:
             return False
         return "\n" in self._text[self._at : end]
 
-    def _record(self) -> tuple[Record | BadContent, int, int]:
+    def _record(self) -> Scanned:
         self.peek()
         value, end = self._value()
-        found = _as_record(value, self._text[self._at : end]), end - self._at, self._line
+        stored, line = self._text[self._at : end], self._line
         self._advance(end)
-        return found
+        return Scanned(_as_record(value, stored), len(stored), self._stored_bytes_read(), line)
 
     def peek(self) -> str:
         """Moves to the next character that is not white space, and returns it, or "" at the end."""
@@ -191,7 +195,7 @@ class _Cursor:
         return bool(more)
 
     def _more_of_long_record(self, waiting: int) -> str:
-        """Enough that few attempts to parse it are needed, but no more values than one may meet."""
+        """Enough text that few attempts to parse are needed, but not more values than it may hold."""
         tally = Tally()
         tally.add(self._text[self._at :])
         if tally.is_too_many:

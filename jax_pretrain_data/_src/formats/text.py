@@ -1,4 +1,7 @@
-"""`format: text`."""
+"""`format: text`: plain text, in which a document is a line, a block of lines or a whole file.
+
+A file's first lines are checked for JSON and its name for CSV, since their syntax would be trained on.
+"""
 
 import dataclasses
 import io
@@ -58,7 +61,7 @@ class TextShard(LineShard):
         return super()._chunks()
 
     def _check_is_plain(self) -> None:
-        """JSON or a table can be read as text, but its quotes and other columns would be trained on."""
+        """Reports a file of records, which another format should parse."""
         with open_text(self.file) as text:
             _, block = next(line_blocks(self.file, text.stream), (0, []))
         lines = list(itertools.islice(filter(str.strip, block), _LINES_JUDGED))

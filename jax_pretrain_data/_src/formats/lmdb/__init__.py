@@ -1,1 +1,1 @@
-"""LMDB databases of records."""
+"""`format: lmdb`. `source.py` finds each record's bytes in a file, and `values.py` decodes them."""

@@ -1,1 +1,0 @@
-"""`tf.train.Example`s in ArrayRecord and TFRecord files, read without TensorFlow."""
