@@ -9,7 +9,6 @@ import pyarrow.parquet
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.corpus import shard_records
 from jax_pretrain_data._src.formats.arrow import shard, tables
 from tests.formats.columns import damaged_copies, documents, epoch, spare_descriptors
 from tests.image_support import encoded, picture
@@ -49,7 +48,7 @@ def test_records_come_as_stored_in_any_order(tmp_path, kind):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("lists", [pa.list_(pa.int64()), pa.large_list(pa.int32()), pa.list_(pa.int16())])
 def test_token_ids_are_read_in_bulk(tmp_path, monkeypatch, kind, lists):
-    monkeypatch.delattr(shard, "records_of")
+    monkeypatch.delattr(shard, "_records")
     table = pa.Table.from_pylist(TOKENISED, pa.schema({"input_ids": lists, "labels": lists}))
     table = table.rename_columns(["tokens", "labels"])
     source = write(tmp_path / f"a.{kind}", table, columns={"input_ids": "tokens"})
@@ -127,11 +126,10 @@ def test_damaged_files_raise_only_data_errors(tmp_path, kind):
     assert refused > 10
 
 
-def test_a_shuffled_epoch_of_a_large_file_decodes_each_row_group_about_once(tmp_path, monkeypatch):
-    for module in (shard_records, shard):
-        monkeypatch.setattr(module, "WINDOW_BYTES", 4000)
-    decoded, block = [], tables._Parquet.block
-    monkeypatch.setattr(tables._Parquet, "block", lambda *call: decoded.append(call[1]) or block(*call))
+def test_a_shuffled_epoch_of_a_large_file_decodes_each_row_group_about_once(tmp_path, monkeypatch, limits):
+    limits(window_bytes=4000)
+    decoded, block = [], tables.Parquet.block
+    monkeypatch.setattr(tables.Parquet, "block", lambda *call: decoded.append(call[1]) or block(*call))
     source = write(tmp_path / "a.parquet", pa.table({"n": np.arange(2000)}), rows=50)
     loader = jpd.Loader(sources={"data": source}, batch_size=20, epochs=1)
     numbers = joined(map(loader.batch, range(100)))["n"].tolist()

@@ -7,15 +7,14 @@ import pyarrow as pa
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats.arrow import shard
 from jax_pretrain_data._src.storage import buffers
 
 ROWS = 60
 
 
 @pytest.fixture(autouse=True)
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(shard, "WINDOW_BYTES", 100)
+def as_if_large(limits):
+    limits(window_bytes=100)
 
 
 def columns(rng):
@@ -86,8 +85,8 @@ def test_dictionaries_that_grow_or_are_replaced(tmp_path, deltas):
 
 
 @pytest.mark.parametrize("window", [None, 200])
-def test_an_epoch_reads_the_file_about_once(tmp_path, monkeypatch, window):
-    monkeypatch.setattr(shard, "WINDOW_BYTES", 3_000_000)
+def test_an_epoch_reads_the_file_about_once(tmp_path, limits, window):
+    limits(window_bytes=3_000_000)
     pixels = np.arange(1000, dtype=np.int32)[:, None].repeat(2500, axis=1)
     table = pa.table({"pixels": pa.FixedSizeListArray.from_arrays(pixels.reshape(-1), 2500)})
     write(tmp_path / "a.arrow", table.to_batches(100))

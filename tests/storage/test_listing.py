@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jax_pretrain_data as jpd
 from benchmarks.slow_store import slow_store
 from jax_pretrain_data._src.derived import open_cache
-from jax_pretrain_data._src.formats.arrow.folders import find_tables
+from jax_pretrain_data._src.formats.arrow.source import find_tables
 from jax_pretrain_data._src.formats.image_text.tsv import side_file
 from jax_pretrain_data._src.formats.megatron.corpus import find_corpora
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix, natural_order

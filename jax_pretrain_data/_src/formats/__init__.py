@@ -2,8 +2,8 @@
 
 from jax_pretrain_data._src.formats.arrow.source import Arrow
 from jax_pretrain_data._src.formats.bert_hdf5.source import BertHdf5
-from jax_pretrain_data._src.formats.csv.source import Csv
-from jax_pretrain_data._src.formats.image_folder.source import ImageFolder
+from jax_pretrain_data._src.formats.csv import Csv
+from jax_pretrain_data._src.formats.image_folder import ImageFolder
 from jax_pretrain_data._src.formats.image_text.source import ImageTextTsv
 from jax_pretrain_data._src.formats.json import Json
 from jax_pretrain_data._src.formats.lmdb.source import Lmdb

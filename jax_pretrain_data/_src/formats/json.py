@@ -1,41 +1,37 @@
 """`format: json`: JSON Lines, one array of records, or indented objects.
 
-A file's start tells which it is. JSON Lines is parsed a chunk of lines at a time, and a broken line is one bad
-record. The other two are parsed a value at a time by `_Cursor`, and any syntax error in them is fatal.
+A file's start tells which it is. JSON Lines is parsed a chunk of lines at a time, and a broken line is one
+bad record. The other two are parsed a value at a time by `_Cursor`, and a syntax error in them is fatal.
 """
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.corpus.shards import Scanned
-from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.lines import LineShard
-from jax_pretrain_data._src.formats.lines import too_large
-from jax_pretrain_data._src.storage.contents.decoding import Text
-from jax_pretrain_data._src.storage.decoding import is_valid
-from jax_pretrain_data._src.storage.decoding import open_text
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.file_kinds import format_by_name
-from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.limits import MAX_DEPTH
-from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
-from jax_pretrain_data._src.text.limits import TOO_DEEP
-from jax_pretrain_data._src.text.limits import TOO_MANY
-from jax_pretrain_data._src.text.limits import Tally
-from jax_pretrain_data._src.text.limits import check_nesting
-from jax_pretrain_data._src.text.limits import parse_json
-from typing import Any
-from typing import TextIO
 import contextlib
 import dataclasses
 import itertools
 import json
-import msgspec
 import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from jax_pretrain_data._src.core.errors import BadContent, DataError, quoted
+from jax_pretrain_data._src.corpus.shards import Scanned, Shard
+from jax_pretrain_data._src.formats.base import Format
+from jax_pretrain_data._src.formats.lines import LineShard, too_large
+from jax_pretrain_data._src.storage.decoding import Text, is_valid, open_text
+from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.file_kinds import format_by_name
+from jax_pretrain_data._src.text import limits
+from jax_pretrain_data._src.text.columns import Record
+from jax_pretrain_data._src.text.limits import (
+    MAX_DEPTH,
+    MAX_RECORD_BYTES,
+    TOO_DEEP,
+    TOO_MANY,
+    Tally,
+    check_nesting,
+    parse_json,
+)
 
 _NOT_SPACE = re.compile(r"[^ \t\n]")
 _BRACE_ON_ITS_OWN_LINE = re.compile(r'\{[ \t]*\n\s*"')

@@ -158,7 +158,7 @@ def _head(file: ext.File) -> bytes:
 
 def _damaged(file: ext.File, error: Exception) -> ext.DataError:
     return ext.DataError(
-        f"{file.path}: it is cut off or damaged, or cannot be read ({error!s:.200}). Copy or prepare it again."
+        f"{file.path}: it is cut off or damaged, or cannot be read ({error!s:.200}). Copy or write it again."
     )
 
 

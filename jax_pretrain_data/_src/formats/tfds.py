@@ -20,7 +20,7 @@ import numpy as np
 from jax_pretrain_data._src.corpus.shards import NumberedRecords
 from jax_pretrain_data._src.formats import ext
 from jax_pretrain_data._src.formats.tf_example import ArrayRecords, TfRecords
-from jax_pretrain_data._src.storage.contents.signatures import refuse_pointer
+from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 
 _INFO = "dataset_info.json"
 _CLASS_NAME = re.compile(r'"(?:pythonClassName|python_class_name|type)": "([\w.]+\.\w+)"')

@@ -1,1 +1,4 @@
-"""Parquet and Arrow files."""
+"""`format: arrow`. `source.py` picks the files, `tables.py` reads them, and `shard.py` makes their records.
+
+Only `source.py` is imported with the package, since the others need pyarrow.
+"""

@@ -1,127 +1,113 @@
-"""The records of one Parquet or Arrow file."""
+"""The records of one Parquet or Arrow file.
 
+A scan gives Arrow batches of just the wanted columns. To read by number, whole blocks (row groups or record
+batches) are decoded, and the files of a source share one cache of the blocks that its shuffle is using.
+"""
+
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow
+from pyarrow import types
 
 from jax_pretrain_data._src.core.counting import Parts, divide_up
 from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, split_name
-from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.shard_records import WINDOW_BYTES
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.shards import (
-    CHUNK_BYTES,
-    CHUNK_RECORDS,
-    Chunk,
     NumberedRecords,
     Scanned,
+    Select,
     Shard,
 )
 from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.formats.arrow.records import may_hold_numbers, records_of
-from jax_pretrain_data._src.formats.arrow.tables import BlockTable, IsUsed, Select, TableFile, open_table
+from jax_pretrain_data._src.formats.arrow.tables import (
+    Batches,
+    Parquet,
+    open_table,
+)
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
-from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.keep_columns import with_kept_of_table, without_kept
-from jax_pretrain_data._src.text.options import Reading
-from jax_pretrain_data._src.text.stored_ids import ids_of_table
+from jax_pretrain_data._src.text import limits
+from jax_pretrain_data._src.text.columns import Record
+from jax_pretrain_data._src.text.values import as_written, is_list_of_numbers
 
 _WINDOWS_KEPT = 3  # the one in use, the next, and the last, for a thread that lags
 
-TableCache = BlockCache[tuple["_Blocks", int], pyarrow.Table]
+_Cache = BlockCache[tuple["_Blocks", int], pyarrow.Table]  # by a file's blocks and a block's number
 
 
-def table_cache(window: int | None) -> TableCache:
-    """For all the files of a source. A window is `WINDOW_BYTES`, or `window` records if those are more."""
+def block_cache(window: int | None) -> _Cache:
+    """A cache for all the files of a source, whose shuffle mixes `window` records at once if that is set."""
 
     def size(key: tuple[_Blocks, int]) -> int:
-        block_table, number = key[0].block_table, key[1]
-        as_records = int(block_table.rows[number]) * WINDOW_BYTES // window if window else WINDOW_BYTES
+        """A block counts by its bytes or by its share of `window`, whichever is less."""
+        (blocks, number), most = key, LIMITS.window_bytes
+        by_records = int(blocks.counts[number]) * most // window if window else most
         # A block can be larger than a window, which then spans two of them.
-        return min(int(block_table.sizes[number]), as_records, WINDOW_BYTES)
+        return min(int(blocks.sizes[number]), by_records, most)
 
-    return BlockCache(
-        lambda key: key[0].table.block(key[1], key[0].block_table, key[0].is_used),
-        size,
-        _WINDOWS_KEPT * WINDOW_BYTES,
-    )
-
-
-def shards_of(files: Sequence[File], window: int | None) -> list[Shard]:
-    cache, is_large = table_cache(window), sum(file.size for file in files) > WINDOW_BYTES
-    return [ArrowShard(file, cache, is_large=is_large) for file in files]
+    return BlockCache(lambda key: key[0].decode(key[1]), size, _WINDOWS_KEPT * LIMITS.window_bytes)
 
 
 class ArrowShard(Shard):
-    """`is_large` says that its source has too many blocks to keep them all."""
+    """One file, or the row groups `groups` of it. A source `is_large` if its blocks cannot all be cached."""
 
-    settings = ["ArrowReader"]  # noqa: RUF012  # Cache keys hold this word.
+    settings = ["arrow"]  # noqa: RUF012
 
     def __init__(
-        self, file: File, cache: TableCache, groups: range | None = None, *, is_large: bool = False
+        self, file: File, cache: _Cache, groups: range | None = None, *, is_large: bool = False
     ) -> None:
         super().__init__(file)
         self._cache, self._groups, self._is_large = cache, groups, is_large
 
-    def _divided(self, size: int) -> Sequence[Shard]:
-        groups = open_table(self.file).scans_apart() if self.file.size > size else 0
+    def scan(self) -> Iterator[Scanned]:
+        for batch, progress in self.scan_batches(list):
+            size = batch.nbytes // batch.num_rows
+            yield from (Scanned(record, size, progress) for record in _records(batch))
+
+    def scan_batches(self, select: Select) -> Batches:
+        table = open_table(self.file) if self._groups is None else Parquet(self.file, self._groups)
+        for batch, progress in table.batches(select):
+            fitting = batch.num_rows * 2 * LIMITS.chunk_bytes // max(1, batch.nbytes)
+            count = max(1, min(fitting, LIMITS.chunk_records))
+            for start in range(0, batch.num_rows, count):
+                yield batch.slice(start, count), progress
+
+    def records_in(self, batch: pyarrow.RecordBatch) -> Sequence[Record | BadContent]:
+        return _records(batch)
+
+    def divide(self, size: int) -> Sequence[Shard]:
+        if self.file.size <= size or not isinstance(table := open_table(self.file), Parquet):
+            return []
+        groups = len(table.layout())
         count = min(groups, divide_up(self.file.size, size))
         bounds = [groups * part // count for part in range(count + 1)] if count > 1 else []
         return [ArrowShard(self.file, self._cache, range(*pair)) for pair in itertools.pairwise(bounds)]
 
-    def scan(self) -> Iterator[Scanned]:
-        for batch, progress in self._batches(list):
-            size = batch.nbytes // batch.num_rows
-            yield from (Scanned(record, size, progress) for record in records_of(batch))
-
-    def _chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
-        for batch, progress in self._batches(lambda stored: worth_reading(stored, columns, reading)):
-            yield Chunk(_token_ids(batch, columns, reading) or records_of(batch), progress)
-
-    def _scan_cells(self, names: Sequence[str]) -> Scan:
-        def select(stored: list[str]) -> list[str]:
-            used = {found[0] for name in names if (found := split_name(name, stored.__contains__))}
-            return [name for name in stored if name in used]
-
-        return cells_of_batches((batch for batch, _ in open_table(self.file).batches(select)), names)
-
-    def _batches(self, select: Select) -> Iterator[tuple[pyarrow.RecordBatch, int]]:
-        for batch, progress in open_table(self.file, self._groups).batches(select):
-            count = max(1, min(CHUNK_RECORDS, batch.num_rows * 2 * CHUNK_BYTES // max(1, batch.nbytes)))
-            for start in range(0, batch.num_rows, count):
-                yield batch.slice(start, count), progress
-
-    def by_number(self, context: Context) -> NumberedRecords:
-        def is_used(field: pyarrow.Field) -> bool:
-            return (
-                context.shows_all_columns or field.name in context.raw_columns or may_hold_numbers(field.type)
-            )
-
-        return _Blocks(open_table(self.file), is_used, self._cache, context, self._is_large)
+    def by_number(self, context: Any) -> NumberedRecords:
+        return _Blocks(self.file, self._cache, context, self._is_large)
 
 
 class _Blocks(NumberedRecords):
-    blocks: np.ndarray
-
-    def __init__(
-        self, table: TableFile, is_used: IsUsed, cache: TableCache, context: Context, is_large: bool
-    ) -> None:
+    def __init__(self, file: File, cache: _Cache, context: Any, is_large: bool) -> None:
         def build(writer: EntryWriter) -> None:
-            writer.add("layout", np.stack(table.block_table()))
+            writer.add("layout", open_table(file).layout().T.copy())
 
-        entry = context.cache.entry("blocks", table.file.cache_key, build, of=table.file.path)
-        self.table, self._cache, self.block_table = table, cache, BlockTable(*entry.array("layout"))
-        self.is_used, self._is_large = is_used, is_large
-        self._parts = Parts(self.block_table.rows)
-        self.blocks, self.must_decode = self._parts.bounds, table.must_decode
-        self.decoded_bytes = int(self.block_table.sizes.sum())
+        entry = context.cache.entry("blocks", file.cache_key, build, of=file.path)
+        self.counts, self.sizes, ends = entry.array("layout")
+        self._table, self._parts = open_table(file, ends), Parts(self.counts)
+        self._cache, self._context, self._is_large = cache, context, is_large
+        self.blocks, self.decoded_bytes = self._parts.bounds, int(self.sizes.sum())
+        self.must_decode = self._table.must_decode
 
     def __len__(self) -> int:
         return self._parts.total
+
+    def decode(self, number: int) -> pyarrow.Table:
+        return self._table.block(number, self._is_used)
 
     def will_read(self, records: np.ndarray) -> None:
         numbers = self._parts.holding(records)
@@ -130,24 +116,111 @@ class _Blocks(NumberedRecords):
     def read(self, records: np.ndarray) -> Sequence[Record | BadContent]:
         found: dict[int, Record | BadContent] = {}
         for number, where, rows in self._parts.split(records):
-            found.update(zip(where.tolist(), self._records(number, rows), strict=True))
+            found.update(zip(where.tolist(), self._read_rows(number, rows), strict=True))
         return [found[i] for i in range(len(records))]
 
-    def _records(self, number: int, rows: np.ndarray) -> list[Record | BadContent]:
+    def _read_rows(self, number: int, rows: np.ndarray) -> list[Record | BadContent]:
         # In a large source, only a shuffle window soon comes back to a block, and that announces it.
-        if self._is_large and (self, number) not in self._cache:
-            table = self.table.rows(number, self.block_table, self.is_used, rows)
-            if table is not None:
-                return records_of(table)
+        is_one_off = self._is_large and (self, number) not in self._cache
+        if is_one_off and (table := self._table.rows(number, rows, self._is_used)) is not None:
+            return _records(table)
         (block,) = self._cache.get([(self, number)])
-        return records_of(block, rows.tolist())
+        return _records(block, rows.tolist())
+
+    def _is_used(self, field: pyarrow.Field) -> bool:
+        context = self._context
+        return context.shows_all_columns or field.name in context.raw_columns or _may_hold_numbers(field.type)
 
 
-def _token_ids(batch: pyarrow.RecordBatch, columns: Columns, reading: Reading) -> Encoded | None:
-    ours = renamed(dict(zip(batch.column_names, batch.columns, strict=True)), columns)
-    if reading.pairs or isinstance(ours, BadContent) or "input_ids" not in ours:
-        return None
-    if not holds_only_ids(ours, columns, reading):
-        return None
-    encoded = ids_of_table(pyarrow.record_batch(without_kept(ours, reading.keep_columns)))
-    return with_kept_of_table(encoded, ours, reading.keep_columns) if encoded else None
+def _may_hold_numbers(kind: pyarrow.DataType) -> bool:
+    """Whether a column of this type can reach a batch as it is."""
+    if hasattr(kind, "value_type") and not types.is_map(kind):  # lists and dictionaries
+        return _may_hold_numbers(kind.value_type)
+    is_other = (types.is_string, types.is_large_string, types.is_binary, types.is_large_binary)
+    return not any(test(kind) for test in (*is_other, types.is_temporal, types.is_struct, types.is_map))
+
+
+# From Arrow's values to Python's
+
+
+def _records(
+    table: pyarrow.RecordBatch | pyarrow.Table, rows: Sequence[int] | None = None
+) -> list[Record | BadContent]:
+    """The records in these rows of `table`, or in all."""
+    if rows is None and all(
+        kind in (pyarrow.string(), pyarrow.large_string()) for kind in table.schema.types
+    ):
+        with contextlib.suppress(UnicodeDecodeError):  # The slow way below finds the row.
+            return table.to_pylist()
+    columns = {name: (table[name], is_list_of_numbers(table[name].type)) for name in table.column_names}
+    # Only in these can one value be past the limit. Lists of numbers stay arrays, which take no more room.
+    large = [
+        column
+        for column, is_numbers in columns.values()
+        if types.is_nested(column.type) and not is_numbers and _has_too_many_values(column)
+    ]
+
+    def record(row: int) -> Record | BadContent:
+        if any(_has_too_many_values(column.slice(row, 1)) for column in large):
+            return BadContent(f"{limits.TOO_MANY}. Split it.")
+        try:
+            return {name: _value(column, row, is_numbers) for name, (column, is_numbers) in columns.items()}
+        except BadContent as problem:
+            return problem.with_traceback(None)
+        except UnicodeDecodeError:
+            return BadContent("it holds text that is not valid UTF-8. Write the file again.")
+        except (ValueError, OverflowError, RecursionError) as error:
+            return BadContent(f"it holds a value that cannot be read ({error}). Write the file again.")
+
+    return [record(row) for row in (range(table.num_rows) if rows is None else rows)]
+
+
+def _value(column: pyarrow.Array | pyarrow.ChunkedArray, row: int, is_numbers: bool) -> Any:
+    if is_numbers and (cell := column[row]).is_valid and not (values := cell.values).null_count:
+        return values.to_numpy().copy()
+    try:
+        # Making a scalar copies its text, and ends the process if there is no room for that.
+        (value,) = column.slice(row, 1).to_pylist()
+    except (ValueError, OverflowError):
+        value = _as_python(column[row])
+    return as_written(value, column.type)
+
+
+def _has_too_many_values(column: pyarrow.Array | pyarrow.ChunkedArray) -> bool:
+    arrays = list(column.chunks) if isinstance(column, pyarrow.ChunkedArray) else [column]
+    values = objects = 0
+    while arrays:
+        array = arrays.pop()
+        values += len(array)
+        if not types.is_primitive(array.type):
+            objects += len(array)
+        if isinstance(array, pyarrow.StructArray):
+            arrays += [array.field(i) for i in range(array.type.num_fields)]
+        elif isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray) and len(array):
+            arrays.append(array.values[array.offsets[0].as_py() : array.offsets[-1].as_py()])
+        elif isinstance(array, pyarrow.FixedSizeListArray):
+            arrays.append(array.flatten())
+    return limits.is_too_many(values=values, objects=objects)
+
+
+def _as_python(cell: pyarrow.Scalar) -> Any:
+    """`as_py`, but a time that Python cannot hold, such as one with nanoseconds, becomes NumPy's."""
+    try:
+        return cell.as_py()
+    except (ValueError, OverflowError):
+        kind = cell.type
+        if isinstance(cell, pyarrow.DictionaryScalar | pyarrow.ExtensionScalar):
+            return _as_python(cell.value)
+        if isinstance(cell, pyarrow.StructScalar) and len({field.name for field in kind}) == len(kind):
+            return {field.name: _as_python(cell[i]) for i, field in enumerate(kind)}
+        if isinstance(cell, pyarrow.MapScalar):
+            return [(_as_python(pair[0]), _as_python(pair[1])) for pair in cell.values]
+        if isinstance(cell, pyarrow.ListScalar):
+            return [_as_python(item) for item in cell.values]
+        if types.is_timestamp(kind):
+            return np.datetime64(cell.value, kind.unit)
+        if types.is_date(kind):
+            return np.datetime64(cell.value, "D" if types.is_date32(kind) else "ms")
+        if types.is_duration(kind) or types.is_time(kind):
+            return np.timedelta64(cell.value, kind.unit)
+        raise

@@ -5,36 +5,27 @@ We walk the file's B+ tree ourselves, once, to find where each value lies, and t
 file only once in a process. So it only writes here.
 """
 
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import already_exists
-from jax_pretrain_data._src.core.errors import import_extra
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.formats import ext
-from jax_pretrain_data._src.formats.base import Format
-from jax_pretrain_data._src.formats.lmdb.shard import LmdbShard
-from jax_pretrain_data._src.formats.lmdb.values import decode
-from jax_pretrain_data._src.formats.random_access import read_each
-from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import find_files
-from jax_pretrain_data._src.storage.paths import has_suffix
-from jax_pretrain_data._src.storage.writing import publish
-from typing import Any
 import array
 import contextlib
 import dataclasses
-import numpy as np
 import os
 import pickle
 import struct
 import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src.core.errors import (
+    already_exists,
+    import_extra,
+)
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.formats import ext
+from jax_pretrain_data._src.formats.lmdb.values import decode
+from jax_pretrain_data._src.formats.random_access import read_each
+from jax_pretrain_data._src.storage.writing import publish
 
 # What writers store beside the records.
 _METADATA_KEYS = frozenset(b"__len__ __keys__ len length keys num-samples num_samples meta metadata".split())

@@ -4,32 +4,29 @@ A few stored bytes can ask for gigabytes, so a kernel counts what msgpack or a p
 parsed. A pickle may name only built-in containers and NumPy arrays, so it cannot run code.
 """
 
-from collections.abc import Callable
-from jax_pretrain_data._src.core.compiling import kernel
-from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.core.errors import import_extra
-from jax_pretrain_data._src.core.errors import quoted
-from jax_pretrain_data._src.formats.lmdb.msgpacks import is_msgpack
-from jax_pretrain_data._src.formats.lmdb.msgpacks import unpack
-from jax_pretrain_data._src.formats.lmdb.pickles import unpickle
-from jax_pretrain_data._src.storage.decoding import CannotDecompress
-from jax_pretrain_data._src.storage.decoding import decompressed
-from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.columns import Record
-from jax_pretrain_data._src.text.columns import as_record
-from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
-from jax_pretrain_data._src.text.limits import TOO_DEEP
-from jax_pretrain_data._src.text.limits import TOO_LARGE
-from jax_pretrain_data._src.text.limits import check_nesting
-from jax_pretrain_data._src.text.limits import parse_json
-from typing import Any
 import collections
 import functools
 import io
-import numpy as np
 import pickle
 import pickletools
 import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
+from jax_pretrain_data._src.storage.decoding import CannotDecompress, decompressed
+from jax_pretrain_data._src.text import limits
+from jax_pretrain_data._src.text.columns import Record, as_record
+from jax_pretrain_data._src.text.limits import (
+    MAX_RECORD_BYTES,
+    TOO_DEEP,
+    TOO_LARGE,
+    check_nesting,
+    parse_json,
+)
 
 # Most values are not compressed, and would take several times as long through `decompressed`.
 _COMPRESSED_STARTS = (b"\x1f\x8b", b"\x28\xb5", b"\xfd7", b"BZ", b"\x04\x22")

@@ -1,1 +1,0 @@
-"""Tables of text, divided by commas, semicolons or tabs."""

@@ -1,1 +1,0 @@
-"""`format: image_folder`."""
