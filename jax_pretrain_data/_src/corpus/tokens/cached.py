@@ -105,14 +105,17 @@ class CachedTokens(DerivedShard, EntryTokens):
                 yield Chunk(Encoded(**fields), self.file.size * number // len(parts), lines)
             lines_before += entry.notes["lines"]
 
-    def join(self, parts: Sequence[Entry]) -> None:
+    def join(self, size: int) -> None:
         """Builds the file's entry from its parts, or in one pass if one of them failed, and deletes them."""
-        are_built = all(self._context.files.map(lambda part: part.find(), parts))
         tokens = TokenWriter(self.original, self._columns, self._context)
-        self.entry.ensure(
-            (lambda writer: tokens.build(writer, self._read_parts(parts))) if are_built else None
-        )
-        for part in parts:
+
+        def build(writer: EntryWriter) -> dict[str, Any]:
+            parts = self.part_entries(size)  # Opened within the build, so that it stores what checks found.
+            are_built = all(self._context.files.map(lambda part: part.find(), parts))
+            return tokens.build(writer, self._read_parts(parts) if are_built else None)
+
+        self.entry.ensure(build)
+        for part in self.part_entries(size):
             part.delete()
 
     def describe(self) -> ShardSummary:
@@ -215,13 +218,12 @@ class TokensArtifact(ForEachShard):
         shard = self._tokens[number]
         if not divided:
             return entry.stream_size // shard.describe().layout.width
-        entries = shard.part_entries(divided.size)
         if divided.part is None:
-            shard.join(entries)
+            shard.join(divided.size)
             return 0
         # A part cannot say at which line of the file an error is. The pass that replaces it will.
         with contextlib.suppress(DataError):
-            return entries[divided.part].notes["tokens"]
+            return shard.part_entries(divided.size)[divided.part].notes["tokens"]
         return 0
 
 
