@@ -1,10 +1,11 @@
 """The public `Loader`, and its views as Grain datasets. It joins a config, its run and this host's graph."""
 
 import copy
+import dataclasses
 import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, Unpack
+from typing import Any, Self, Unpack
 
 import grain
 import jax
@@ -22,7 +23,8 @@ from jax_pretrain_data._src.loader.validation import ValidationSettings, check_h
 from jax_pretrain_data._src.packing.rows import Span
 
 
-class _Map(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Map:
     """A user's function of each finished batch. It is random if it has a `seed`."""
 
     transform: Any
@@ -60,7 +62,7 @@ class Batches(grain.IterDataset[Any]):
     def _element_spec(self) -> Any:
         """What `grain.experimental.get_element_spec` asks for."""
         spec = self._graph.batch_spec(0)
-        for transform, _ in self._after:
+        for transform in (mapped.transform for mapped in self._after):
             if not hasattr(transform, "output_spec"):
                 raise ValueError(
                     f"{transform} has no `output_spec` method, so the spec of its results is unknown."

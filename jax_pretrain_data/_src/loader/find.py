@@ -1,4 +1,8 @@
-"""The steps and rows that hold a record, by inverting the plan, the shuffle and the mixture."""
+"""Finds the steps and rows that hold a record, without reading any step.
+
+It inverts each stage in turn: the plan gives the record's rows in each epoch, the shuffle gives their draws,
+and the mixture gives the draws' positions in the run.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -59,9 +63,10 @@ def record_hash(rows: Rows, stored: int) -> int:
     made_of = records_of(rows)
     assert made_of
     collection = made_of[0].stored
-    if (origins := collection.origins).as_traced is not origins:
+    if collection.shard_list.has_a_file_a_record:
         return NO_HASH
-    return int(record_hashes(collection, origins.parts.find(stored)[0], np.array([stored]))[0])
+    shard, _ = collection.shard_list.parts.find(stored)
+    return int(record_hashes(collection, shard, np.array([stored]))[0])
 
 
 def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
@@ -74,19 +79,16 @@ def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
     if not (made_of := records_of(rows)):
         raise ConfigError(f"source: {rows.context.name!r} gives no rows here, so `find` has none to search.")
     (collection, used), name = made_of, tidy(file)
-    origins = collection.origins.as_traced
-    if not (shards := origins.named({name}).get(name)):
-        raise ConfigError(f"file: {no_file(name, {rows.context.name: origins})}")
-    if len(paths := sorted({origins.paths[shard] for shard in shards})) > 1:
+    shard_list = collection.shard_list
+    if not (files := shard_list.named({name}).get(name)):
+        raise ConfigError(f"file: {no_file(name, {rows.context.name: shard_list})}")
+    if len(paths := sorted({shard_list.paths[index] for index in files})) > 1:
         raise ConfigError(f"file: {two_files(name, paths)}")
-    _, stored = origins.records_at(shards, np.array([min(max(record, -1), MAX_POSITION)]))
+    _, stored = shard_list.records_at(files, np.array([min(max(record, -1), MAX_POSITION)]))
     if not len(stored):
         raise ConfigError(f"record: {no_record(paths[0], record)}")
-    return (
-        paths[0],
-        int(stored[0]),
-        [number for number in collection.numbers_of(stored).tolist() if number in used],
-    )
+    planned = [number for number in collection.numbers_of(stored).tolist() if number in used]
+    return paths[0], int(stored[0]), planned
 
 
 def _stop(run: Run, source: int, given: int | None) -> int:

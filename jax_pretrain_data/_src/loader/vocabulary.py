@@ -156,21 +156,21 @@ def _beyond(subject: str, token: int, size: int) -> DataError:
 
 
 def _check_token_cache(rows: PackedRows, size: int) -> None:
-    """A shard's facts say whether it holds a fault, so one is read only to name the record."""
+    """A shard's summary says whether it holds a fault, so the shard is read only to name the record."""
     documents, checks = rows.documents, rows.context.checks
     if not isinstance(stored := documents.stored, ShardDocuments):
         return
     checks_labels = rows.context.objective == "causal" and not checks.allows("shifted_labels")
-    has_labels = any(shard.facts.form.has_labels for shard in stored.shards)
+    has_labels = any(shard.summary.layout.has_labels for shard in stored.shards)
     for number, shard in enumerate(stored.shards):
-        form = shard.facts.form
-        if has_labels and not (form.has_labels or form.holds_documents):
+        layout = shard.summary.layout
+        if has_labels and not (layout.has_labels or layout.holds_documents):
             checks.report("missing_columns", f"{shard.file.path}: {UNLABELLED}")
-        if checks_labels and form.has_own_targets:
+        if checks_labels and layout.has_own_targets:
             for records, tokens in _scan(stored, number):
                 locate = functools.partial(_locate_among, stored, records)
                 check_labels(tokens.ids, tokens.labels, tokens.bounds[1:], locate, checks)
-        if shard.facts.largest_id >= size and not documents.spec.has_excluded_records:
+        if shard.summary.largest_id >= size and not documents.spec.has_excluded_records:
             for record, token in _records_beyond(stored, number, size):
                 chosen = documents.numbers_of(np.array([record])).tolist()
                 if chosen and chosen[0] in rows.plan.selection.records:
