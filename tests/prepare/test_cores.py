@@ -12,7 +12,7 @@ import pytest
 from jax_pretrain_data import ext
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.core import cores
-from jax_pretrain_data._src.prepare.processes import Processes
+from jax_pretrain_data._src.prepare.runners import Processes
 from tests.prepare.support import write_run
 
 

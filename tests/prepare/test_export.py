@@ -10,7 +10,7 @@ from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.corpus.tokens import writer as tokenising
 from jax_pretrain_data._src.derived import FORMAT
 from jax_pretrain_data._src.prepare import export
-from jax_pretrain_data._src.prepare.processes import Processes
+from jax_pretrain_data._src.prepare.runners import Processes
 from tests.prepare.support import entries_in
 from tests.support import ROOT, assert_same_batch, state_after, write_corpus
 

@@ -15,7 +15,6 @@ from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.corpus.tokens import cached
 from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.derived import cache as cache_folder
-from jax_pretrain_data._src.prepare import export_withheld
 from jax_pretrain_data._src.prepare.export_folder import ExportFolder
 from tests.prepare.support import entries_in
 from tests.prepare.test_export_equals import BEST_FIT, CONCAT, assert_same_steps, export, steps_of
@@ -49,8 +48,8 @@ def times_in(folder):
 
 @pytest.mark.parametrize("packing", [CONCAT, BEST_FIT | {"max_segments": 4}], ids=["concat", "best_fit"])
 @pytest.mark.parametrize("seed", range(2))
-def test_it_holds_nothing_of_excluded_records_and_yet_no_row_moves(monkeypatch, packing, seed):
-    monkeypatch.setattr(export_withheld, "_BYTES_AT_ONCE", 100)
+def test_it_holds_nothing_of_excluded_records_and_yet_no_row_moves(limits, packing, seed):
+    limits(export_copy_bytes=100)
     rng, secret, score = np.random.default_rng(seed), 0x5EC2E7, 1234.5678
     excluded = [{"file": f"{n // 30}.jsonl", "record": n % 30} for n in (0, 29, *rng.choice(60, 9).tolist())]
     Path("data/a.jsonl").unlink()

@@ -13,9 +13,9 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.loader.config import make_settings
 from jax_pretrain_data._src.loader.run import Run, run_context
-from jax_pretrain_data._src.prepare import ray_cluster
-from jax_pretrain_data._src.prepare.processes import Processes
+from jax_pretrain_data._src.prepare import runners
 from jax_pretrain_data._src.prepare.run import list_pending, prepare
+from jax_pretrain_data._src.prepare.runners import Processes
 from jax_pretrain_data._src.prepare.tasks import Runner, run_task
 from jax_pretrain_data._src.text.tokenizers import huggingface
 from tests.corpus.support import as_if_large
@@ -143,7 +143,7 @@ def test_a_worker_with_another_cache_or_other_files_is_refused(tmp_path):
 
 
 def test_a_worker_with_another_version_is_refused():
-    refusal = str(ray_cluster._remote_function("sources 0")(b"never opened"))
+    refusal = str(runners._remote_function("sources 0")(b"never opened"))
     assert "has another version of jax_pretrain_data" in refusal and "(sources 0)" in refusal
 
 

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from jax_pretrain_data._src.cli.terminal import print_lines, print_table, without_warnings
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
-from jax_pretrain_data._src.derived import Cache, EntryReader, noting_keys
+from jax_pretrain_data._src.derived import Cache, EntryReader
 from jax_pretrain_data._src.derived.export_schema import NAME
 from jax_pretrain_data._src.loader.run import run_context
 from jax_pretrain_data._src.loader.settings import Settings
@@ -32,10 +32,9 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
         _refuse_an_export(entries, cache)
     needed, unprepared = set[str](), []
     for path, settings in configs.items():
-        with prefixed(f"{path}: "), noting_keys() as keys:
-            if not _is_prepared(settings):
+        with prefixed(f"{path}: "):
+            if not _is_prepared(settings, needed):
                 unprepared.append(path)
-        needed |= keys
     if unprepared and prune:
         raise ConfigError(
             f"--prune: {unprepared[0]} is not fully prepared, so it is not known what it needs. Run "
@@ -67,11 +66,13 @@ def _refuse_an_export(entries: Sequence[dict[str, Any]], cache: Cache) -> None:
             )
 
 
-def _is_prepared(settings: Settings) -> bool:
-    """Preparing asks for every entry. Under `require`, that writes nothing."""
+def _is_prepared(settings: Settings, needed: set[str]) -> bool:
+    """Preparing asks for every entry, and so fills `needed`. Under `require`, that writes nothing."""
     try:
         with without_warnings():
-            prepare(dataclasses.replace(settings, cache="require"), runner=None).unopened.check_all()
+            prepare(
+                dataclasses.replace(settings, cache="require"), runner=None, asked=needed
+            ).unopened.check_all()
     except CacheError:
         return False
     return True

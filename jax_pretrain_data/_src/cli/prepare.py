@@ -20,9 +20,8 @@ from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.prepare.export import export
-from jax_pretrain_data._src.prepare.processes import Processes
-from jax_pretrain_data._src.prepare.ray_cluster import RayCluster
 from jax_pretrain_data._src.prepare.run import list_pending, prepare, prepare_share
+from jax_pretrain_data._src.prepare.runners import Processes, RayCluster
 from jax_pretrain_data._src.prepare.tasks import Runner
 
 _CHUNK_TOKENS = 1 << 22

@@ -39,8 +39,6 @@ class Context:
     # Each source's classes, by label field and source, so that the sources of a run can compare them.
     classes: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
     place: Any = None  # JSON values that say where the source's files are
-    renews_manifest: bool = False  # whether to look at every file and entry again, as `prepare` does
-    is_exporting: bool = False  # whether tokens that could be read in place are copied to the cache too
     in_loader: bool = False
     objective: Objective | None = None  # what the run's transforms make targets for
     raw_columns: frozenset[str] = frozenset()  # those that transforms want as they are stored

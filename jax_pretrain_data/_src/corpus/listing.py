@@ -43,7 +43,7 @@ class Listing:
         """The last is the manifest, which never counts as built: each `prepare` writes it again."""
 
         def renew(_: None) -> None:
-            self.opener(dataclasses.replace(self.context, renews_manifest=True))
+            self.opener(dataclasses.replace(self.context, cache=self.context.cache.rebuilding("manifest")))
 
         return [*self.inputs(), Artifact("manifest", renew)] if self.inputs else []
 

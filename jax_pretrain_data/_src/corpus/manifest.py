@@ -74,7 +74,7 @@ def open_manifest(
     subject = f"source {context.name!r}"
     key = [kind, context.place, settings, bool(whole)]
     entry = context.cache.entry("manifest", key, build_with_listing, of=subject)
-    if context.renews_manifest or context.cache.mode == "rebuild":
+    if context.cache.rebuilds("manifest"):
         return entry.replace()
     if stored := entry.load():
         if stored.notes["listing"] == digest(listing.decode()):

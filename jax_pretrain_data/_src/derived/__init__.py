@@ -10,7 +10,6 @@ from jax_pretrain_data._src.derived.cache import (
     Entry,
     NotBuilt,
     StartAgain,
-    noting_keys,
     only_reading,
     open_cache,
 )
@@ -34,7 +33,6 @@ __all__ = [
     "StreamGather",
     "Table",
     "TablePart",
-    "noting_keys",
     "only_reading",
     "open_cache",
     "other_data",

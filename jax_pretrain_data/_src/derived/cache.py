@@ -41,7 +41,6 @@ _MOST_BYTES_IN_MEMORY = 128 << 20
 _MAX_REPLACEMENTS, _MAX_BUILDS = 1000, 3
 
 _may_build = contextvars.ContextVar("may_build", default=True)
-_noted: contextvars.ContextVar[set[str] | None] = contextvars.ContextVar("noted", default=None)
 
 
 class StartAgain(Exception):
@@ -75,20 +74,12 @@ def only_reading() -> Iterator[None]:
         _may_build.reset(reset)
 
 
-@contextlib.contextmanager
-def noting_keys() -> Iterator[set[str]]:
-    """Collects the keys of all the entries that are asked for, stored or not."""
-    keys: set[str] = set()
-    reset = _noted.set(keys)
-    try:
-        yield keys
-    finally:
-        _noted.reset(reset)
-
-
-def open_cache(files: FileSystem, folder: str | None = None, mode: CacheMode = "auto") -> "Cache":
+def open_cache(
+    files: FileSystem, folder: str | None = None, mode: CacheMode = "auto", asked: set[str] | None = None
+) -> "Cache":
     """A cache, in which `files` also remembers its listings from now on."""
     files.memo = cache = Cache(files, folder, mode)
+    cache.asked = asked
     return cache
 
 
@@ -97,11 +88,14 @@ class Cache(Memo):
 
     Attributes:
         seed: Another cache, from which an entry is copied rather than built.
+        asked: If given, collects the keys of all the entries that are asked for, stored or not.
         checks: The `allow` keys that judge what was found while an entry was built.
     """
 
     seed: "Cache | None" = None
+    asked: set[str] | None = None
     checks = Checks()
+    _rebuilt_kind: str | None = None
 
     def __init__(self, files: FileSystem, folder: str | None = None, mode: CacheMode = "auto") -> None:
         self.files, self.mode = files, mode
@@ -132,8 +126,8 @@ class Cache(Memo):
             expected: The build that the caller relies on. Any other is a `DataError`.
         """
         name = digest(kind, key)
-        if (noted := _noted.get()) is not None:
-            noted.add(name)
+        if self.asked is not None:
+            self.asked.add(name)
         return Entry(self, kind, name, build, of, is_dispensable, expected)
 
     def remember(self, kind: str, key: Any, make: Callable[[], bytes | None], *, of: str) -> bytes | None:
@@ -160,6 +154,15 @@ class Cache(Memo):
         same = copy.copy(self)
         same.checks = checks
         return same
+
+    def rebuilding(self, kind: str) -> Self:
+        """The same cache, in which entries of one kind count as out of date."""
+        same = copy.copy(self)
+        same._rebuilt_kind = kind
+        return same
+
+    def rebuilds(self, kind: str) -> bool:
+        return self.mode == "rebuild" or kind == self._rebuilt_kind
 
     def path_of(self, kind: str, key: str) -> str:
         return os.path.join(self.folder, PINS_FORMAT if kind in PINS else FORMAT, kind, key)

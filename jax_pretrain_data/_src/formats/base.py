@@ -14,7 +14,7 @@ from jax_pretrain_data._src.corpus import preprocess
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.listing import ForEachShard, Listing
+from jax_pretrain_data._src.corpus.listing import Listing
 from jax_pretrain_data._src.corpus.partitions import with_partitions
 from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
@@ -24,7 +24,7 @@ from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import token_artifacts
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens, TokenRangeShard
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
-from jax_pretrain_data._src.derived import Artifact, Entry
+from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
@@ -108,7 +108,7 @@ class Format(FileSource):
             elif self.version:
                 shard.settings = [*shard.settings, self.version]
         if self.where:
-            context.files.map(lambda shard: shard._watch_every_file(), shards)
+            context.files.map(lambda shard: shard.watch_every_file(), shards)
         return with_partitions(shards, compared, {*self.keep_columns, *(self.columns or {}).values()})
 
     @property
@@ -148,6 +148,8 @@ class Format(FileSource):
             self.columns != {"input_ids": getattr(shard, "column", None)} for shard in shards
         ):
             raise ConfigError("columns: these files hold only token ids, and no columns. Remove it.")
+        if key := next(iter(self._reading.keys_set), None):
+            raise ConfigError(f"{key}: these files are read in place, as token ids alone. Remove it.")
         return [
             IndexedTokens(one, context) if isinstance(one, TokenRangeShard) else cast(TokenShard, one)
             for one in shards
@@ -163,7 +165,7 @@ class Format(FileSource):
 
     def _token_caches(self, shards: Sequence[Shard], context: Context) -> list[CachedTokens]:
         context = self._reading_context(context)
-        context.files.map(lambda shard: shard._watch_every_file(), shards)
+        context.files.map(lambda shard: shard.watch_every_file(), shards)
         if not self.preprocess:
             check_names(self.columns, context.reading)
             return token_caches(shards, self.columns, context)
@@ -176,12 +178,8 @@ class Format(FileSource):
         return token_caches(shards, self.columns and {name: name for name in self.columns}, context)
 
     def _packed_listing(self, context: Context) -> Listing:
-        """What it opens are documents. An export copies even the tokens that can be read in place."""
         shards = self._shards(context)
-        stored = self._stored_tokens(shards, context, is_packed=True)
-        if stored and (key := next(iter(self._reading.keys_set), None)):
-            raise ConfigError(f"{key}: these files are read in place, as token ids alone. Remove it.")
-        tokens = stored if stored and not context.is_exporting else self._token_caches(shards, context)
+        tokens = self._stored_tokens(shards, context, is_packed=True) or self._token_caches(shards, context)
         return self._list_tokens(tokens, shards, context)
 
     def _list_tokens(
@@ -197,15 +195,10 @@ class Format(FileSource):
             )
             return ShardDocuments(tokens, shards, own, open_originals=images)
 
-        def hashes(number: int) -> Entry:
-            return shards[number]._content_hashes(rule, context)
-
         def inputs() -> list[Artifact]:
             artifacts = token_artifacts(tokens, context)
             if context.reading.image_tokens:
                 artifacts.append(records_with_images(tokens, shards, self._reading_context(context)))
-            if context.is_exporting:  # An export stores every record's hash, with or without `holdout`.
-                artifacts.append(ForEachShard("hashes to export", tokens, hashes, context))
             return artifacts
 
         size = sum(shard.file.size for shard in shards)

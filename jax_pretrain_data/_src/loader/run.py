@@ -40,11 +40,11 @@ class NothingToValidate(ConfigError):
     """No source of a validation set has a row."""
 
 
-def run_context(settings: Settings) -> Context:
-    """What all the sources of a run share."""
+def run_context(settings: Settings, asked: set[str] | None = None) -> Context:
+    """What all the sources of a run share. `asked` is as in `Cache`."""
     cache_dir = str(settings.cache_dir or default_cache_dir())
     files = FileSystem(settings.storage, cache_dir)
-    cache = open_cache(files, cache_dir, settings.cache).with_checks(Checks(settings.allow))
+    cache = open_cache(files, cache_dir, settings.cache, asked).with_checks(Checks(settings.allow))
     declared = [item for item in settings.transforms if isinstance(item, BatchTransform)]
     return Context(
         seed=settings.seed,
@@ -155,13 +155,12 @@ class Run:
     def _open(self) -> tuple[list[list[Rows]], dict[str, Exception]]:
         """Each source's rows at its lengths, and the errors of those that have stand-ins."""
         settings, context = self.settings, self.context
-        may_fail = set() if context.is_exporting else settings.retired
 
         def attempt(name: str) -> list[Rows] | Exception:
             try:
                 return open_source(settings, context, name)
             except (ConfigError, DataError, OSError) as error:
-                if name not in may_fail:
+                if name not in settings.retired:
                     raise
                 return error.with_traceback(None)
 

@@ -74,7 +74,9 @@ class ExportFolder:
             if description := self.description(source):
                 folder, kept = self.of(source), description.sizes | description.indexes
                 found = self.files.under(folder) + self.files.glob(f"{glob.escape(folder)}/**/.*.partial")
-                unwanted = [one.path for one in found if one.name != NAME and path_in_source(one) not in kept]
+                unwanted = [
+                    file.path for file in found if file.name != NAME and path_in_source(file) not in kept
+                ]
                 self.files.map(self.files._delete, unwanted)
 
 

@@ -21,14 +21,22 @@ from jax_pretrain_data._src.storage.writing import CacheError
 _ERRORS_OF_A_SOURCE = (ConfigError, DataError, OSError)
 
 
-def prepare(settings: Settings, runner: Runner | None, export: str | None = None) -> Run:
-    """Without a runner, this process does it all. `export` is the folder of one that is being written."""
-    context = dataclasses.replace(run_context(settings), is_exporting=bool(export))
+def prepare(
+    settings: Settings, runner: Runner | None, export: str | None = None, asked: set[str] | None = None
+) -> Run:
+    """Builds the cache, and returns the run that it then opens as a host would.
+
+    Args:
+        runner: Shares out the work. Without one, this process does it all.
+        export: The folder of an export that is being written.
+        asked: Collects the key of every entry that this process asks for, stored or not.
+    """
+    context = run_context(settings, asked)
     with sharing(runner, settings, context.cache, export) if runner else contextlib.nullcontext() as workers:
         run = _build_and_open(settings, context, workers)
     Graph(run, Placement())  # A transform that does not fit should fail here, and not on the pod.
     if holds_out(run):
-        _prepare_validation(settings, context)
+        _prepare_validation(settings, asked)
     return run
 
 
@@ -36,7 +44,7 @@ def prepare_share(settings: Settings, context: Context, number: int, count: int)
     """Builds the parts that belong to one of `count` shares of the shards. What spans shards is left."""
     # Each source starts at another shard, or sources of one file would all fall to the first share.
     for offset, name in enumerate(settings.sources):
-        with _surviving_if_retired(settings, context, name):
+        with _surviving_if_retired(settings, name):
             for artifact in source_artifacts(settings, context, name):
                 if isinstance(artifact, ForEachShard):
                     artifact.build(artifact.missing(artifact.every_part[(number + offset) % count :: count]))
@@ -53,15 +61,14 @@ class Pending(NamedTuple):
 
 
 def list_pending(settings: Settings, context: Context, workers: int) -> list[Pending]:
-    """Builds nothing."""
+    """What `prepare` would build with so many workers. This builds nothing."""
     pending = []
     for name in settings.sources:
-        with _surviving_if_retired(settings, context, name):
+        with _surviving_if_retired(settings, name):
             for artifact in source_artifacts(settings, context, name):
                 with only_reading():
-                    one = _pending(name, artifact, workers)
-                pending += [one] if one.parts or one.bytes else []
-    return pending
+                    pending.append(_pending(name, artifact, workers))
+    return [work for work in pending if work.parts or work.bytes]
 
 
 def _pending(source: str, artifact: Artifact, workers: int) -> Pending:
@@ -76,7 +83,7 @@ def _pending(source: str, artifact: Artifact, workers: int) -> Pending:
 
 def _build_and_open(settings: Settings, context: Context, workers: Workers | None) -> Run:
     def build_source(name: str) -> None:
-        with _surviving_if_retired(settings, context, name):
+        with _surviving_if_retired(settings, name):
             for artifact in source_artifacts(settings, context, name):
                 if workers:
                     workers.build(name, artifact, artifact.missing())
@@ -88,30 +95,27 @@ def _build_and_open(settings: Settings, context: Context, workers: Workers | Non
     elif settings.cache != "rebuild":  # Otherwise opening the run builds everything anew.
         for name in settings.sources:
             build_source(name)
-    run = Run(
-        settings, context
-    )  # It adds the few small entries that no list has, such as those of `exclude`.
+    run = Run(settings, context)  # It adds the few small entries that no list has, as for `exclude`.
     for rows in run.sources:
         rows.measure()
     return run
 
 
 @contextlib.contextmanager
-def _surviving_if_retired(settings: Settings, context: Context, name: str) -> Iterator[None]:
+def _surviving_if_retired(settings: Settings, name: str) -> Iterator[None]:
     """Opening the run then says why a retired source fails. Nor does validation need every source."""
-    may_fail = name in settings.retired and not context.is_exporting
-    with contextlib.suppress(NoneHeldOut, *(_ERRORS_OF_A_SOURCE if may_fail else ())):
+    with contextlib.suppress(NoneHeldOut, *(_ERRORS_OF_A_SOURCE if name in settings.retired else ())):
         yield
 
 
-def _prepare_validation(settings: Settings, context: Context) -> None:
-    """Its records are few and already tokenised, so no worker is needed, and nothing is rebuilt twice."""
+def _prepare_validation(settings: Settings, asked: set[str] | None) -> None:
+    """The held-out records are few and already tokenised, so no worker is needed."""
     held_out = validation_settings(settings)
-    if settings.cache == "rebuild":
+    if settings.cache == "rebuild":  # Nothing is rebuilt twice.
         held_out = dataclasses.replace(held_out, cache="auto")
-    own = dataclasses.replace(run_context(held_out), is_exporting=context.is_exporting)
+    context = run_context(held_out, asked)
     try:
-        _build_and_open(held_out, own, workers=None)
+        _build_and_open(held_out, context, workers=None)
     except ConfigError as error:  # Training does not need it, and an override may mend it.
         if isinstance(error, CacheError) and settings.cache != "require":  # A full disk is no such case.
             raise

@@ -1,4 +1,8 @@
-"""Tasks: how the parts of a run's artifacts are handed to workers, and what a worker does with them."""
+"""Tasks: how the parts of a run's artifacts are handed to workers, and what a worker does with them.
+
+A task is some parts of one artifact. A worker lists the source's artifacts itself, from the same config, so a
+task holds only names and numbers.
+"""
 
 import abc
 import concurrent.futures
@@ -39,7 +43,6 @@ class Briefing(NamedTuple):
     settings: bytes  # pickled, so that a worker can tell that it has seen them
     folder: str  # the working directory
     markers: tuple[str, ...]  # a file in each folder that is written to, which a worker that shares it finds
-    is_exporting: bool
 
 
 class Task(NamedTuple):
@@ -82,7 +85,7 @@ def _set_up(briefing: Briefing) -> tuple[Settings, Context]:
                 f"cache_dir: a process on {socket.gethostname()} does not see the files that this one writes "
                 f"to {os.path.dirname(marker)}. Name a bucket, or a folder that every machine mounts."
             )
-    return settings, dataclasses.replace(run_context(settings), is_exporting=briefing.is_exporting)
+    return settings, run_context(settings)
 
 
 @functools.lru_cache(maxsize=8)
@@ -204,7 +207,7 @@ def sharing(runner: Runner, settings: Settings, cache: Cache, export: str | None
     with contextlib.ExitStack() as stack:
         markers = tuple(stack.enter_context(_marker(folder, cache.files)) for folder in folders if folder)
         pickled = pickle.dumps(dataclasses.replace(settings, cache_dir=cache.folder))
-        briefing = Briefing(pickled, os.getcwd(), markers, is_exporting=bool(export))
+        briefing = Briefing(pickled, os.getcwd(), markers)
         workers = Workers(runner, briefing, stack.enter_context(progress("Preparing", 0)))
         stack.callback(workers.stop)
         yield workers

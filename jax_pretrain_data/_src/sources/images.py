@@ -175,7 +175,7 @@ def records_with_images(tokens: Sequence[TokenShard], shards: Sequence[Shard], c
 
     def parts() -> list[Part]:
         describe_each(tokens, context)
-        has_images = any(IMAGE_COUNT in shard.facts.form.record_fields for shard in tokens)
+        has_images = any(IMAGE_COUNT in shard.summary.layout.record_fields for shard in tokens)
         return [Part(number, shard.file.size) for number, shard in enumerate(shards) if has_images]
 
     return Artifact("records with images", build, parts, sum(shard.file.size for shard in shards))

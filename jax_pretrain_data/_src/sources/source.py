@@ -54,7 +54,7 @@ from jax_pretrain_data._src.corpus.selecting.choice import Choice, Lengths
 from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut, content_rule
 from jax_pretrain_data._src.corpus.selecting.subset import choose
 from jax_pretrain_data._src.corpus.selection import Selection
-from jax_pretrain_data._src.derived import Artifact, open_cache
+from jax_pretrain_data._src.derived import Artifact, Cache, open_cache
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.packed import make_plan, pack
 from jax_pretrain_data._src.packing.plain import PlainRows
@@ -97,15 +97,18 @@ class Source(Options, abc.ABC):
         """The run's context, with this source's keys in force."""
         allowed = (*context.checks.of_source, *self.allow)
         checks = dataclasses.replace(context.checks, of_source=allowed, source=context.name)
-        cache = context.cache
-        if self.storage or self.cache_dir is not None:
-            folder = str(self.cache_dir or cache.folder)
-            if self.storage and isinstance(self.storage.endpoint, str):
-                check_endpoint(self.storage, [*locations([self]), folder])
-            files = FileSystem(self.storage or context.files.options, folder, context.files.traffic)
-            cache = open_cache(files, folder, cache.mode)
-            cache.seed = context.cache if context.is_exporting else None
-        return dataclasses.replace(context, place=self._place(), cache=cache.with_checks(checks))
+        return dataclasses.replace(
+            context, place=self._place(), cache=self._own_cache(context).with_checks(checks)
+        )
+
+    def _own_cache(self, context: Context) -> Cache:
+        if self.storage is None and self.cache_dir is None:
+            return context.cache
+        folder = str(self.cache_dir or context.cache.folder)
+        if self.storage and isinstance(self.storage.endpoint, str):
+            check_endpoint(self.storage, [*locations([self]), folder])
+        files = FileSystem(self.storage or context.files.options, folder, context.files.traffic)
+        return open_cache(files, folder, context.cache.mode, context.cache.asked)
 
     def _place(self) -> list[Any]:
         """JSON values for the keys that say which files it reads. Its manifest is stored under them."""
@@ -368,7 +371,8 @@ class Python(RecordSource):
         return dataclasses.replace(listing, opener=lambda own: PythonDocuments(self._records(own), own))
 
     def _read_check(self, stored: Any, context: Context) -> Any:
-        return stored.origins.check_of(self._choice().where, content_rule(stored, None, context), context)
+        records = stored._records if isinstance(stored, PythonDocuments) else stored
+        return records.check_of(self._choice().where, content_rule(stored, None, context), context)
 
 
 def open_rows(source: Any, context: Context, packing: PackingKeys | None) -> Rows:

@@ -1,22 +1,88 @@
-"""Runs tasks on a Ray cluster."""
+"""The runners of tasks: processes on this machine, and a Ray cluster."""
 
 import concurrent.futures
 import contextlib
 import logging
+import multiprocessing
 import os
 import pickle
+import queue
 import re
+import signal
 import socket
+import threading
 import urllib.parse
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from jax_pretrain_data._src.core.errors import import_extra, quoted, run_error
-from jax_pretrain_data._src.prepare.tasks import Runner, Task
+from jax_pretrain_data._src.prepare.tasks import Runner, Task, run_task, use_one_core
 from jax_pretrain_data._src.prepare.version import version
 
 _SECONDS_TO_CONNECT = 5
 _WHERE = "Run the command on one of the cluster's nodes, or connect from outside with --ray=ray://HEAD:10001."
+
+
+class Processes(Runner):
+    """Each process has its own executor, since a death would break all the tasks of a shared executor."""
+
+    least_worth_sharing = 32 << 20  # A process takes seconds to start.
+    deaths = (BrokenProcessPool,)
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self._waiters = concurrent.futures.ThreadPoolExecutor(workers, "jpd-prepare")
+        self._idle = queue.SimpleQueue[_Worker]()
+        self._all: list[_Worker] = []
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def submit(self, task: Task) -> concurrent.futures.Future[int | Exception]:
+        return self._waiters.submit(self._run, task)
+
+    def _run(self, task: Task) -> int | Exception:
+        worker = self._take_worker()
+        result = worker.submit(run_task, task).result()
+        self._idle.put(worker)
+        return result
+
+    def _take_worker(self) -> "_Worker":
+        with self._lock:
+            if self._is_closed:
+                raise concurrent.futures.CancelledError
+            if not self._idle.empty():
+                return self._idle.get()
+            self._all.append(_Worker())
+            return self._all[-1]
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+        self._waiters.shutdown(wait=False, cancel_futures=True)
+        for worker in self._all:
+            worker.end()
+
+
+class _Worker(concurrent.futures.ProcessPoolExecutor):
+    def __init__(self) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), _start)
+
+    def end(self) -> None:
+        """Kills the process. What it was building is never published."""
+        for process in list((self._processes or {}).values()):
+            process.kill()
+        self.shutdown(cancel_futures=True)
+
+
+def _start() -> None:
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    use_one_core()
 
 
 class RayCluster(Runner):
