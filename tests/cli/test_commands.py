@@ -257,7 +257,7 @@ def test_every_command_runs_on_every_recipe(run, checkout, recipe):
     assert "The first batch" in run("inspect", config, "--set=cache=require")
     assert "│ " in run("show", config, "--rows=2")
     assert "0 bad records, 0 errors" in run("verify", config)
-    assert "costliest stage" in run("bench", config, "--seconds=0.01")
+    assert "slowest stage" in run("bench", config, "--seconds=0.01")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import page, show, verify
+from jax_pretrain_data._src.cli import show, verify
 from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.transforms import decode_image
 from tests.corpus.support import as_if_large
@@ -439,7 +439,7 @@ def test_the_torch_adapter_splits_tokens_and_keeps_all_of_a_rows_images(load):
 def test_show_has_each_image_and_one_placeholder_for_it(load):
     result = show.run(run_of(load([about("<image>Q<image>", 1, 2)])).settings, 0, 1, with_images=True)
     assert result["rows"][0]["segments"][0]["runs"][0]["text"].startswith("<bos>user:(<mask>)Q(<mask>)<eos>")
-    assert page.render(result).count("<img") == 2
+    assert show.render(result).count("<img") == 2
 
 
 def test_the_placeholders_of_one_image_can_see_each_other():

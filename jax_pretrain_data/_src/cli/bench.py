@@ -1,4 +1,4 @@
-"""`bench`: how fast this host gives a config's batches, and which stage limits that."""
+"""`bench`: how fast this host makes a config's batches, and which stage is the slowest."""
 
 import collections
 import contextlib
@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.terminal import cell, percent, print_table
+from jax_pretrain_data._src.cli.output import cell, percent, print_table
 from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.loader.graph import Graph
@@ -33,7 +33,7 @@ def run(settings: Settings, seconds: float) -> dict[str, Any]:
     first_batch = time.perf_counter() - started
 
     rows = tokens = steps = 0
-    with progress("Measuring", 100) as report, contextlib.closing(_again_and_again(graph)) as batches:
+    with progress("Measuring", 100) as report, contextlib.closing(_repeat_run(graph)) as batches:
         started = time.perf_counter()
         while (elapsed := time.perf_counter() - started) < seconds or not steps:
             jax.block_until_ready(next(batches))
@@ -50,13 +50,13 @@ def run(settings: Settings, seconds: float) -> dict[str, Any]:
         "rows_per_second": rows / elapsed,
         "tokens_per_second": tokens / elapsed if tokens else None,
         "stage_seconds": stages,
-        "limited_by": max(stages, key=lambda stage: stages[stage]),
+        "limited_by": max(stages, key=stages.__getitem__),
     }
 
 
 def _local_placement(settings: Settings) -> Placement:
     """As many of this host's devices as divide every batch, or none if they are too few for the layout."""
-    shards = next((one.shards for one in settings.transforms if isinstance(one, SequenceLayout)), 1)
+    shards = next((kind.shards for kind in settings.transforms if isinstance(kind, SequenceLayout)), 1)
     if "tpu" in (jax.config.values["jax_platforms"] or ""):  # JAX sets that itself on a TPU host.
         logger.warning(
             "Starting the TPU. On one host of a pod, that waits for all the others: run `bench` on every "
@@ -77,7 +77,7 @@ def _local_placement(settings: Settings) -> Placement:
     )
 
 
-def _again_and_again(graph: Graph) -> Generator[dict[str, Any], None, None]:
+def _repeat_run(graph: Graph) -> Generator[dict[str, Any], None, None]:
     while True:
         with contextlib.closing(LoaderIterator(graph)) as batches:
             yield from batches
@@ -112,11 +112,9 @@ def show(result: dict[str, Any], console: Console) -> None:
     table = ([stage, 1000 * seconds, percent(seconds / total)] for stage, seconds in stages.items())
     print_table(console, "One batch on one thread", ["stage", "ms", "share"], table)
     rates = [
-        f"{cell(rate)} {unit}"
+        f"{cell(rate)} {unit}/s"
         for unit in ("steps", "rows", "tokens")
         if (rate := result[f"{unit}_per_second"])
     ]
-    console.print(
-        f"A second, this host gives {', '.join(rates)}. The costliest stage is {result['limited_by']}."
-    )
+    console.print(f"This host gives {', '.join(rates)}. The slowest stage is {result['limited_by']}.")
     console.print(f"The first batch took {result['first_batch_seconds']:.2f} s.")

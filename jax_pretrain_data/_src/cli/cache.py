@@ -10,7 +10,7 @@ from typing import Any
 
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.terminal import print_lines, print_table, without_warnings
+from jax_pretrain_data._src.cli.output import print_lines, print_table, without_warnings
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
 from jax_pretrain_data._src.derived import Cache, EntryReader
 from jax_pretrain_data._src.derived.export_schema import NAME

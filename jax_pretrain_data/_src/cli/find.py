@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.terminal import print_lines
+from jax_pretrain_data._src.cli.output import print_lines
 from jax_pretrain_data._src.core.errors import ConfigError, prefixed, quoted
 from jax_pretrain_data._src.corpus.exclude_lists import entry_for
 from jax_pretrain_data._src.loader.find import find, record_hash

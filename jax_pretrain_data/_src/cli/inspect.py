@@ -1,12 +1,18 @@
-"""`inspect`: what a run will read, before any chip is booked."""
+"""`inspect`: what a run will read, before any chip is booked.
 
+`recipe.py` works out the figures. This module lays them out as tables and notes, for a terminal or a page.
+"""
+
+import collections
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from jax_pretrain_data._src.cli import costs, recipe, recipe_tables
-from jax_pretrain_data._src.cli.terminal import print_table
+from jax_pretrain_data._src.cli import recipe
+from jax_pretrain_data._src.cli.output import percent, print_table, render_page, rounded
+from jax_pretrain_data._src.cli.recipe import Figures
 from jax_pretrain_data._src.core.errors import printable
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
@@ -14,6 +20,15 @@ from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 
 _LONGEST_BAR = 30
+_MOST_NAMED = 8
+_INDENT = "  "  # before a source within its group
+_GOLDEN_ANGLE = 137.5  # degrees. It keeps neighbouring hues apart, however many there are.
+
+
+class _Table(NamedTuple):
+    title: str
+    headers: list[str]
+    rows: list[list[Any]]
 
 
 def run(settings: Settings, hosts: int) -> dict[str, Any]:
@@ -24,29 +39,170 @@ def run(settings: Settings, hosts: int) -> dict[str, Any]:
     spec = {
         name: {"shape": field.shape, "dtype": field.dtype.name} for name, field in graph.batch_spec(0).items()
     }
-    described = recipe.describe(graph, hosts)
-    row_shares = {name: part["row_share"] for name, part in described["stages"][0]["sources"].items()}
     return {
         "steps": opened.schedule.steps,
         "hosts": hosts,
-        **described,
-        "costs": costs.estimate(opened, row_shares, hosts),
+        **recipe.describe(graph, hosts),
         "bad_records": opened.context.bad_records.count,
         "spec": spec,
     }
 
 
-def show(result: dict[str, Any], console: Console) -> None:
-    print_table(console, *recipe_tables.sources_table(result))
-    print_table(console, *recipe_tables.stages_table(result))
-    if bins := recipe_tables.length_bins(result):
-        counts = recipe_tables.records_in(bins, list(result["sources"].values()))
+def show(result: Figures, console: Console) -> None:
+    print_table(console, *_sources_table(result))
+    print_table(console, *_stages_table(result))
+    if bins := _length_bins(result):
+        counts = _records_in(bins, list(result["sources"].values()))
         bars = [
             [f"{least:,} to {most:,}", count, "█" * math.ceil(_LONGEST_BAR * count / max(counts))]
             for (least, most), count in zip(bins, counts, strict=True)
         ]
         print_table(console, "Record lengths", ["tokens", "records", ""], bars)
-    print_table(console, *recipe_tables.batch_table(result))
-    print_table(console, *costs.table(result))
-    for line in (*recipe_tables.notes(result), recipe_tables.in_short(result)):
+    fields = [[name, field["dtype"], list(field["shape"])] for name, field in result["spec"].items()]
+    print_table(console, "The first batch", ["field", "type", "shape"], fields)
+    costs = [[label, result["costs"][key]] for key, label in recipe.COSTS.items()]
+    print_table(
+        console, "Estimated costs per host, for tokens read without a shuffle window", ["", ""], costs
+    )
+    for line in (*_notes(result), _summary_line(result)):
         console.print(printable(line))
+
+
+def render(result: Figures) -> str:
+    """A page with the tables, a chart of the mixture over the run, and each source's lengths."""
+    hues = {label: (250 + number * _GOLDEN_ANGLE) % 360 for number, label in enumerate(result["groups"])}
+    bins, stages = _length_bins(result), result["stages"]
+    sizes = [(stage["steps"] or 0) * stage["batch_size"] * (stage["length"] or 1) for stage in stages]
+    sizes[-1] = sizes[-1] or max(1, *sizes)
+    values = {
+        "summary_line": _summary_line(result),
+        "stages": [
+            stage | {"width": 1000 * size / sum(sizes), "mixture": _mixture(result, stage)}
+            for stage, size in zip(stages, sizes, strict=True)
+        ],
+        "tables": [_stages_table(result), _sources_table(result)],
+        "notes": list(_notes(result)),
+        "histograms": [
+            (name, hues[label], _records_in(bins, [result["sources"][name]]))
+            for label, group in result["groups"].items()
+            for name in group["sources"]
+            if "lengths" in result["sources"][name]
+        ],
+    }
+    return render_page("inspect.html", result | values | {"hues": hues, "bins": bins, "indent": _INDENT})
+
+
+def _sources_table(result: Figures) -> _Table:
+    is_endless = result["steps"] is None
+    last_stage = result["stages"][-1]["sources"]
+
+    def line(label: str, figures: Figures, name: str | None = None) -> list[Any]:
+        use = (
+            [last_stage.get(name, {}).get("steps_per_epoch")]
+            if is_endless
+            else [rounded(figures["drawn"]), figures["epochs"]]
+        )
+        counts = [rounded(figures.get(key)) for key in ("records", "available", "kept")]
+        return [label, *counts, *use, *(percent(figures.get(key)) for key in ("share", "trained", "fill"))]
+
+    lines = []
+    for key, group in result["groups"].items():
+        if group["sources"] == [key]:
+            lines.append(line(key, result["sources"][key], key))
+        else:
+            lines.append(line(key, group))
+            lines += [line(_INDENT + name, result["sources"][name], name) for name in group["sources"]]
+    if len(result["groups"]) > 1:
+        lines.append(line("all sources", result["total"]))
+    use = ["steps per epoch"] if is_endless else ["drawn", "epochs"]
+    headers = ["source", "records", "available", "kept", *use, "share", "trained", "fill"]
+    return _Table(f"Sources, in {result['unit']}", headers, lines)
+
+
+def _mixture(result: Figures, stage: Figures) -> dict[str, dict[str, float]]:
+    """For each group that a stage draws from, the shares of its sources."""
+    drawn, key = stage["sources"], recipe.share_key(result["unit"])
+    groups = {
+        label: {name: drawn[name][key] for name in group["sources"] if name in drawn}
+        for label, group in result["groups"].items()
+    }
+    return {label: shares for label, shares in groups.items() if shares}
+
+
+def _stages_table(result: Figures) -> _Table:
+    lines = [
+        [
+            stage["first_step"],
+            rounded(stage["first_token"]),
+            stage["steps"] or "endless",
+            stage["batch_size"],
+            stage["length"],
+            rounded(stage["bytes_per_host_per_step"], "KMGT"),
+            _first_few(
+                [f"{label} {sum(shares.values()):.1%}" for label, shares in _mixture(result, stage).items()]
+            ),
+        ]
+        for stage in result["stages"]
+    ]
+    return _Table(
+        "Stages", ["from step", "from token", "steps", "rows", "length", "bytes per host", ""], lines
+    )
+
+
+def _notes(result: Figures) -> Iterator[str]:
+    """What is lost or left unused. Sources with the same unused columns share a line."""
+    for stage in result["stages"]:
+        at = f"At step {stage['first_step']:,}"
+        if stage["skip"]:
+            yield f"{at}, {stage['skip']:,} batches are skipped."
+        if stage["restarted"]:
+            yield (
+                f"{at}, the new length starts the next epoch of {_first_few(stage['restarted'])}, so "
+                "tokens may repeat early. Only concat under max_length, without a shuffle_window, carries on."
+            )
+        passed = [
+            epochs for name, epochs in stage["epochs_passed_over"].items() if name not in stage["restarted"]
+        ]
+        if passed:
+            yield f"{at}, sources carry on at the new length. Each loses up to {max(passed):.2%} of an epoch."
+    unused = collections.defaultdict(list)
+    for name, source in result["sources"].items():
+        for fate in ("dropped", "truncated"):
+            if lost := source.get(f"tokens_{fate}"):
+                records = source["overlong_records"]
+                yield f"{records:,} overlong records of {name} are {fate}, which loses {lost:,} tokens."
+        if excluded := source.get("records_excluded"):
+            tokens = f", with {source['tokens_excluded']:,} tokens" if "tokens_excluded" in source else ""
+            yield f"{excluded:,} records of {name} are excluded{tokens}. They are not counted above."
+        if untrained := source.get("records_left_untrained"):
+            yield f"Truncating leaves {untrained:,} records of {name} no trained token."
+        if columns := source.get("unused_columns"):
+            unused[", ".join(map(str, columns))].append(name)
+    for columns, names in unused.items():
+        yield f"Columns of {_first_few(names)} that are not used: {columns}."
+
+
+def _summary_line(result: Figures) -> str:
+    steps = f"{result['steps']:,}" if result["steps"] else "endless"
+    tokens = f" Tokens: {rounded(result['tokens'])}." if result["tokens"] else ""
+    bad = f"Bad records masked so far: {result['bad_records']:,}."
+    return f"Steps: {steps}.{tokens} Hosts: {result['hosts']:,}. {bad}"
+
+
+def _length_bins(result: Figures) -> list[tuple[int, int]]:
+    """The least and greatest length of each bin, from the first that any source uses to the last."""
+    used = {bar["max"] for source in result["sources"].values() for bar in source.get("lengths", ())}
+    tops = [top for top in (0, *(2**power for power in range(32))) if used and min(used) <= top <= max(used)]
+    return [(top // 2 + 1 if top else 0, top) for top in tops]
+
+
+def _records_in(bins: list[tuple[int, int]], sources: Sequence[Figures]) -> list[int]:
+    counts = collections.Counter[int]()
+    for source in sources:
+        counts.update({bar["max"]: bar["records"] for bar in source.get("lengths", ())})
+    return [counts[top] for _, top in bins]
+
+
+def _first_few(items: list[str]) -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return ", ".join(items[:_MOST_NAMED]) + more

@@ -1,5 +1,6 @@
-"""Parses the command line and reports failures. Its flags are its own, so importing it defines none."""
+"""Parses the command line and reports failures. It defines no global flag of absl's."""
 
+import functools
 import gc
 import json
 import logging
@@ -9,8 +10,8 @@ from typing import Any
 
 from absl import flags
 
-from jax_pretrain_data._src.cli import bench, cache, find, inspect, page, prepare, recipe_page, show, verify
-from jax_pretrain_data._src.cli.terminal import make_console
+from jax_pretrain_data._src.cli import bench, cache, find, inspect, prepare, show, verify
+from jax_pretrain_data._src.cli.output import make_console
 from jax_pretrain_data._src.core.errors import (
     ConfigError,
     DataError,
@@ -34,56 +35,46 @@ _COMMANDS = {
     "cache": cache,
     "bench": bench,
 }
-_PAGES = {"inspect": recipe_page, "show": page}
 _SHARED_FLAGS = ("config", "set", "validation", "json")
 _USAGE = "Usage: jax-pretrain-data COMMAND --config=FILE [--set=KEY=VALUE ...] [--validation] [--json]"
 
 
 def _define_flags(command: str) -> flags.FlagValues:
     own = flags.FlagValues()
-
-    def text(name: str, meaning: str, *, required: bool = False) -> None:
-        flags.DEFINE_string(name, None, meaning, flag_values=own, required=required)
-
-    def integer(name: str, default: int | None, meaning: str, least: int | None = None) -> None:
-        flags.DEFINE_integer(name, default, meaning, lower_bound=least, flag_values=own)
-
-    def number(name: str, default: float | None, meaning: str, least: float) -> None:
-        flags.DEFINE_float(name, default, meaning, lower_bound=least, flag_values=own)
-
-    def switch(name: str, meaning: str) -> None:
-        flags.DEFINE_bool(name, False, meaning, flag_values=own)
-
+    text = functools.partial(flags.DEFINE_string, flag_values=own)
+    integer = functools.partial(flags.DEFINE_integer, flag_values=own)
+    number = functools.partial(flags.DEFINE_float, flag_values=own)
+    switch = functools.partial(flags.DEFINE_bool, flag_values=own)
     flags.DEFINE_multi_string("config", None, "The YAML file.", flag_values=own)
     flags.DEFINE_multi_string("set", [], "An override, dotted.key=value.", flag_values=own)
-    switch("json", "Print the result as JSON.")
+    switch("json", False, "Print the result as JSON.")
     if command != "cache":
-        switch("validation", "Work on the records that `holdout` keeps from training.")
+        switch("validation", False, "Work on the records that `holdout` keeps from training.")
     if command == "inspect":
-        integer("hosts", 1, "How many hosts share each batch.", least=1)
-        text("html", "A file to write a page with charts to.")
+        integer("hosts", 1, "How many hosts share each batch.", lower_bound=1)
+        text("html", None, "A file to write a page with charts to.")
     elif command == "show":
         integer("step", 0, "The step to show.")
-        integer("rows", 0, "How many rows to show; 0 for all.", least=0)
-        text("html", "A file to write the rows to as a page.")
+        integer("rows", 0, "How many rows to show; 0 for all.", lower_bound=0)
+        text("html", None, "A file to write the rows to as a page.")
     elif command == "find":
-        text("source", "The source's name.", required=True)
-        text("file", "The file's path, or its last components.", required=True)
-        text("record", "The record's number in it, from 0.", required=True)
-        integer("stop", None, "The step before which to look.", least=0)
+        text("source", None, "The source's name.", required=True)
+        text("file", None, "The file's path, or its last components.", required=True)
+        text("record", None, "The record's number in it, from 0.", required=True)
+        integer("stop", None, "The step before which to look.", lower_bound=0)
     elif command == "prepare":
-        text("shard", "i/n, to take one share of the files.")
-        text("output", "A prefix to export tokens to in Megatron's format.")
-        integer("workers", None, "Processes; by default one a core.", least=1)
-        text("ray", "The address of a Ray cluster to work on.")
-        text("export", "A folder to write a run that stands alone to.")
-        switch("dry_run", "List what is to be built, and build nothing.")
+        text("shard", None, "i/n: prepare only share i of n of the files.")
+        text("output", None, "A prefix to export tokens to in Megatron's format.")
+        integer("workers", None, "Processes; by default one per core.", lower_bound=1)
+        text("ray", None, "The address of a Ray cluster to work on.")
+        text("export", None, "A folder to export the run to, so that it needs no other file.")
+        switch("dry_run", False, "List what is to be built, and build nothing.")
     elif command == "cache":
-        switch("prune", "List the old entries that no --config needs.")
-        number("days", None, "The age from which an entry is old.", least=0)
-        switch("yes", "Delete them.")
+        switch("prune", False, "List the old entries that no --config needs.")
+        number("days", None, "The age from which an entry is old.", lower_bound=0)
+        switch("yes", False, "Delete them.")
     elif command == "bench":
-        number("seconds", 5, "How long to measure.", least=0.01)
+        number("seconds", 5, "How long to measure.", lower_bound=0.01)
     own.set_gnu_getopt()
     return own
 
@@ -91,8 +82,8 @@ def _define_flags(command: str) -> flags.FlagValues:
 def _help() -> str:
     lines = [_USAGE]
     for command, module in _COMMANDS.items():
-        own = _define_flags(command)
-        lines.append(f"\n{command:<9}{(module.__doc__ or '').partition(': ')[2]}")
+        own, summary = _define_flags(command), (module.__doc__ or "").partition(": ")[2].partition("\n")[0]
+        lines.append(f"\n{command:<9}{summary}")
         lines += [f"  --{name:<10}{own[name].help}" for name in own if name not in _SHARED_FLAGS]
     return "\n".join(lines)
 
@@ -156,9 +147,9 @@ def main(arguments: list[str]) -> int:
             settings = _settings(given.config[-1], given)
             with prefixed(f"{given.config[-1]}: "):
                 result = _execute(command, settings, given)
-        if html := command in _PAGES and given.html:
+        if html := "html" in given and given.html:
             with write_atomically(html) as stream:
-                stream.write(_PAGES[command].render(result).encode())
+                stream.write(_COMMANDS[command].render(result).encode())
     except (ConfigError, DataError, OSError, ModuleNotFoundError) as error:
         print(printable(f"{type(error).__name__}: {error}", keep="\n"), file=sys.stderr)
         return 1

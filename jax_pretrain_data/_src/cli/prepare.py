@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.terminal import print_lines, print_table
+from jax_pretrain_data._src.cli.output import print_lines, print_table
 from jax_pretrain_data._src.core.cores import usable_cores
 from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.core.progress import progress

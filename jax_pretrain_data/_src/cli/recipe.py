@@ -1,4 +1,9 @@
-"""The figures of `inspect`: what each source holds, and how much of it each stage and the whole run draw."""
+"""The figures of `inspect`, as JSON values.
+
+They say what each source holds, how much of it each stage and the whole run draw, and what that will cost.
+Amounts are in the run's *unit*: tokens if every source is packed, and otherwise rows. A *group* is the
+sources that get their weight from one pattern.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +12,17 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up
+from jax_pretrain_data._src.corpus.page_tables import HELD, page_size
+from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import Period
 from jax_pretrain_data._src.order.stream import Drawn
 from jax_pretrain_data._src.order.weights import members
+from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.packed import PackedRows, records_of
+from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.source import RecordSource
 
@@ -29,7 +38,7 @@ def describe(graph: Graph, hosts: int) -> Figures:
         rows: _summary(rows) for at_length in run.sources_at.values() for rows in at_length if len(rows)
     }
     summaries |= {rows: _summary(rows) for rows in run.sources if rows not in summaries}
-    unit = "tokens" if all("tokens_in_rows" in one for one in summaries.values() if one["rows"]) else "rows"
+    unit = "tokens" if all("tokens_in_rows" in own for own in summaries.values() if own["rows"]) else "rows"
     periods = run.schedule.periods_in_run()
     ends = [*(period.step for period in periods[1:]), run.schedule.steps]
     stages = [_stage(graph, period, end, summaries, hosts) for period, end in zip(periods, ends, strict=True)]
@@ -39,11 +48,13 @@ def describe(graph: Graph, hosts: int) -> Figures:
         sources[name] = own | _budget(name, own, stages, unit)
         if "unused_columns" in own:
             tested = _tested_columns(run.settings.sources[name])
-            sources[name]["unused_columns"] = [one for one in own["unused_columns"] if one not in tested]
+            sources[name]["unused_columns"] = [
+                column for column in own["unused_columns"] if column not in tested
+            ]
         sources[name]["trained"] = _trained_share(graph, number)
-    all_drawn = sum(one["drawn"] or 0 for one in sources.values())
-    for one in sources.values() if ends[-1] else ():
-        one["share"] = one["drawn"] / max(1, all_drawn)
+    all_drawn = sum(source["drawn"] or 0 for source in sources.values())
+    for source in sources.values() if ends[-1] else ():
+        source["share"] = source["drawn"] / max(1, all_drawn)
     return {
         "unit": unit,
         "tokens": periods[-1].tokens_before(ends[-1]) if ends[-1] and periods[-1].length else None,
@@ -54,6 +65,7 @@ def describe(graph: Graph, hosts: int) -> Figures:
         },
         "total": _total(list(sources.values())),
         "stages": stages,
+        "costs": _costs(run, stages[0]["sources"], hosts),
     }
 
 
@@ -84,7 +96,7 @@ def _excluded(rows: Rows) -> Figures:
 
 
 def _tested_columns(source: Any) -> set[str]:
-    """They have no part in the tokens, but `where` uses them."""
+    """The columns that `where` uses, although they have no part in the tokens."""
     names = (source.where or ()) if isinstance(source, RecordSource) else ()
     return {column for name in names for column in (name, name.partition(".")[0])}
 
@@ -102,7 +114,8 @@ def _stage(
         "batch_size": period.shape.rows,
         "length": period.length or None,
         "skip": period.skip,
-        "bytes_per_host_per_step": sum(math.prod(one.shape) * one.dtype.itemsize for one in fields) // hosts,
+        "bytes_per_host_per_step": sum(math.prod(field.shape) * field.dtype.itemsize for field in fields)
+        // hosts,
         "restarted": restarted,
         "epochs_passed_over": {name: epochs for name, epochs in passed_over if epochs > 0},
         "sources": _shares(run, period, end, summaries),
@@ -119,7 +132,9 @@ def _shares(run: Run, period: Period, end: int | None, summaries: dict[Rows, Fig
     else:
         stop = max(period.position, run.schedule.position_after(end))
         rows = mixture.before(stop).given - mixture.before(period.position).given
-    tokens = rows * np.array([summaries.get(one, {}).get("fill", 0.0) * period.length for one in sources])
+    tokens = rows * np.array(
+        [summaries.get(source, {}).get("fill", 0.0) * period.length for source in sources]
+    )
     row_shares, all_tokens = rows / max(1, rows.sum()), tokens.sum()
     return {
         run.names[i]: {
@@ -162,7 +177,7 @@ def share_key(unit: str) -> str:
 def _trained_share(graph: Graph, source: int) -> float | None:
     """How many of a source's tokens have a loss, going by a sample of its rows after the transforms."""
     run = graph.run
-    period = next((one for one in run.schedule.periods if source in one.mixture.rule.sources), None)
+    period = next((period for period in run.schedule.periods if source in period.mixture.rule.sources), None)
     if period is None or not period.length or not len(run.sources[source]):
         return None
     rows, pipeline = run.sources_at[period.length][source], graph.at(period.step)
@@ -191,12 +206,12 @@ def _groups(settings: Settings) -> dict[str, list[str]]:
 
 
 def _total(sources: Sequence[Figures]) -> Figures:
-    total = {key: _sum([one.get(key) for one in sources]) for key in _SUMMED}
-    epochs = [one["epochs"] for one in sources]
-    sizes = [one["kept"] for one in sources]
+    total = {key: _sum([source.get(key) for source in sources]) for key in _SUMMED}
+    epochs = [source["epochs"] for source in sources]
+    sizes = [source["kept"] for source in sources]
     total["epochs"] = None if None in epochs or not any(sizes) else float(np.average(epochs, weights=sizes))
     for key in ("trained", "fill"):
-        known = [(one[key], one["share"]) for one in sources if one.get(key) is not None]
+        known = [(source[key], source["share"]) for source in sources if source.get(key) is not None]
         weight = sum(share for _, share in known)
         total[key] = sum(value * share for value, share in known) / weight if weight else None
     return total
@@ -204,3 +219,57 @@ def _total(sources: Sequence[Figures]) -> Figures:
 
 def _sum(values: list[Any]) -> Any:
     return None if None in values else sum(values)
+
+
+# Costs, by the formulas of `docs/scale.md`
+
+# That page says where these were measured. The rates are those of one core.
+_TOKENISED_PER_SECOND, _INDEXED_PER_SECOND, _PLANNED_PER_SECOND = 10e6, 80e6, 8e6
+_START_SECONDS, _START_SECONDS_PER_SOURCE, _START_SECONDS_PER_FILE = 0.6, 1e-3, 40e-6
+_START_BYTES_PER_FILE = 1000
+_REQUESTS_PER_SOURCE, _KEYS_PER_PAGE = 5, 1000
+
+COSTS = {
+    "prepare_cpu_seconds": "CPU-seconds to prepare",
+    "cache_bytes": "bytes in the cache",
+    "start_seconds": "seconds to start, from a disk",
+    "start_bytes": "bytes of memory for files and indexes",
+    "start_requests": "requests to start, from buckets",
+    "step_bytes": "bytes read per step",
+    "step_requests": "requests per step, from buckets",
+}
+
+
+def _costs(run: Run, shares: Figures, hosts: int) -> dict[str, int]:
+    """The costs for one host in the first stage, of the sources whose tokens are read by range."""
+    costs = dict.fromkeys(COSTS, 0.0) | {"start_seconds": _START_SECONDS}
+    for rows in run.sources:
+        if isinstance(rows, PackedRows) and isinstance(stored := rows.documents.stored, ShardDocuments):
+            rows_per_step = run.shape(0).rows / hosts * shares.get(rows.context.name, {}).get("row_share", 0)
+            for key, cost in _costs_of_source(rows, stored, rows_per_step).items():
+                costs[key] += cost
+    return {key: math.ceil(cost) for key, cost in costs.items()}
+
+
+def _costs_of_source(rows: PackedRows, stored: ShardDocuments, rows_per_step: float) -> dict[str, float]:
+    records, tokens, page = len(stored), stored.lengths.token_count, page_size(len(stored))
+    files = sum(len(shard.files) for shard in stored.shards)
+    cached = [shard.summary for shard in stored.shards if shard.entry]
+    pieces = rows.plan.piece_count if isinstance(rows.plan, BestFit) else 0
+    token_bytes = rows.plan.length * max(shard.summary.layout.width for shard in stored.shards)
+    if pieces:
+        row_requests, row_bytes = 2 * pieces / len(rows), token_bytes + 512 * pieces / len(rows)
+    else:
+        row_requests, row_bytes = 1 + (page != HELD), token_bytes + 4 * page
+    return {
+        "prepare_cpu_seconds": (tokens / _TOKENISED_PER_SECOND if cached else 0)
+        + records / _INDEXED_PER_SECOND
+        + pieces / _PLANNED_PER_SECOND,
+        "cache_bytes": sum(summary.lengths_at + 12 * summary.record_count for summary in cached)
+        + PIECE_BYTES * pieces,
+        "start_seconds": _START_SECONDS_PER_SOURCE + files * _START_SECONDS_PER_FILE,
+        "start_bytes": files * _START_BYTES_PER_FILE + (4 * records if page == HELD else 12 * records / page),
+        "start_requests": _REQUESTS_PER_SOURCE + math.ceil(files / _KEYS_PER_PAGE),
+        "step_bytes": rows_per_step * row_bytes,
+        "step_requests": rows_per_step * row_requests,
+    }

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.text import Text
 
 from jax_pretrain_data._src import transforms
+from jax_pretrain_data._src.cli.output import render_page
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra, printable
 from jax_pretrain_data._src.core.spec import ALWAYS_PRESENT, Batch, Spec
 from jax_pretrain_data._src.loader.graph import Graph
@@ -41,7 +42,7 @@ def run(settings: Settings, step: int, rows: int, *, with_images: bool) -> dict[
     batch, spec = graph.batch(step), graph.at(step).spec
     count = settings.image_tokens.count if settings.image_tokens else 0
     decoder = _Decoder(opened.context.encoder, placeholders=count, causal=spec.objective == "causal")
-    # Any axis of accumulation steps goes.
+    # Rows are numbered across accumulation steps, so that axis goes.
     batch = {
         name: batch[name].reshape(len(trace), *spec.shape(name))
         for name, field in spec.fields.items()
@@ -68,6 +69,8 @@ def _is_label(name: str, spec: Spec) -> bool:
 
 @dataclasses.dataclass
 class _Decoder:
+    """Decodes a row's segments as *runs*: stretches of text that are all trained, or all not."""
+
     encoder: Encoder | None
     causal: bool  # whether a weight belongs to the next token, not to its own
     placeholders: int = 0  # for each image
@@ -139,7 +142,7 @@ def _as_json(values: np.ndarray) -> Any:
     if values.dtype.kind in "biu":
         return values.tolist()
     if values.ndim:
-        return [_as_json(one) for one in values]
+        return list(map(_as_json, values))
     return float(str(values)) if values.dtype.kind != "c" and np.isfinite(values) else str(values)
 
 
@@ -149,7 +152,7 @@ def _png(pixels: np.ndarray) -> str:
     return base64.b64encode(stream.getvalue()).decode()
 
 
-def row_title(row: dict[str, Any]) -> str:
+def _row_title(row: dict[str, Any]) -> str:
     if not row["valid"]:
         return f"Row {row['row']}: {'a masked bad record' if row['spans'] else 'filler'}"
     notes = [f"{row['padding']:,} tokens of padding"] if row["padding"] else []
@@ -157,8 +160,8 @@ def row_title(row: dict[str, Any]) -> str:
     return f"Row {row['row']}{': ' if notes else ''}{', '.join(notes)}"
 
 
-def captioned_segments(row: dict[str, Any]) -> list[tuple[list[str], list[dict[str, Any]]]]:
-    """Each segment's runs with where it came from. If spans and segments differ in number, spans go first."""
+def _segments_with_origins(row: dict[str, Any]) -> list[tuple[list[str], list[dict[str, Any]]]]:
+    """Each segment's origins and runs. If spans and segments differ in number, the first gets all origins."""
     origins = [
         f"{span['source']}: {span['file']} record {span['record']:,}"
         + (f", tokens {span['start']:,} to {span['stop']:,}" if span["stop"] else "")
@@ -166,9 +169,9 @@ def captioned_segments(row: dict[str, Any]) -> list[tuple[list[str], list[dict[s
     ]
     runs = [segment["runs"] for segment in row["segments"]] or [[]]
     if len(origins) == len(runs):
-        sides = [f"{one['side']}: " if "side" in one else "" for one in row["segments"]] or [""]
-        return [([side + origin], one) for side, origin, one in zip(sides, origins, runs, strict=True)]
-    return [([] if number else origins, one) for number, one in enumerate(runs)]
+        sides = [f"{segment['side']}: " if "side" in segment else "" for segment in row["segments"]] or [""]
+        return [([side + origin], own) for side, origin, own in zip(sides, origins, runs, strict=True)]
+    return [([] if number else origins, own) for number, own in enumerate(runs)]
 
 
 def show(result: dict[str, Any], console: Console) -> None:
@@ -177,13 +180,19 @@ def show(result: dict[str, Any], console: Console) -> None:
         "⟦Trained⟧ tokens are in brackets, and each │ line is a segment."
     )
     for row in result["rows"]:
-        console.print(Text(f"\n{printable(row_title(row))}", style="bold"))
-        for origins, runs in captioned_segments(row):
+        console.print(Text(f"\n{printable(_row_title(row))}", style="bold"))
+        for origins, runs in _segments_with_origins(row):
             for origin in origins:
                 console.print(Text(printable(origin), style="cyan"), soft_wrap=True)
             line = Text("│ ")
-            for one in runs:
-                text = printable(one["text"] + (f" → {one['target']}" if "target" in one else ""))
-                line.append(*((f"⟦{text}⟧", "green") if one["trained"] else (text,)))
+            for run in runs:
+                text = printable(run["text"] + (f" → {run['target']}" if "target" in run else ""))
+                line.append(*((f"⟦{text}⟧", "green") if run["trained"] else (text,)))
             if runs:
                 console.print(line, soft_wrap=True)
+
+
+def render(result: dict[str, Any]) -> str:
+    return render_page(
+        "show.html", result | {"row_title": _row_title, "with_origins": _segments_with_origins}
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 
 from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.cli.terminal import print_lines, without_warnings
+from jax_pretrain_data._src.cli.output import print_lines, without_warnings
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
@@ -31,10 +31,10 @@ def run(settings: Settings) -> dict[str, Any]:
     context = run_context(next(iter(passes.values())))
     with without_warnings():  # The report lists what the log would.
         sources = {name: _verify(one_pass, context) for name, one_pass in passes.items()}
-    if not any(one["errors"] for one in sources.values()):
+    if not any(source["errors"] for source in sources.values()):
         context.exclude_lists.check()
     return {
-        "ok": not any(one["bad_records"] or one["errors"] for one in sources.values()),
+        "ok": not any(source["bad_records"] or source["errors"] for source in sources.values()),
         "sources": sources,
     }
 
@@ -49,7 +49,7 @@ def _one_pass(settings: Settings, name: str, kept: list[Any]) -> Settings:
 
 
 def _verify(settings: Settings, context: Context) -> dict[str, Any]:
-    """`errors` are the faults that cannot be masked, such as a damaged file."""
+    """The report on one source. Its `errors` are the faults that cannot be masked, such as a damaged file."""
     bad_records = BadRecords(mask=True, keep=True)
     try:
         graph = Graph(
@@ -85,6 +85,6 @@ def show(result: dict[str, Any], console: Console) -> None:
         ]
         summary = (
             f"{name}: {source['rows']:,} rows, {len(source['bad_records']):,} bad records, "
-            f"{len(source['errors']):,} errors that cannot be masked."
+            f"{len(source['errors']):,} errors that `bad_records: mask` cannot skip."
         )
         print_lines(console, [*lines, *source["errors"], summary])

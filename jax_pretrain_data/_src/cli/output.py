@@ -1,10 +1,14 @@
-"""Output for people. Data and settings are printed as text, never as markup or control codes."""
+"""Output for people, in a terminal or on a page.
+
+Data and settings stay text, never markup or control codes.
+"""
 
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import jinja2
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -31,13 +35,14 @@ def without_warnings() -> Iterator[None]:
 
 
 def print_lines(console: Console, lines: Iterable[str]) -> None:
-    """Long ones are not broken, so that a path can be copied."""
+    """Prints lines without wrapping them, so that a path can be copied."""
     for line in lines:
         console.print(printable(line), soft_wrap=True, markup=False)
 
 
 def cell(value: Any) -> str:
-    """
+    """A value as a table shows it.
+
     >>> cell(1234567), cell(0.25), cell(None)
     ('1,234,567', '0.25', '-')
     """
@@ -47,7 +52,8 @@ def cell(value: Any) -> str:
 
 
 def rounded(count: int | None, suffixes: str = "KMBT") -> str:
-    """
+    """A count, in three digits if it is large.
+
     >>> rounded(9_999), rounded(12_345), rounded(999_999), rounded(11 * 10**12)
     ('9,999', '12.3K', '1M', '11T')
     """
@@ -69,3 +75,14 @@ def print_table(console: Console, title: str, headers: Sequence[str], rows: Iter
     for row in rows:
         table.add_row(*(Text(cell(value)) for value in row))
     console.print(Text(printable(title), style="bold"), table, "", sep="\n")
+
+
+def render_page(template: str, values: dict[str, Any]) -> str:
+    """A self-contained page from a file in `templates/`. Every value is escaped, and no script may run."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda value: printable(str(value), keep="\n\t"),
+    )
+    return environment.get_template(template).render(values, cell=cell, percent=percent, rounded=rounded)
