@@ -57,7 +57,7 @@ def test_a_range_outside_the_file_is_refused(tmp_path, monkeypatch):
 
 
 FORMATS = "jax_pretrain_data._src.formats"
-ON_EXT_ALONE = ["csv", "mds", "tf_example", "tokens", "webdataset"]
+ON_EXT_ALONE = ["csv", "mds", "npy", "tf_example", "tokens", "webdataset"]
 
 
 def imported_names(path):

@@ -26,7 +26,7 @@ from jax_pretrain_data._src.corpus.manifest import (
     read_whole,
     refuse_copies,
 )
-from jax_pretrain_data._src.corpus.records import Records
+from jax_pretrain_data._src.corpus.records import Collection, Records
 from jax_pretrain_data._src.corpus.shard_list import ShardList
 from jax_pretrain_data._src.corpus.shards import NumberedRecords, Shard, files_key, split_bytes
 from jax_pretrain_data._src.derived import Artifact, EntryWriter
@@ -44,7 +44,6 @@ class ShardRecords(Records):
 
     Args:
         also_identified_by: JSON values that decide the records beside the shards, for states.
-        settings: The same for cache keys, if the shards have no `settings`.
     """
 
     def __init__(
@@ -54,9 +53,7 @@ class ShardRecords(Records):
         context: Context,
         also_identified_by: Sequence[Any] = (),
         image_root: str = "",
-        settings: Any = None,
     ) -> None:
-        self._settings = settings
         self._shards, self._columns, self._context = shards, columns, context
         self._also_identified_by = also_identified_by
         self._image_paths = ImagePaths(image_root, context.files)
@@ -121,7 +118,7 @@ class ShardRecords(Records):
 
     @property
     def cache_key(self) -> str:
-        return digest(self._manifest.notes["cache_key"], self._settings)
+        return self._manifest.notes["cache_key"]
 
     @functools.cached_property
     def shard_list(self) -> ShardList:
@@ -158,7 +155,7 @@ def by_number(shard: Shard, context: Context) -> NumberedRecords:
 
 def list_records(
     shards: Sequence[Shard],
-    opener: Callable[[Context], Records],
+    opener: Callable[[Context], Collection],
     context: Context,
     columns: Columns = None,
     before_reading: Callable[[], None] = lambda: None,

@@ -11,7 +11,7 @@ from jax_pretrain_data._src.storage.file import File, digest
 
 NAME, VERSION = "source.json", 2
 CONFIG_HEADER = f"# An export of jax_pretrain_data, in format {VERSION}.\n"
-# The keys of a shard that say how its tokens are stored. `Form` has a field of each name.
+# The keys of a shard that say how its tokens are stored. `TokenLayout` has a field of each name.
 FORM_KEYS = (
     "dtype",
     "columns",

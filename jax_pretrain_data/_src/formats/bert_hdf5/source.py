@@ -44,6 +44,7 @@ from jax_pretrain_data._src.formats.bert_hdf5.layouts import (
     read_block,
     read_lengths,
 )
+from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage import buffers
@@ -95,7 +96,7 @@ class BertHdf5(FileSource):
         stored.size_cache_for(selection := super()._select(stored, context))
         return selection
 
-    def _packing(self, run: Packing | None, context: Context) -> Packing:
+    def _packing(self, run: PackingKeys | None, context: Context) -> PackingKeys:
         own = self.packing or Packing()
         keys = own._over(run) if run else dataclasses.replace(own, method=own.method or "none")
         if keys.method == "concat":

@@ -19,7 +19,7 @@ from jax_pretrain_data._src.core.errors import ConfigError, DataError, already_e
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.options import Paths
 from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.corpus.tokens.shards import Facts, Form, TokenShard
+from jax_pretrain_data._src.corpus.tokens.shards import ShardSummary, TokenLayout, TokenShard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.storage.file_kinds import format_by_name, refuse_other_kind
@@ -129,8 +129,10 @@ class Corpus(TokenShard):
     def look_ahead(self) -> None:
         self._header()
 
-    def describe(self) -> Facts:
-        return Facts(Form(self._header().dtype.str), self._header().record_count, lengths_at=_HEADER.size)
+    def describe(self) -> ShardSummary:
+        return ShardSummary(
+            TokenLayout(self._header().dtype.str), self._header().record_count, lengths_at=_HEADER.size
+        )
 
     def lengths_file(self) -> File:
         return self._index

@@ -52,7 +52,7 @@ def with_forms(description: Description, files: Mapping[str, File], cache: Cache
         } | {key: notes.get(key, []) for key in ("record_fields", "float_fields", "bool_fields")}
 
     shards = description.shards
-    footers = cache.files.keeper.keep(
+    footers = cache.files.memo.remember(
         "export-footers",
         [shards, description.sizes],
         lambda: json.dumps(cache.files.map(footer, shards)).encode(),
