@@ -7,7 +7,7 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.corpus.tokens import writer as tokenising
+from jax_pretrain_data._src.corpus.tokens import cached as tokenising
 from jax_pretrain_data._src.derived import FORMAT
 from jax_pretrain_data._src.prepare import export
 from jax_pretrain_data._src.prepare.runners import Processes

@@ -1,4 +1,8 @@
-"""An `image` that only names a file. The data chooses the name, so it is kept within a folder."""
+"""Reads an `image` that only names a file.
+
+The data chooses the name, so it may not lead out of a folder: the source's `image_root`, or else that of the
+record's own file. A path learns its folder when its record is read, and is checked when its image is.
+"""
 
 import os
 import posixpath
@@ -29,7 +33,7 @@ class _Rooted(str):
 
 
 class ImagePaths:
-    """`root` is a source's `image_root`, or empty."""
+    """Tells a source's paths their folder. `root` is its `image_root`, or empty."""
 
     def __init__(self, root: str, files: FileSystem) -> None:
         self._root, self._files, self._here = os.path.expanduser(root), files, os.getcwd()
@@ -41,7 +45,7 @@ class ImagePaths:
         return {**record, "image": self.rooted_image(record["image"], file)}
 
     def rooted_image(self, image: Any, file: File) -> Any:
-        """The same for one image, in whichever form it is stored."""
+        """`rooted` for one image, in whichever form it is stored."""
         if isinstance(image, Mapping) and isinstance(image.get("path"), str):
             return {**image, "path": self._path(image["path"], file)}
         return self._path(image, file) if isinstance(image, str) else image

@@ -1,4 +1,8 @@
-"""The `preprocess` key: transforms of records, which run once, when the token cache is built."""
+"""The `preprocess` key: transforms of records, which run once, when the token cache is built.
+
+A transform's random numbers depend on the record's content alone, so a record that is read again for its
+attachments comes out as it did when it was tokenised.
+"""
 
 import abc
 import contextlib

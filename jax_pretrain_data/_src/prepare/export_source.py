@@ -25,9 +25,9 @@ from jax_pretrain_data._src.corpus.manifest import read_whole
 from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.corpus.selecting.choice import Choice
 from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.tokens.cached import table_of
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.shards import BadList, BadListWriter, TokenShard
-from jax_pretrain_data._src.corpus.tokens.writer import table_of
 from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 from jax_pretrain_data._src.derived.export_schema import (
     FORM_KEYS,

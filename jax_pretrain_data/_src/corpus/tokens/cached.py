@@ -1,11 +1,14 @@
 """The token cache: each file of records is tokenised once, into an entry of its own.
 
-So an interrupted run carries on, and workers share the files. If a file is too large for one worker and can
-be divided, its parts are tokenised apart, and then joined into the entry that one pass would give.
+So an interrupted run carries on, and workers share the files. An entry's stream holds the tokens, in the
+narrowest width that fits them all, and its arrays hold each record's length, line and further fields, and the
+bad records. If a file is too large for one worker and can be divided, its parts are tokenised apart, and then
+joined into the entry that one pass would give.
 """
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import io
 import itertools
@@ -15,20 +18,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent, DataError
 from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.core.spec import IMAGE_COUNT
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard
 from jax_pretrain_data._src.corpus.manifest import hash_files, read_whole
-from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Shard
-from jax_pretrain_data._src.corpus.tokens.shards import BadList, EntryTokens, ShardSummary, TokenLayout
-from jax_pretrain_data._src.corpus.tokens.writer import TokenWriter, Width
-from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part, sealed_size
+from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Location, Shard
+from jax_pretrain_data._src.corpus.tokens.shards import (
+    BadList,
+    BadListWriter,
+    EntryTokens,
+    ShardSummary,
+    TokenLayout,
+    table_of,
+)
+from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part, StartAgain, sealed_size
+from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
+from jax_pretrain_data._src.text.keep_columns import widest
+from jax_pretrain_data._src.text.records import encode_records
+from jax_pretrain_data._src.text.stored_ids import TOKEN_FIELDS, UNLABELLED
 
 # Raise it whenever a record comes to give other tokens, or they are stored in another way.
 _VERSION = 3
@@ -54,7 +70,7 @@ class CachedTokens(DerivedShard, EntryTokens):
 
     def _entry_of(self, expected: BuildId | None) -> Entry:
         key = [self.original.cache_key, *(self.settings or ())]
-        build = TokenWriter(self.original, self._columns, self._context).build
+        build = _TokenWriter(self.original, self._columns, self._context).build
         return self._context.cache.entry("tokens", key, build, of=self.file.path, expected=expected)
 
     def look_ahead(self) -> None:
@@ -88,7 +104,7 @@ class CachedTokens(DerivedShard, EntryTokens):
         masking = dataclasses.replace(self._context, bad_records=BadRecords(mask=True))
         tokens = 0
         writer.append("sizes", np.zeros(0, np.int64))
-        for chunk, encoded in TokenWriter(part, self._columns, masking).encoded_chunks():
+        for chunk, encoded in _TokenWriter(part, self._columns, masking).encoded_chunks():
             stored = _to_bytes(encoded._asdict() | {"lines": np.array(chunk.lines or (), np.int64)})
             writer.write(stored)
             writer.append("sizes", np.array([len(stored)]))
@@ -107,7 +123,7 @@ class CachedTokens(DerivedShard, EntryTokens):
 
     def join(self, size: int) -> None:
         """Builds the file's entry from its parts, or in one pass if one of them failed, and deletes them."""
-        tokens = TokenWriter(self.original, self._columns, self._context)
+        tokens = _TokenWriter(self.original, self._columns, self._context)
 
         def build(writer: EntryWriter) -> dict[str, Any]:
             parts = self.part_entries(size)  # Opened within the build, so that it stores what checks found.
@@ -121,12 +137,12 @@ class CachedTokens(DerivedShard, EntryTokens):
     def describe(self) -> ShardSummary:
         """Tokenises the file unless that is done."""
         notes = self.entry.notes
-        width = Width(notes["layout"])
-        further = (*(["labels"] if width is Width.WIDE else []), *notes.get("token_fields", ()))
+        width = _Width(notes["layout"])
+        further = (*(["labels"] if width is _Width.WIDE else []), *notes.get("token_fields", ()))
         layout = TokenLayout(
-            "<u2" if width is Width.NARROW else "<i4",
+            "<u2" if width is _Width.NARROW else "<i4",
             ("input_ids", *further),
-            has_labels=notes["labels"] or width is Width.WIDE,
+            has_labels=notes["labels"] or width is _Width.WIDE,
             has_own_targets=notes.get("own_targets", False),
             record_fields=tuple(notes.get("record_fields", ())),
             holds_documents=notes["documents"],
@@ -151,6 +167,138 @@ class CachedTokens(DerivedShard, EntryTokens):
     @property
     def cache_key(self) -> str:
         return self.entry.key
+
+
+class _Width(enum.IntEnum):
+    """How tokens are stored. Each holds whatever those before it can. Further fields follow each token."""
+
+    NARROW = 0  # uint16
+    FOLDED = 1  # int32, with the sign set where a token is not trained
+    WIDE = 2  # two int32 values: the id and its label
+
+
+class _TokenWriter:
+    """Tokenises a shard. It starts again whenever a record needs more room than those before it got."""
+
+    def __init__(self, shard: Shard, columns: Columns, context: Context) -> None:
+        self._shard, self._columns, self._context = shard, columns, context
+        self._width = _Width.NARROW
+        self._token_fields: list[str] = []
+        self._record_fields: list[str] = []
+        self._types: dict[str, np.dtype] = {}
+
+    def build(self, writer: EntryWriter, chunks: Iterator[Chunk] | None = None) -> dict[str, Any]:
+        """`chunks` stands for the shard's own, if its parts have been tokenised already."""
+        notes: dict[str, Any] = {
+            "records": 0,
+            "dropped": 0,
+            "labels": False,
+            "documents": True,
+            "own_targets": False,
+            "largest_id": 0,
+        }
+        bad, first_bare = BadListWriter(writer), None
+        writer.append("lengths", np.zeros(0, np.int32))
+        writer.append_to_table("lines", np.zeros(0, np.int64))
+        with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
+            for chunk, encoded in self.encoded_chunks(chunks):
+                if first_bare is None and encoded.first_bare is not None:
+                    first_bare = self._locate(chunk, notes["records"], encoded.first_bare)
+                writer.write(self._stored(encoded, is_first=not notes["records"]))
+                writer.append("lengths", encoded.lengths.astype(np.int32))
+                for name in self._record_fields:
+                    values = encoded.record_field(name).astype(self._types[name])
+                    writer.append_to_table(table_of(name), values)
+                if chunk.lines and chunk.lines[0]:
+                    writer.append_to_table("lines", np.array(chunk.lines, np.int64))
+                for place, problem in encoded.bad.items():
+                    bad.add(notes["records"] + place, str(problem))
+                for check, (place, finding) in encoded.findings.items():
+                    location = self._locate(chunk, notes["records"], place)
+                    self._context.checks.report(check, f"{location}: {finding}")
+                notes["records"] += len(encoded.lengths)
+                if not isinstance(chunk.records, Encoded):
+                    notes["dropped"] += chunk.records.count(None)
+                notes["labels"] |= encoded.labels is not None
+                notes["documents"] &= encoded.are_documents
+                notes["own_targets"] |= self._width is _Width.WIDE and encoded.has_own_targets
+                for ids in (encoded.ids, encoded.labels):
+                    if ids is not None:
+                        notes["largest_id"] = max(notes["largest_id"], int(ids.max(initial=0)))
+                report(chunk.progress)
+        bad.flush()
+        if notes["labels"] and first_bare:
+            self._context.checks.report("missing_columns", f"{first_bare}: {UNLABELLED}")
+        fields = {"token_fields": self._token_fields, "record_fields": self._record_fields}
+        for key, dtype in (("float_fields", np.float32), ("bool_fields", bool)):
+            if names := [name for name, own in self._types.items() if own == dtype]:
+                fields[key] = sorted(names)
+        return notes | fields | {"layout": int(self._width), "bad": bad.count}
+
+    def encoded_chunks(self, chunks: Iterator[Chunk] | None = None) -> Iterator[tuple[Chunk, Encoded]]:
+        records = 0
+        for chunk in one_ahead(
+            chunks or self._shard.chunks_to_tokenise(self._columns, self._context.reading)
+        ):
+            yield chunk, (encoded := self._encode(chunk, records))
+            records += len(encoded.lengths)
+
+    def _encode(self, chunk: Chunk, records_before: int) -> Encoded:
+        if isinstance(chunk.records, Encoded):
+            return chunk.records
+        records: Sequence[Any] = chunk.records
+        kept, context = [record for record in records if record is not None], self._context
+        encoded = encode_records(kept, context.encoder, self._columns, context.reading)
+        if len(kept) < len(records):
+            places = [place for place, record in enumerate(records) if record is not None]
+            encoded = encoded.spread(places, len(records))
+        for i, problem in encoded.bad.items():
+            location = self._locate(chunk, records_before, i)
+            are_all_bad = not records_before and len(encoded.bad) == len(kept)
+            self._context.bad_records.refuse_unless_masked(location, problem, are_all_bad=are_all_bad)
+        return encoded
+
+    def _locate(self, chunk: Chunk, records_before: int, place: int) -> Location:
+        return self._shard.locate(records_before + place, chunk.lines[place] if chunk.lines else None)
+
+    def _stored(self, encoded: Encoded, *, is_first: bool) -> np.ndarray:
+        ids, labels, folded = encoded.ids, encoded.labels, encoded.ids
+        if labels is None:
+            needed = _Width.NARROW if ids.max(initial=0) < 2**16 else _Width.FOLDED
+        else:
+            folded = buffers.empty(ids.shape, np.int32)
+            needed = _Width.FOLDED if _fold_labels(ids, labels, folded) else _Width.WIDE
+        if self._widen(needed, encoded) and not is_first:
+            raise StartAgain
+        if self._width is _Width.NARROW:
+            return folded.astype(np.uint16)
+        columns = [ids, ids if labels is None else labels] if self._width is _Width.WIDE else [folded]
+        for name in self._token_fields:
+            values = encoded.token_field(name).astype(self._types[name], copy=False)
+            columns.append(values.view(np.int32) if values.dtype == np.float32 else values)
+        return np.stack(columns, axis=1, dtype=np.int32) if len(columns) > 1 else folded
+
+    def _widen(self, needed: _Width, encoded: Encoded) -> bool:
+        """Makes room for what these records hold, and says whether that changed anything."""
+        before = (self._width, self._token_fields, self._record_fields, dict(self._types))
+        self._token_fields = sorted({*self._token_fields, *encoded.per_token})
+        self._record_fields = sorted({*self._record_fields, *encoded.per_record})
+        for name, values in (*encoded.per_token.items(), *encoded.per_record.items()):
+            self._types[name] = widest([values.dtype, self._types.get(name, values.dtype)])
+        for name in self._token_fields:
+            needed = max(needed, _Width.WIDE if name in TOKEN_FIELDS else _Width.FOLDED)
+        self._width = max(self._width, needed)
+        return before != (self._width, self._token_fields, self._record_fields, self._types)
+
+
+@kernel
+def _fold_labels(ids: np.ndarray, labels: np.ndarray, out: np.ndarray) -> bool:
+    """Writes `~id` for each token with a negative label. False if another label is not its token."""
+    fits = True
+    for i in range(len(out)):
+        fits &= (labels[i] < 0) | (labels[i] == ids[i])
+        out[i] = ~ids[i] if labels[i] < 0 else ids[i]
+    return fits
 
 
 def token_caches(shards: Sequence[Shard], columns: Columns, context: Context) -> list[CachedTokens]:

@@ -9,14 +9,13 @@ from typing import cast
 
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 from jax_pretrain_data._src.core.counting import groups, last_at_most, running_total
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.ranges import place_ranges
 from jax_pretrain_data._src.core.spec import IGNORE, fill_of
 from jax_pretrain_data._src.corpus.documents import InPlace
 from jax_pretrain_data._src.corpus.length_index import Pieces
-from jax_pretrain_data._src.corpus.tokens.labels import unfold_column, unfold_labels
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens
 from jax_pretrain_data._src.corpus.tokens.shards import TokenLayout, TokenShard
 from jax_pretrain_data._src.derived import Entry, StreamGather
@@ -198,7 +197,7 @@ def _decoded(stored: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]:
     if not layout.has_labels:
         return {"input_ids": values}
     labels = buffers.empty(values.shape, np.int32)
-    unfold_labels(values, IGNORE, labels)
+    _unfold_labels(values, IGNORE, labels)
     return {"input_ids": values, "labels": labels}
 
 
@@ -211,5 +210,29 @@ def _in_columns(table: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]
     if "labels" in columns:
         return columns | {name: columns[name].copy() for name in ("input_ids", "labels")}
     ids, labels = (buffers.empty((len(table),), np.int32) for _ in range(2))
-    unfold_column(table, IGNORE, ids, labels)
+    _unfold_column(table, IGNORE, ids, labels)
     return columns | {"input_ids": ids} | ({"labels": labels} if layout.has_labels else {})
+
+
+@kernel
+def _unfolded(token: np.int32, ignore: int) -> tuple[np.int32, np.int32]:
+    return np.int32(~token if token < 0 else token), np.int32(ignore if token < 0 else token)
+
+
+@kernel
+def _unfold_labels(tokens: np.ndarray, ignore: int, labels: np.ndarray) -> None:
+    """Splits tokens whose sign says that they are not trained into ids, left in `tokens`, and labels."""
+    for i in range(len(tokens)):
+        tokens[i], labels[i] = _unfolded(tokens[i], ignore)
+
+
+@kernel
+def _unfold_column(table: np.ndarray, ignore: int, ids: np.ndarray, labels: np.ndarray) -> None:
+    """`_unfold_labels` for tokens that are the first column of an array."""
+    values, width = table.reshape(-1), np.uint64(table.shape[1])
+    if width == 2:  # With a constant step, the loop becomes vector code.
+        for i in range(np.uint64(len(ids))):
+            ids[i], labels[i] = _unfolded(values[np.uint64(2) * i], ignore)
+    else:
+        for i in range(np.uint64(len(ids))):
+            ids[i], labels[i] = _unfolded(values[width * i], ignore)
