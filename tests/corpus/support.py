@@ -8,19 +8,17 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus import page_tables
-from jax_pretrain_data._src.corpus.selecting import kept
 from tests.support import assert_same_batch, write_corpus
 
 
 @contextlib.contextmanager
 def as_if_large(page=4, pieces_a_part=16):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(page_tables, "_MOST_HELD", 0)
-        patch.setattr(page_tables, "_PAGE_SIZES", (page,))
+        patch.setattr(LIMITS, "lengths_in_memory", 0)
+        patch.setattr(LIMITS, "length_page_sizes", (page,))
         patch.setattr(LIMITS, "pieces_per_part", pieces_a_part)
         patch.setattr(LIMITS, "shards_per_index_part", 2)
-        patch.setattr(kept, "_RECORDS_A_PART", pieces_a_part)
+        patch.setattr(LIMITS, "records_per_subset_part", pieces_a_part)
         patch.setattr(LIMITS, "entry_bytes_in_memory", -1)
         yield
 

@@ -12,7 +12,6 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus import page_tables
 from jax_pretrain_data._src.formats.tokens import suspects
 from jax_pretrain_data.sources import Mds, Megatron, TfExample, Tokens
 from tests import other_writers
@@ -212,8 +211,8 @@ def test_preprocess_sees_ids_and_masks(tmp_path):
 @pytest.mark.parametrize(
     "source", [Tokens(path=FOLDER / "olmo", dtype="uint32"), Mds(path=FOLDER / "mds/arrays")]
 )
-def test_cached_lengths_and_offsets_are_built_again_if_damaged(tmp_path, monkeypatch, source):
-    monkeypatch.setattr(page_tables, "_MOST_HELD", 0)
+def test_cached_lengths_and_offsets_are_built_again_if_damaged(tmp_path, limits, source):
+    limits(lengths_in_memory=0)
     assert ids(source, cache_dir=tmp_path) == DOCUMENTS
     entries = list(tmp_path.glob("*/token-ranges/*"))
     assert entries

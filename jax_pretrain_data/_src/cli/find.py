@@ -8,7 +8,7 @@ from rich.console import Console
 
 from jax_pretrain_data._src.cli.output import print_lines
 from jax_pretrain_data._src.core.errors import ConfigError, prefixed, quoted
-from jax_pretrain_data._src.corpus.exclude_lists import entry_for
+from jax_pretrain_data._src.corpus.exclude import entry_for
 from jax_pretrain_data._src.loader.find import find, record_hash
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up
-from jax_pretrain_data._src.corpus.page_tables import HELD, page_size
+from jax_pretrain_data._src.corpus.length_index import HELD, page_size
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run

@@ -35,6 +35,11 @@ class Limits:
     shards_per_index_part: int = 256
 
     # Documents and subsets
+    lengths_in_memory: int = 1 << 19  # the most records of a source whose lengths a start holds
+    # Records in a page of the length index. The largest costs a start under a byte for 256 records.
+    length_page_sizes: tuple[int, ...] = (256, 512, 1024, 2048, 4096)
+    records_per_subset_part: int = 1 << 22
+    exclude_bytes_cached: int = 1 << 20  # Parsing a shorter list is as quick as asking a bucket for an entry.
 
     # Formats of records
 

@@ -1,19 +1,29 @@
-"""The values of the columns that `where` compares."""
+"""The values of the columns that `where` compares, and the cache entry that holds them.
 
+A *cell* is a record's value in one column. Cells are dictionary-encoded in chunks, so that a condition tests
+each distinct text once. They are cached apart from the tokens, so that a new `where` tokenises nothing.
+"""
+
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError
+from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 from jax_pretrain_data._src.text.values import as_written
 
 if TYPE_CHECKING:
     import pyarrow
 
 ABSENT, BAD = -1, -2  # the codes of a record without a value, and of one that cannot be read
-PASSES, FAILS = -3, -4  # those of a record whose cell an export withholds, by what `where` made of it
+PASSES, FAILS = -3, -4  # the codes of a record whose cell an export withholds, by what `where` made of it
 _RECORDS_A_CHUNK, _BYTES_A_CHUNK = 1 << 16, 16 << 20
+
+_NUMBER_TYPES = ("?", "<i8", "<u8", "<f2", "<f4", "<f8")  # An entry stores an index into this, or _JSON.
+_JSON = -1
 
 
 class Cells(NamedTuple):
@@ -104,10 +114,9 @@ def _cells(column: Sequence[Any]) -> Cells:
         numbers = np.array(present)
     else:
         distinct: dict[tuple[type, Any], int] = {}  # by type too, since True equals 1
-        codes = [
-            ABSENT if one is None else distinct.setdefault((type(one), one), len(distinct)) for one in column
-        ]
-        values = [one.item() if isinstance(one, np.generic) else one for _, one in distinct]
+        keys = ((type(value), value) for value in column)
+        codes = [ABSENT if key[1] is None else distinct.setdefault(key, len(distinct)) for key in keys]
+        values = [value.item() if isinstance(value, np.generic) else value for _, value in distinct]
         return Cells(np.array(codes, np.int32), values)
     return _numbers(np.array([value is not None for value in column]), numbers)
 
@@ -117,7 +126,7 @@ def _numbers(is_present: np.ndarray, numbers: np.ndarray) -> Cells:
 
 
 def cells_of_batches(batches: Iterable["pyarrow.RecordBatch"], names: Sequence[str]) -> Scan:
-    """The same for Arrow's columns, with no Python for each record."""
+    """The cells of Arrow batches, with no Python for each record."""
     waiting, count, size = [], 0, 0
     for batch in batches:
         waiting.append(batch)
@@ -147,9 +156,8 @@ def _arrow_cells(batches: list["pyarrow.RecordBatch"], count: int, name: str) ->
     if not rest and (types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)):
         is_present = ~column.is_null(nan_is_null=True).to_numpy()
         numbers = column.filter(is_present).to_numpy()
-        return _numbers(
-            is_present, numbers.astype(f"<{numbers.dtype.kind}8") if types.is_integer(kind) else numbers
-        )
+        numbers = numbers.astype(f"<{numbers.dtype.kind}8") if types.is_integer(kind) else numbers
+        return _numbers(is_present, numbers)
     if not rest and (types.is_string(kind) or types.is_large_string(kind)):
         coded = column.cast(pyarrow.large_binary()).combine_chunks().dictionary_encode()
         texts = list(map(_comparable, coded.dictionary.to_pylist()))
@@ -165,7 +173,7 @@ def _nested(cell: "pyarrow.Scalar", name: str) -> Any:
 
 
 def dotted_names(record: Any, depth: int = 4) -> Iterator[str]:
-    """Those by which `where` reaches a record's values."""
+    """The names by which `where` reaches a record's values."""
     for name, value in record.items() if isinstance(record, Mapping) else ():
         if isinstance(value, Mapping) and depth:
             yield from (f"{name}.{inner}" for inner in dotted_names(value, depth - 1))
@@ -175,3 +183,52 @@ def dotted_names(record: Any, depth: int = 4) -> Iterator[str]:
 
 def no_columns() -> ConfigError:
     return ConfigError("where: these files hold only token ids, and no columns. Use `sample` or `lengths`.")
+
+
+class CachedColumns:
+    """The entry with some columns of one shard: chunk after chunk, each with every column."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+
+    @classmethod
+    def of(
+        cls, scan: Callable[[Sequence[str]], Scan], names: Sequence[str], key: Any, path: str, cache: Cache
+    ) -> "CachedColumns":
+        """The columns that `scan` gives, which it does on first use. `key` covers all that decides them."""
+        listed = sorted(names)
+        cache = getattr(cache, "cache", cache)  # OLD
+
+        def build(writer: EntryWriter) -> dict[str, Any]:
+            layout = []
+            for columns in scan(listed):
+                for codes, values in columns:
+                    start, kind = writer.stream_size, _JSON
+                    writer.write(codes.astype("<i4"))
+                    if isinstance(values, list):
+                        writer.write(json.dumps(values).encode())
+                    else:
+                        kind = list(map(np.dtype, _NUMBER_TYPES)).index(values.dtype)
+                        writer.write(values)
+                    layout.append((len(codes), start, writer.stream_size - start, kind))
+            writer.add("layout", np.array(layout, np.int64).reshape(-1, len(listed), 4))
+            return {"names": listed, "records": sum(row[0] for row in layout) // len(listed)}
+
+        return cls(cache.entry("columns", [key, listed], build, of=path))
+
+    def __len__(self) -> int:
+        """The number of records. Asking builds the entry, unless it is stored."""
+        return self.entry.notes["records"]
+
+    def read(self, name: str, records: range) -> Iterator[Cells]:
+        layout = self.entry.array("layout")[:, self.entry.notes["names"].index(name)]
+        firsts = running_total(layout[:, 0]).tolist()
+        for first, (count, offset, size, kind) in zip(firsts, layout.tolist(), strict=False):
+            if first < records.stop and records.start < first + count:
+                stored = self.entry.read_ranges(np.array([offset]), np.array([size]))
+                codes = stored[: 4 * count].view("<i4")
+                values = stored[4 * count :].tobytes()
+                yield Cells(
+                    codes[max(0, records.start - first) : records.stop - first],
+                    json.loads(values) if kind == _JSON else np.frombuffer(values, _NUMBER_TYPES[kind]),
+                )

@@ -68,11 +68,9 @@ class ContentRule(NamedTuple):
 
     def _names(self, record: Record) -> list[str]:
         named = self.columns or {}
-        layouts = [one for one in _LAYOUTS if all(_is_content(record.get(name), name) for name in one[0])]
+        layouts = [pair for pair in _LAYOUTS if all(_is_content(record.get(name), name) for name in pair[0])]
         # As for tokenising, a column that the user names decides the kind of content.
-        needed, names = next(
-            (one for one in layouts if named.keys() & one[0]), layouts[0] if layouts else ((), ())
-        )
+        needed, names = ([pair for pair in layouts if named.keys() & pair[0]] or layouts or [((), ())])[0]
         if self.has_images and "input_ids" not in needed:
             names = (*_IMAGES, *names)
         return [name for name in names if record.get(name) is not None] or self._unknown_names(record)

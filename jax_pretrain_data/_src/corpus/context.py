@@ -9,7 +9,7 @@ from jax_pretrain_data._src.core.checks import Check, Checks
 from jax_pretrain_data._src.core.random import make_key
 from jax_pretrain_data._src.core.spec import Objective
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
-from jax_pretrain_data._src.corpus.exclude_lists import ExcludeLists
+from jax_pretrain_data._src.corpus.exclude import ExcludeLists
 from jax_pretrain_data._src.derived import Cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.options import AS_USUAL, Reading, Tokenizer

@@ -1,4 +1,7 @@
-"""Documents: records as sequences of tokens, which is what gets packed."""
+"""Documents: records as sequences of tokens, which is what gets packed.
+
+A plan needs only their `lengths`. A batch then reads *pieces*, which are runs of one document's tokens.
+"""
 
 import abc
 import dataclasses

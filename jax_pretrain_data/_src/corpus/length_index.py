@@ -1,28 +1,32 @@
 """The length index: where each record starts among all the tokens of its source.
 
-Memory holds a first token and a checksum for each page of up to 4,096 records. The lengths stay in their
-files, and a page is verified whenever it is read. Only a small source's are held too.
+A *page* is the lengths of up to 4,096 consecutive records of one file. Memory holds only a first token and a
+checksum for each page. The lengths stay in their files, and a page is verified whenever it is read. A small
+source's lengths are *held* in memory too. The kernels that walk pages are in `length_pages.py`.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, Self
 
+import deflate
 import numpy as np
 
 from jax_pretrain_data._src.core.addresses import holding
-from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.counting import divide_up, running_total
 from jax_pretrain_data._src.core.errors import DataError
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus import length_pages
+from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.length_pages import (
+    ADDRESS,
     BUFFERED,
     BYTES,
     FILE,
     FIRST_RECORD,
     FIRST_TOKEN,
-    HELD,
     OFFSET,
-    SOUND,
 )
+from jax_pretrain_data._src.derived import Entry, EntryReader, EntryWriter
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.gather import Gather, Upcoming
@@ -30,6 +34,10 @@ from jax_pretrain_data._src.storage.gather import Gather, Upcoming
 HISTOGRAM_TOPS = np.append(0, 2 ** np.arange(32))
 _PAGES_SCANNED_AT_ONCE, _PAGES_FOUND_AT_ONCE = 1024, 4096
 _NO_BYTES = np.zeros(0, np.uint8)
+
+HELD = 0  # as a page size: the lengths themselves stay in memory
+_RECORDS_A_HELD_PAGE = 32
+_PAGES_WANTED = 1 << 14
 
 
 class Pieces(NamedTuple):
@@ -47,7 +55,7 @@ class StoredLengths(Protocol):
     def lengths_file(self) -> File: ...
 
     def repair_lengths(self) -> None:
-        """Builds them again if they are derived data, and have been lost or damaged."""
+        """Builds the lengths again if they are derived data, and have been lost or damaged."""
 
 
 class Overview(NamedTuple):
@@ -59,38 +67,32 @@ class Overview(NamedTuple):
 
 
 class LengthIndex:
-    """Finds records and tokens. `corpus/page_tables.py` builds and loads one.
+    """Finds where a record starts, and which records hold a run of tokens. `load_index` makes one.
 
     Args:
         table: The table of files that `corpus/length_pages.py` describes, `holding` what it points into.
     """
 
     def __init__(
-        self,
-        table: np.ndarray,
-        stored: Sequence[StoredLengths],
-        overview: Overview,
-        files: FileSystem,
+        self, table: np.ndarray, stored: Sequence[StoredLengths], overview: Overview, files: FileSystem
     ) -> None:
         self._table, self._stored, self._files = table, stored, files
         self.overview = overview
         self.first_tokens = table[FIRST_TOKEN]  # the bounds of the files
         self.record_count = int(table[FIRST_RECORD, -1])
         self.token_count = int(table[FIRST_TOKEN, -1])
-        self.is_held = bool(table[HELD, :-1].all())
+        self.is_held = bool(table[ADDRESS, :-1].all())
         self._gather = Gather(len(stored), lambda number: stored[number].lengths_file(), files)
 
     @classmethod
     def joined(cls, indexes: Sequence[Self]) -> Self:
-        """One index, in which each one's records and tokens follow those of the last."""
-        table = np.concatenate(
-            [index._table[:, :-1] for index in indexes] + [indexes[-1]._table[:, -1:]], axis=1
-        )
+        """One index for several sources, whose records and tokens are numbered one after another."""
+        table = np.hstack([*(index._table[:, :-1] for index in indexes), indexes[-1]._table[:, -1:]])
         for row in (FIRST_RECORD, FIRST_TOKEN):
             table[row] = running_total(np.concatenate([np.diff(index._table[row]) for index in indexes]))
         histograms, longest, checksums = zip(*(index.overview for index in indexes), strict=True)
         overview = Overview(np.sum(histograms, axis=0).tolist(), max(longest), sum(checksums))
-        stored = [one for index in indexes for one in index._stored]
+        stored = [lengths for index in indexes for lengths in index._stored]
         return cls(holding(table, indexes), stored, overview, indexes[0]._files)
 
     def find(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +105,7 @@ class LengthIndex:
         return length_pages.find_records(pages, self._read(pages), records)
 
     def tokens_before(self, records: np.ndarray, *, exactly: bool = True) -> np.ndarray:
-        """The number of records may be among them. If not `exactly`, it gives where their pages start."""
+        """The tokens before each record, or before its page if not `exactly`. The end counts as a record."""
         tokens = np.full(len(records), self.token_count)
         inner = np.flatnonzero(records < self.record_count)
         pages = length_pages.pages_of_records(self._table, records[inner])
@@ -164,7 +166,7 @@ class LengthIndex:
 
     def _read_and_verify(self, pages: np.ndarray) -> np.ndarray:
         buffer, pages[BUFFERED] = self._gather.read(pages[FILE], pages[OFFSET], pages[BYTES])
-        if (damaged := length_pages.first_damaged(pages, buffer)) != SOUND:
+        if (damaged := length_pages.first_damaged(pages, buffer)) != length_pages.UNDAMAGED:
             raise DataError(
                 f"{self._stored[pages[FILE, damaged]].lengths_file().path}: the lengths from byte "
                 f"{pages[OFFSET, damaged]:,} are not those that were indexed, so it is damaged or was "
@@ -173,8 +175,122 @@ class LengthIndex:
         return buffer
 
     def _repair(self, files: np.ndarray) -> list[str]:
-        """Returns the versions that these files have afterwards."""
+        """Repairs these files' lengths, and returns the versions that the files then have."""
         for file in files.tolist():
             self._stored[file].repair_lengths()
         self._gather.forget(files)
         return [self._stored[file].lengths_file().version for file in files.tolist()]
+
+
+def page_size(records: int) -> int:
+    """The records in a page of the index of a source with so many records, or HELD."""
+    if records <= LIMITS.lengths_in_memory:
+        return HELD
+    sizes = LIMITS.length_page_sizes  # A row verifies a whole page, so small ones are quicker.
+    return next((size for size in sizes if records <= size * _PAGES_WANTED), sizes[-1])
+
+
+class PageWriter:
+    """Writes each page's total and checksum, file after file, and if `with_lengths` the lengths too."""
+
+    def __init__(self, writer: EntryWriter, page: int, *, with_lengths: bool = False) -> None:
+        self._writer, self._page = writer, page
+        self._with_lengths = with_lengths or page == HELD
+        self._histogram = np.zeros(len(HISTOGRAM_TOPS), np.int64)
+        self._longest = self._checksum = 0
+        for name, dtype in (("lengths", np.int32), ("page_tokens", np.int64), ("page_checksums", np.uint32)):
+            writer.append(name, np.zeros(0, dtype))
+
+    def add_file(self, name: str, count: int, chunks: Iterable[np.ndarray]) -> None:
+        pages = 0 if self._page == HELD else divide_up(count, self._page)
+        done = 0
+        totals, checksums = np.zeros(pages, np.int64), np.zeros(pages, np.uint32)
+        for chunk in chunks:
+            lengths, first, done = chunk.astype(np.int32), done, done + len(chunk)
+            if done > count:
+                break
+            if self._page:
+                length_pages.add_to_pages(lengths, first, self._page, totals, checksums)
+            if self._with_lengths:
+                self._writer.append("lengths", lengths)
+            length_pages.add_to_histogram(lengths, self._histogram)
+            self._longest = max(self._longest, int(lengths.max(initial=0)))
+            self._checksum = deflate.crc32(lengths.data.cast("B"), self._checksum)
+        if done != count:
+            raise DataError(
+                f"{name}: it changed while its {count:,} records were being indexed. Start again."
+            )
+        self._writer.append("page_tokens", totals)
+        self._writer.append("page_checksums", checksums)
+
+    def add_written(self, entry: Entry) -> None:
+        """Takes over the files that another writer wrote to `entry`."""
+        for name in ("lengths", "page_tokens", "page_checksums"):
+            if entry.count(name) and (name != "lengths" or self._with_lengths):
+                self._writer.append(name, entry.array(name))
+        overview = Overview(*entry.notes["overview"])
+        self._histogram += overview.histogram
+        self._longest = max(self._longest, overview.longest)
+        self._checksum = deflate.crc32(str(overview.checksum).encode(), self._checksum)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return {"page": self._page, "overview": [self._histogram.tolist(), self._longest, self._checksum]}
+
+
+def load_index(
+    written: Entry | EntryReader,
+    counts: np.ndarray,
+    offsets: np.ndarray,
+    stored: Sequence[StoredLengths],
+    files: FileSystem,
+) -> LengthIndex:
+    """The index in a `PageWriter`'s entry, given each file's records and the offset of their lengths."""
+    is_held = written.notes["page"] == HELD
+    page = _RECORDS_A_HELD_PAGE if is_held else written.notes["page"]  # which may list one for each file
+    page_counts = (counts + page - 1) // page
+    first_records, first_pages = running_total(counts), running_total(page_counts)
+    table = np.zeros((length_pages.FILE_ROWS, len(counts) + 1), np.int64)
+    if is_held:
+        values = written.array("lengths")
+        numbers_in_files = np.arange(first_pages[-1]) - first_pages[:-1].repeat(page_counts)
+        page_firsts = first_records[:-1].repeat(page_counts) + page * numbers_in_files
+        starts = running_total(values)[np.append(page_firsts, len(values))]
+        table[ADDRESS] = values.ctypes.data + 4 * first_records
+    else:
+        values = written.array("page_checksums")
+        starts = running_total(written.array("page_tokens"))
+        table[length_pages.CHECKSUMS] = values.ctypes.data + 4 * first_pages
+    table[FIRST_RECORD], table[FIRST_TOKEN] = first_records, starts[first_pages]
+    table[length_pages.STARTS] = starts.ctypes.data + 8 * first_pages
+    table[OFFSET, :-1], table[length_pages.PAGE, :-1] = offsets, page
+    return LengthIndex(holding(table, (values, starts)), stored, Overview(*written.notes["overview"]), files)
+
+
+def index_lengths(
+    context: Context, key: str, count: int, measure: Callable[[], Iterable[np.ndarray]]
+) -> LengthIndex:
+    """The index of records whose lengths no file holds, so that the cache has to."""
+
+    def build(writer: EntryWriter) -> dict[str, Any]:
+        pages = PageWriter(writer, page_size(count), with_lengths=True)
+        pages.add_file(subject, count, measure())
+        return pages.notes
+
+    subject = f"source {context.name!r}"
+    entry = context.cache.entry("record-lengths", key, build, of=subject)
+    stored = CachedLengths(lambda: entry, 4 * count)
+    return load_index(entry, np.array([count]), np.zeros(1, np.int64), [stored], context.files)
+
+
+class CachedLengths(NamedTuple):
+    """The `StoredLengths` in a cache entry that a `PageWriter` wrote `with_lengths`."""
+
+    entry: Callable[[], Entry]
+    end: int  # The lengths are the entry's first array, and end at this byte.
+
+    def lengths_file(self) -> File:
+        return self.entry().presumed_file(self.end)
+
+    def repair_lengths(self) -> None:
+        self.entry().array("lengths")

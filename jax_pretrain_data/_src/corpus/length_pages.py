@@ -15,15 +15,15 @@ from jax_pretrain_data._src.core.ranges import copy
 
 # The rows of the table of files, whose last column holds only the totals of the first two. A file has PAGE
 # records a page. STARTS is the address of its pages' running total of tokens, and CHECKSUMS that of their
-# checksums. Its lengths lie at OFFSET in storage, or if they are held in memory, at the address HELD.
-FIRST_RECORD, FIRST_TOKEN, OFFSET, HELD, PAGE, STARTS, CHECKSUMS = range(7)
+# checksums. Its lengths lie at OFFSET in storage, or if they are held in memory, at ADDRESS.
+FIRST_RECORD, FIRST_TOKEN, OFFSET, ADDRESS, PAGE, STARTS, CHECKSUMS = range(7)
 FILE_ROWS = 7
 # A table of pages has the first four of those rows, then these. BYTES is 0 for a page that is held; any other
 # is read to BUFFERED in the buffer. In a search for tokens, _WANTED of them are wanted from the token _FROM.
 FILE, BYTES, BUFFERED, RECORDS, _TOKENS, _CHECKSUM, _FROM, _WANTED = range(4, 12)
 _PAGE_ROWS = 12
 
-SOUND = -1
+UNDAMAGED = -1
 _SKIPPED_AT_ONCE = 32
 
 
@@ -32,9 +32,8 @@ def _checksum(lengths: np.ndarray, first: int) -> tuple[int, np.uint32]:
     """The total of a page's lengths from its place `first`, and a sum of hashes of them and their places."""
     total, checksum = 0, np.uint32(0)
     for i in range(len(lengths)):
-        mixed = np.uint32(
-            np.uint32(lengths[i] + np.uint32(first + i) * np.uint32(0x9E3779B1)) * np.uint32(0x85EBCA6B)
-        )
+        placed = np.uint32(lengths[i] + np.uint32(first + i) * np.uint32(0x9E3779B1))
+        mixed = np.uint32(placed * np.uint32(0x85EBCA6B))
         mixed = np.uint32(np.uint32(mixed ^ (mixed >> np.uint32(15))) * np.uint32(0xC2B2AE35))
         total, checksum = total + lengths[i], np.uint32(checksum + mixed)
     return total, checksum
@@ -44,7 +43,7 @@ def _checksum(lengths: np.ndarray, first: int) -> tuple[int, np.uint32]:
 def add_to_pages(
     lengths: np.ndarray, first: int, page: int, totals: np.ndarray, checksums: np.ndarray
 ) -> None:
-    """Counts the lengths of a file's records from number `first`."""
+    """Adds the lengths of a file's records, from number `first`, to their pages' totals and checksums."""
     done = 0
     while done < len(lengths):
         number, place = divmod(first + done, page)
@@ -56,7 +55,7 @@ def add_to_pages(
 
 @kernel
 def add_to_histogram(lengths: np.ndarray, counts: np.ndarray) -> None:
-    """Its bins end at 0, 1, 2, 4, 8 and so on."""
+    """Counts the lengths in bins that end at 0, 1, 2, 4, 8 and so on."""
     for length in lengths:
         counts[1 + math.frexp(np.float64(length - 1))[1] if length > 0 else 0] += 1
 
@@ -75,10 +74,10 @@ def _list_page(files: np.ndarray, file: int, page: int, pages: np.ndarray, at: i
     pages[FIRST_TOKEN, at] = files[FIRST_TOKEN, file] + starts[page] - starts[0]
     pages[FILE, at], pages[_TOKENS, at] = file, starts[page + 1] - starts[page]
     pages[OFFSET, at] = files[OFFSET, file] + 4 * skipped
-    if files[HELD, file]:
-        pages[HELD, at], pages[BYTES, at] = files[HELD, file] + 4 * skipped, 0
+    if files[ADDRESS, file]:
+        pages[ADDRESS, at], pages[BYTES, at] = files[ADDRESS, file] + 4 * skipped, 0
     else:
-        pages[HELD, at], pages[BYTES, at] = 0, 4 * pages[RECORDS, at]
+        pages[ADDRESS, at], pages[BYTES, at] = 0, 4 * pages[RECORDS, at]
         pages[_CHECKSUM, at] = array_at(files[CHECKSUMS, file], page + 1, np.uint32)[page]
 
 
@@ -135,13 +134,13 @@ def pages_of_runs(files: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.n
 
 @kernel
 def _lengths(pages: np.ndarray, i: int, buffer: np.ndarray) -> np.ndarray:
-    address = pages[HELD, i] or np.int64(buffer.ctypes.data) + pages[BUFFERED, i]
+    address = pages[ADDRESS, i] or np.int64(buffer.ctypes.data) + pages[BUFFERED, i]
     return array_at(address, pages[RECORDS, i], np.int32)
 
 
 @kernel
 def first_damaged(pages: np.ndarray, buffer: np.ndarray) -> int:
-    """The first of the pages in `buffer` that differs from what was indexed, or SOUND."""
+    """The first of the pages in `buffer` that differs from what was indexed, or UNDAMAGED."""
     verified = -1
     for i in range(pages.shape[1]):
         if pages[BYTES, i] and pages[FIRST_RECORD, i] != verified:
@@ -149,7 +148,7 @@ def first_damaged(pages: np.ndarray, buffer: np.ndarray) -> int:
             if total != pages[_TOKENS, i] or checksum != pages[_CHECKSUM, i]:
                 return i
             verified = pages[FIRST_RECORD, i]
-    return SOUND
+    return UNDAMAGED
 
 
 @kernel

@@ -25,11 +25,10 @@ from jax_pretrain_data._src.corpus.cells import cells_of_records
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_with_numbers
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
-from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.corpus.page_tables import index_lengths
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces, index_lengths
 from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.selecting.conditions import Condition
-from jax_pretrain_data._src.corpus.selecting.holdout import are_given
+from jax_pretrain_data._src.corpus.selecting.filters import are_given
 from jax_pretrain_data._src.corpus.shard_list import ShardList
 from jax_pretrain_data._src.corpus.shards import Batches, Location, Select, Shard
 from jax_pretrain_data._src.storage import buffers

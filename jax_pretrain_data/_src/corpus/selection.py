@@ -1,4 +1,8 @@
-"""Which records of a source are used, and how far apart a shuffle may move them."""
+"""`Selection`: the range of a source's records that is used, and how far apart a shuffle may move them.
+
+Where random reads are slow, a shuffle mixes only a window of blocks at once. The window may be divided into
+*lanes*, each of which feeds its own slice of the batch.
+"""
 
 from typing import NamedTuple
 
@@ -21,14 +25,14 @@ class Locality(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The run of a collection's records that rows are made of, and its `shuffle_window`."""
+    """The range of records that rows are made of, with the source's `shuffle_window` and lanes."""
 
     records: range
     window: int | None = None  # records in flight over all lanes; None shuffles the whole source at once
     lanes: int = 1
 
     def narrowed_to(self, kept: int) -> "Selection":
-        """For the `kept` of these records, numbered anew. A window spans as many stored records as before."""
+        """The selection of a subset with `kept` of these records. A window spans as many stored records."""
         window = self.window and divide_up(self.window * kept, len(self.records))
         return Selection(range(kept), window, self.lanes)
 

@@ -16,8 +16,14 @@ import numpy as np
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.cells import Scan, cells_of_batches, cells_of_records, filled, split_name
+from jax_pretrain_data._src.corpus.cells import (
+    CachedColumns,
+    Scan,
+    cells_of_batches,
+    cells_of_records,
+    filled,
+    split_name,
+)
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File, digest

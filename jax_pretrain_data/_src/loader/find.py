@@ -11,8 +11,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up, groups
 from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
-from jax_pretrain_data._src.corpus.exclude_hashes import NO_HASH, record_hashes
-from jax_pretrain_data._src.corpus.exclude_lists import no_file, no_record, two_files
+from jax_pretrain_data._src.corpus.exclude import NO_HASH, no_file, no_record, record_hashes, two_files
 from jax_pretrain_data._src.corpus.shard_list import tidy
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.schedule import MAX_POSITION, Period

@@ -17,13 +17,12 @@ from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.options import LOCATION, OPAQUE
 from jax_pretrain_data._src.core.spec import is_private
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
-from jax_pretrain_data._src.corpus.cells import FAILS, PASSES, Cells
+from jax_pretrain_data._src.corpus.cells import FAILS, PASSES, CachedColumns, Cells
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard, Listing
 from jax_pretrain_data._src.corpus.manifest import read_whole
 from jax_pretrain_data._src.corpus.records import Collection
-from jax_pretrain_data._src.corpus.selecting.choice import Choice
+from jax_pretrain_data._src.corpus.selecting.filters import Choice
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.cached import table_of
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard
-from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut
+from jax_pretrain_data._src.corpus.selecting.filters import NoneHeldOut
 from jax_pretrain_data._src.derived import Artifact, NotBuilt, only_reading
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement

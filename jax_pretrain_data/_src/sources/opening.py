@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, ForEachShard, Listing
-from jax_pretrain_data._src.corpus.selecting.choice import Choice
-from jax_pretrain_data._src.corpus.selecting.kept import BYTES_A_JUDGED_RECORD, Kept
+from jax_pretrain_data._src.corpus.selecting.filters import Choice
+from jax_pretrain_data._src.corpus.selecting.table import BYTES_A_JUDGED_RECORD, Kept
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived import Artifact, Entry, Part, Scope

@@ -43,15 +43,14 @@ from jax_pretrain_data._src.core.options import (
     Share,
     Size,
 )
-from jax_pretrain_data._src.corpus import exclude_lists
+from jax_pretrain_data._src.corpus import exclude as exclude_lists
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, Listing
 from jax_pretrain_data._src.corpus.python import PythonDocuments, PythonRecords
 from jax_pretrain_data._src.corpus.records import Collection, Records
 from jax_pretrain_data._src.corpus.selecting import conditions
-from jax_pretrain_data._src.corpus.selecting.choice import Choice, Lengths
-from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut, content_rule
+from jax_pretrain_data._src.corpus.selecting.filters import Choice, Lengths, NoneHeldOut, content_rule
 from jax_pretrain_data._src.corpus.selecting.subset import choose
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.derived import Artifact, Cache, open_cache

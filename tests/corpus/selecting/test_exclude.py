@@ -9,7 +9,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli import find as find_command
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.corpus import exclude_lists
+from jax_pretrain_data._src.corpus import exclude as exclude_lists
 from jax_pretrain_data._src.loader.dataset import run_of
 from tests.corpus.selecting.support import causal, one_epoch, scored, write
 from tests.formats.bert_hdf5 import support as bert
@@ -116,8 +116,8 @@ def test_the_list_may_change_on_resume_and_needs_nothing_prepared(tmp_path, capl
     ],
 )
 @pytest.mark.parametrize("cached_from", [0, 1 << 20])
-def test_sources_share_a_file_however_it_was_saved(tmp_path, monkeypatch, save, cached_from):
-    monkeypatch.setattr(exclude_lists, "_CACHED_FROM", cached_from)
+def test_sources_share_a_file_however_it_was_saved(tmp_path, monkeypatch, limits, save, cached_from):
+    limits(exclude_bytes_cached=cached_from)
     monkeypatch.chdir(tmp_path)
     sources = {
         name: write(tmp_path / name, "json", [scored(4, first)]) for name, first in (("a", 0), ("b", 4))
@@ -135,8 +135,8 @@ def test_sources_share_a_file_however_it_was_saved(tmp_path, monkeypatch, save, 
     assert [one["input_ids"][0] for one in jpd.sources.Megatron(path="o_a")] == [1, 3, 4]
 
 
-def test_a_long_list_is_cached_and_an_edit_needs_no_prepare(tmp_path, monkeypatch):
-    monkeypatch.setattr(exclude_lists, "_CACHED_FROM", 0)
+def test_a_long_list_is_cached_and_an_edit_needs_no_prepare(tmp_path, monkeypatch, limits):
+    limits(exclude_bytes_cached=0)
     listed = tmp_path / "out.jsonl"
     source = write(tmp_path / "a", "json", [scored(3)]) | {"exclude": listed}
     for records, cache in (([], "auto"), ([0], "auto"), ([1], "require")):

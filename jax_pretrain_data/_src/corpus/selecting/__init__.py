@@ -1,1 +1,1 @@
-"""The keys `sample`, `where`, `lengths` and `exclude`."""
+"""Subsets of a source. `subset.py` is the way in; `filters.py` decides, and `table.py` stores the result."""

@@ -1,4 +1,4 @@
-"""The `where` key: what it asks of one column."""
+"""The `where` key: parses what it asks of one column, and tests cells (`corpus/cells.py`) against that."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ _QUOTES = "YAML reads no, yes, on and off as booleans, so put quotes around text
 
 
 class Condition(NamedTuple):
-    """A value is one of `choices`, or if there are none, between the bounds."""
+    """A test of one column: its value is one of `choices`, or if there are none, between the bounds."""
 
     key: str  # in the config
     kind: str
@@ -26,7 +26,7 @@ class Condition(NamedTuple):
     is_negated: bool = False
 
     def holds(self, cells: Cells, source: Collection, records: Sequence[int]) -> np.ndarray:
-        """For each of the source's `records`, whose cells these are."""
+        """Whether the condition holds for each of `cells`, which are those of the source's `records`."""
         codes, values = cells
         if isinstance(values, list):
             is_alike = np.array([_KINDS.get(type(value)) == self.kind for value in values], bool)
@@ -56,9 +56,7 @@ class Condition(NamedTuple):
         choices, least, most = self.choices, self.least, self.most
         if values.dtype.kind in "iu":
             limits = np.iinfo(values.dtype)
-            choices = tuple(
-                int(one) for one in choices if one == int(one) and limits.min <= one <= limits.max
-            )
+            choices = tuple(int(n) for n in choices if n == int(n) and limits.min <= n <= limits.max)
             least = limits.min if least is None else math.ceil(least)
             most = limits.max if most is None else math.floor(most)
         with np.errstate(over="ignore"):
@@ -103,7 +101,7 @@ def plain(given: Any, depth: int = 0) -> Any:
 
 
 def parse(key: str, given: Any) -> Condition:
-    """From a value of `where`. `key` names it in errors.
+    """The condition that a value of `where` states. `key` names it in errors.
 
     >>> parse("where.score", {"not": {"min": 3}})[1:]
     ('a number', (), 3, None, True)

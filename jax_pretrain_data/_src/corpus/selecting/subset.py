@@ -1,7 +1,8 @@
-"""A subset: what is left of a source's stored records after the keys that select and exclude.
+"""A subset maps records to records, and documents to documents: what a source's keys leave of them.
 
-Selecting removes records and numbers the rest from 0, so nothing later knows of the others. Excluding removes
-none, so no row moves: a read says which of its records are excluded, and their part of a row is blanked.
+`Filters` remove records, and a `SubsetTable` numbers the rest from 0, so nothing later knows of the others.
+`exclude` removes none, so no row moves: a read says which of its records are excluded, and their part of a
+row is blanked. `records` and `fraction` need no subset, since a `Selection` is a plain range.
 """
 
 import dataclasses
@@ -15,15 +16,13 @@ from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, InPlace, Tokens, bases_of
-from jax_pretrain_data._src.corpus.exclude_lists import Given
+from jax_pretrain_data._src.corpus.exclude import Given
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.corpus.records import Collection, Location, Records
-from jax_pretrain_data._src.corpus.selecting.choice import Choice
-from jax_pretrain_data._src.corpus.selecting.holdout import NoneHeldOut
-from jax_pretrain_data._src.corpus.selecting.kept import Kept, KeptTable
+from jax_pretrain_data._src.corpus.selecting.filters import Filters, NoneHeldOut
+from jax_pretrain_data._src.corpus.selecting.table import SubsetParts, SubsetTable
 from jax_pretrain_data._src.corpus.selection import Selection
-from jax_pretrain_data._src.corpus.shard_list import Origins
-from jax_pretrain_data._src.storage.file import digest
+from jax_pretrain_data._src.corpus.shard_list import ShardList
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record
 
@@ -31,33 +30,31 @@ ReadCheck = Callable[[np.ndarray], None]  # takes the stored numbers of selected
 Stored = TypeVar("Stored", bound=Collection)
 
 
-def choose(
+def subset_of(
     stored: Records | Documents,
     selection: Selection,
-    choice: Choice,
+    filters: Filters,
     exclude: Given | None,
     context: Context,
     check: ReadCheck | None = None,
 ) -> tuple[Any, Selection]:
-    """What is left of the `selection` of `stored`: records of records, and documents of documents."""
+    """What is left of the `selection` of `stored`, and that selection in the numbers of the result."""
     if context.is_validation and not context.holdout:
         raise NoneHeldOut
-    excluded = stored.withheld
+    excluded, table = stored.withheld, None
     if exclude:
         listed = context.exclude_lists.records(exclude, stored, context.name, context.cache)
         excluded = np.union1d(excluded, listed) if len(excluded) else listed
-    table = None
-    if choice.applies_to(stored, context):
-        kept = Kept(stored, selection.records, choice, context)
-        if not kept.counts.any():
+    if filters.applies_to(stored, context):
+        parts = SubsetParts(stored, selection.records, filters, context)
+        if not len(table := SubsetTable([parts], np.zeros((1, 2), np.int64))):
             raise NoneHeldOut
-        table = KeptTable.of(kept)
         selection = selection.narrowed_to(len(table))
     elif not len(excluded):
         return stored, selection
     if isinstance(stored, Records):
         return RecordSubset(stored, table, excluded, check), selection
-    return DocumentSubset(stored, table, excluded, check, kept.load_index() if table else None), selection
+    return DocumentSubset(stored, table, excluded, check), selection
 
 
 class Excluded(BadContent):
@@ -65,7 +62,7 @@ class Excluded(BadContent):
 
 
 class Subset(Collection, Generic[Stored]):
-    """Maps its own record numbers to stored ones.
+    """Some of a source's records, numbered from 0. It maps its own record numbers to stored ones.
 
     Args:
         stored: All the source's records.
@@ -75,7 +72,7 @@ class Subset(Collection, Generic[Stored]):
     """
 
     def __init__(
-        self, stored: Stored, table: KeptTable | None, excluded: np.ndarray, check: ReadCheck | None
+        self, stored: Stored, table: SubsetTable | None, excluded: np.ndarray, check: ReadCheck | None
     ) -> None:
         self._stored, self._table, self._check = stored, table, check if table else None
         self._excluded = _NumberSet(excluded, len(stored))
@@ -92,13 +89,13 @@ class Subset(Collection, Generic[Stored]):
         return self._excluded.members
 
     def numbers_of(self, stored: np.ndarray) -> np.ndarray:
-        return self._table.kept_among(stored) if self._table else stored
+        return self._table.numbers_of(stored) if self._table else stored
 
     def _stored_numbers(self, records: np.ndarray) -> np.ndarray:
         return self._table.stored_records(records) if self._table else records
 
     def locate(self, record: int) -> Location:
-        return self._stored.locate(self._table.stored_record(record) if self._table else record)
+        return self._stored.locate(int(self._stored_numbers(np.array([record]))[0]))
 
     @property
     def identity(self) -> str:
@@ -110,23 +107,22 @@ class Subset(Collection, Generic[Stored]):
 
     @property
     def cache_key(self) -> str:
-        return digest([kept.key for kept in self._table.several]) if self._table else self._stored.cache_key
+        return self._table.source.entry.key if self._table else self._stored.cache_key
 
     @property
-    def origins(self) -> Origins:
-        return self._stored.origins
+    def shard_list(self) -> ShardList:
+        return self._stored.shard_list
 
     @property
     def blocks(self) -> np.ndarray | None:
-        return _kept(self._table).blocks if self._table else self._stored.blocks
+        return self._table.source.blocks if self._table else self._stored.blocks
 
     def will_read(self, upcoming: Upcoming) -> None:
         if self._table:
-            kept = _kept(self._table)
             self._table.will_read(upcoming)
             upcoming = upcoming._replace(
                 records=self._table.stored_records(upcoming.records),
-                block_records=upcoming.block_records * len(kept.records) / len(self),
+                block_records=upcoming.block_records * len(self._table.source.records) / len(self),
             )
         self._stored.will_read(upcoming)
 
@@ -147,26 +143,17 @@ class RecordSubset(Subset[Records], Records):
 
 
 class DocumentSubset(Subset[Documents], Documents):
-    """A subset of documents. Excluded ones are read too, so that the others can still be read in place.
-
-    `lengths` are those of the documents in `table`, if there is one.
-    """
+    """A subset of documents. Excluded ones are read too, so that the others can still be read in place."""
 
     def __init__(
-        self,
-        stored: Documents,
-        table: KeptTable | None,
-        excluded: np.ndarray,
-        check: ReadCheck | None,
-        lengths: LengthIndex | None,
+        self, stored: Documents, table: SubsetTable | None, excluded: np.ndarray, check: ReadCheck | None
     ) -> None:
         super().__init__(stored, table, excluded, check)
-        self._lengths = lengths
+        is_costly = stored.spec.lengths_are_costly and not table
         self.spec = dataclasses.replace(
-            stored.spec,
-            has_excluded_records=len(excluded) > 0,
-            lengths_are_costly=stored.spec.lengths_are_costly and not table,
+            stored.spec, has_excluded_records=len(excluded) > 0, lengths_are_costly=is_costly
         )
+        self._lengths = LengthIndex.joined([source.lengths for source in table.sources]) if table else None
 
     @property
     def lengths(self) -> LengthIndex:
@@ -193,7 +180,7 @@ class DocumentSubset(Subset[Documents], Documents):
         return self._stored.attached(name, self._stored_numbers(records))
 
     def unused_columns(self) -> list[str]:
-        compared = [f"{name}." for name in _kept(self._table).choice.names] if self._table else []
+        compared = [f"{name}." for name in self._table.source.filters.names] if self._table else []
         return [
             column
             for column in self._stored.unused_columns()
@@ -213,18 +200,10 @@ class DocumentSubset(Subset[Documents], Documents):
     @classmethod
     def joined(cls, several: Sequence[Self]) -> Self:
         stored = [subset.stored for subset in several]
-        bases, table, lengths = bases_of(stored), None, None
-        if selected := [_kept(subset._table) for subset in several if subset._table]:
-            table = KeptTable(selected, bases)
-            lengths = LengthIndex.joined([subset.lengths for subset in several])
+        bases, sources = bases_of(stored), [subset._table.source for subset in several if subset._table]
+        table = SubsetTable(sources, bases) if sources else None
         excluded = [first + subset.excluded for first, subset in zip(bases[:, 0], several, strict=True)]
-        return cls(stored[0].joined(stored), table, np.concatenate(excluded), None, lengths)
-
-
-def _kept(table: KeptTable) -> Kept:
-    """The selection behind the table of a single source."""
-    (kept,) = table.several
-    return kept
+        return cls(stored[0].joined(stored), table, np.concatenate(excluded), None)
 
 
 class _NumberSet:
@@ -261,3 +240,6 @@ def _places_among(members: np.ndarray, directory: np.ndarray, shift: int, record
             nearest = near[last_at_most(near, records[i])]
         count += nearest == records[i]
     return places[:count]
+
+
+choose = subset_of  # OLD

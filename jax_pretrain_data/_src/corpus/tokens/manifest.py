@@ -16,7 +16,7 @@ from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.bad_records import LOGGED
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.length_index import LengthIndex
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, PageWriter, load_index, page_size
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, FileHashes, ForEachShard, Listing
 from jax_pretrain_data._src.corpus.manifest import (
     distinct_settings,
@@ -25,7 +25,6 @@ from jax_pretrain_data._src.corpus.manifest import (
     read_whole,
     refuse_copies,
 )
-from jax_pretrain_data._src.corpus.page_tables import PageWriter, load_index, page_size
 from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.corpus.tokens.cached import CachedTokens, TokensArtifact
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens

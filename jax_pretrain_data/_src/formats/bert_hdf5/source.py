@@ -26,9 +26,8 @@ from jax_pretrain_data._src.core.spec import STANDARD, Batch
 from jax_pretrain_data._src.corpus.cells import no_columns
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
-from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
+from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces, index_lengths
 from jax_pretrain_data._src.corpus.listing import Listing
-from jax_pretrain_data._src.corpus.page_tables import index_lengths
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.corpus.shard_list import ShardList
 from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records

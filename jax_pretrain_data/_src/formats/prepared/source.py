@@ -18,17 +18,13 @@ from jax_pretrain_data._src.core.checks import Checks
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, run_error
 from jax_pretrain_data._src.core.options import OPAQUE
-from jax_pretrain_data._src.corpus.cached_columns import CachedColumns
+from jax_pretrain_data._src.corpus.cells import CachedColumns
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_ids
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
-from jax_pretrain_data._src.corpus.tokens.shards import (
-    EntryTokens,
-    ShardSummary,
-    TokenLayout,
-)
+from jax_pretrain_data._src.corpus.tokens.shards import EntryTokens, ShardSummary, TokenLayout
 from jax_pretrain_data._src.derived import FORMAT, Build, BuildId, Cache, Entry
 from jax_pretrain_data._src.derived.cache import ExportedEntry
 from jax_pretrain_data._src.derived.export_schema import (
