@@ -254,9 +254,9 @@ def test_a_task_is_given_up_when_four_workers_have_died_in_it(tmp_path):
     assert len(runner.tasks) == 4
 
 
-def test_an_old_tokenizers_is_named_once_on_large_work(tmp_path, monkeypatch, caplog):
+def test_an_old_tokenizers_is_named_once_on_large_work(tmp_path, monkeypatch, limits, caplog):
     monkeypatch.setattr(huggingface.importlib.metadata, "version", lambda name: "0.22.1")
-    monkeypatch.setattr(huggingface, "_LARGE_WORK", 5)
+    limits(slow_tokenizer_bytes=5)
     for name, text in {"a": "abc", "b": "abcdef", "c": "abcdefg"}.items():
         (tmp_path / f"{name}.txt").write_text(text)
     keys = {

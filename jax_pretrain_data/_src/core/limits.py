@@ -24,6 +24,7 @@ class Limits:
     # Text
     long_text: int = 1 << 21  # characters from which a text is tokenised in chunks
     text_chunk: int = 1 << 17  # characters in each of those chunks
+    slow_tokenizer_bytes: int = 100 << 20  # to tokenise, from which an old `tokenizers` gets a warning
 
     # Shards and records
     chunk_bytes: int = 2 << 20  # of records, scanned at a time: enough to keep every core tokenising

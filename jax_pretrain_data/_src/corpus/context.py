@@ -12,7 +12,7 @@ from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.exclude import ExcludeLists
 from jax_pretrain_data._src.derived import Cache
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.text.options import AS_USUAL, Reading, Tokenizer
+from jax_pretrain_data._src.text.options import AS_USUAL, ContentOptions, Tokenizer
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.text.tokenizers.loading import load_tokenizer
 
@@ -32,7 +32,7 @@ class Context:
     holdout: float | None = None  # the source's, or else the run's
     scans_records: bool = False  # whether `holdout` or `where` goes through all the source's records
     is_validation: bool = False  # whether to give the held-out records in place of the others
-    reading: Reading = AS_USUAL
+    reading: ContentOptions = AS_USUAL
     cache: Cache = dataclasses.field(default_factory=lambda: Cache(FileSystem()))
     bad_records: BadRecords = dataclasses.field(default_factory=BadRecords)
     exclude_lists: ExcludeLists = dataclasses.field(default_factory=ExcludeLists)

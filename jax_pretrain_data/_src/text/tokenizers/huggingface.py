@@ -15,11 +15,10 @@ import msgspec
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError, logger, run_error
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.text.controls import Controls, alias
 from jax_pretrain_data._src.text.tokenizers.files import DEFINITION
 from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
-
-_LARGE_WORK = 100 << 20  # bytes
 
 
 class _Model(msgspec.Struct):
@@ -107,7 +106,7 @@ class HuggingFaceEncoder(SavedEncoder):
         return _ids(encode(texts, add_special_tokens=False))
 
     def expect(self, size: int) -> None:
-        version = importlib.metadata.version("tokenizers") if size >= _LARGE_WORK else ""
+        version = importlib.metadata.version("tokenizers") if size >= LIMITS.slow_tokenizer_bytes else ""
         if version.startswith("0.") and not self._has_warned_of_speed:
             self._has_warned_of_speed = True
             logger.warning(
