@@ -58,7 +58,8 @@ def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool
 def _refuse_an_export(entries: Sequence[dict[str, Any]], cache: Cache) -> None:
     """The folder of an exported source looks like a cache, and `cache_dir` or a link may lead to one."""
     folders = {os.path.dirname(entry["path"]) for entry in entries}
-    for source in {(one if "://" in one else os.path.realpath(one)).rsplit("/", 2)[0] for one in folders}:
+    resolved = [folder if "://" in folder else os.path.realpath(folder) for folder in folders]
+    for source in {path.rsplit("/", 2)[0] for path in resolved}:
         if cache.files.file(os.path.join(source, NAME)):
             raise ConfigError(
                 f"--prune: {source} is part of an export, which may be the only copy of its data, so nothing "
@@ -79,7 +80,7 @@ def _is_prepared(settings: Settings, needed: set[str]) -> bool:
 
 
 def _entries(cache: Cache) -> list[dict[str, Any]]:
-    """Only a file that lies where an entry does, and whose footer holds its own name, is one."""
+    """The cache's entries. A file counts only if it lies where entries do, and its footer has its name."""
 
     def describe(file: File) -> dict[str, Any] | None:
         with contextlib.suppress(DataError, FileNotFoundError):
@@ -102,22 +103,22 @@ def _entries(cache: Cache) -> list[dict[str, Any]]:
     )
 
 
-def _megabytes(entries: Sequence[dict[str, Any]]) -> str:
-    return f"{len(entries):,} entries of {sum(entry['bytes'] for entry in entries) / 1e6:,.1f} MB"
+def _count_and_size(entries: Sequence[dict[str, Any]]) -> str:
+    return f"{len(entries):,} entries, {sum(entry['bytes'] for entry in entries) / 1e6:,.1f} MB"
 
 
 def show(result: dict[str, Any], console: Console) -> None:
     entries = result["entries"]
     shown = [entry for entry in entries if entry["prunable"] or not result["prune"]]
+    needed = [entry for entry in entries if entry["needed"]]
+    words = {True: "yes", False: "no"}
     rows = (
-        [one["origin"] or None, one["kind"], one["bytes"], int(one["days"]), "yes" if one["needed"] else "no"]
-        for one in shown
+        [entry["origin"] or None, entry["kind"], entry["bytes"], int(entry["days"]), words[entry["needed"]]]
+        for entry in shown
     )
     print_table(console, result["cache_dir"], ["origin", "kind", "bytes", "days old", "needed"], rows)
-    lines = [
-        f"It holds {_megabytes(entries)}. Needed: {_megabytes([one for one in entries if one['needed']])}."
-    ]
+    lines = [f"In the cache: {_count_and_size(entries)}. Needed: {_count_and_size(needed)}."]
     lines += [f"{path} is not fully prepared, so it may need more." for path in result["unprepared"]]
     if result["prune"]:
-        lines.append(f"{'Deleted' if result['deleted'] else '--yes would delete'} {_megabytes(shown)}.")
+        lines.append(f"{'Deleted' if result['deleted'] else '--yes would delete'} {_count_and_size(shown)}.")
     print_lines(console, lines)

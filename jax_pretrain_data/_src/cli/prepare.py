@@ -1,4 +1,4 @@
-"""`prepare`: builds every cache ahead of a run, and exports data that stands alone."""
+"""`prepare`: builds all that a run needs in the cache, and can export its data."""
 
 import contextlib
 import dataclasses
@@ -37,17 +37,15 @@ class Flags(NamedTuple):
 
 
 def run(keys: Mapping[str, Any], settings: Settings, flags: Flags) -> dict[str, Any]:
-    """`keys` are the config that `settings` was made of."""
+    """Does what the `flags` ask for. `keys` is the config that `settings` was made of."""
     if settings.cache == "require":  # That is for the run which follows.
         settings = dataclasses.replace(settings, cache="auto")
     if flags.dry_run:
-        if other := next(
-            (name for name in ("shard", "ray", "output", "export") if getattr(flags, name)), None
-        ):
-            raise ConfigError(f"--{other}: --dry_run lists the work of a plain `prepare`. Leave one out.")
+        if given := [name for name in ("shard", "ray", "output", "export") if getattr(flags, name)]:
+            raise ConfigError(f"--{given[0]}: --dry_run lists the work of a plain `prepare`. Leave one out.")
         context = run_context(settings)
         pending = list_pending(settings, context, flags.workers or usable_cores())
-        return {"cache_dir": context.cache.folder, "pending": [one._asdict() for one in pending]}
+        return {"cache_dir": context.cache.folder, "pending": [work._asdict() for work in pending]}
     if flags.shard is not None:
         if flags.workers or flags.ray:
             raise ConfigError("--shard: it is one share for one process. Leave out --workers and --ray.")
@@ -141,16 +139,14 @@ def _documents(rows: PackedRows) -> Iterator[np.ndarray]:
 
 
 def _show_pending(pending: list[dict[str, Any]], cache_dir: str, console: Console) -> None:
-    rows = ([*one.values(), "estimate" if one["parts"] is None else ""] for one in pending)
+    rows = ([*work.values(), "estimate" if work["parts"] is None else ""] for work in pending)
     print_table(
         console, f"To build in {cache_dir}", ["source", "artifact", "parts", "tasks", "bytes", ""], rows
     )
-    megabytes = sum(one["bytes"] for one in pending) / 1e6
-    lines = [f"That is about {megabytes:,.1f} MB to go through. Nothing was built."]
-    if any(one["parts"] is None for one in pending):
-        lines.append(
-            "Estimates come from the files' sizes: those parts are known once the rows above are built."
-        )
+    megabytes = sum(work["bytes"] for work in pending) / 1e6
+    lines = [f"That is about {megabytes:,.1f} MB to read. Nothing was built."]
+    if any(work["parts"] is None for work in pending):
+        lines.append("An estimate comes from the files' sizes, since it depends on work above it.")
     print_lines(console, lines)
 
 
@@ -158,7 +154,7 @@ def show(result: dict[str, Any], console: Console) -> None:
     if "pending" in result:
         _show_pending(result["pending"], result["cache_dir"], console)
         return
-    lines = [f"{name}: {rows:,} rows an epoch." for name, rows in result["rows"].items()]
+    lines = [f"{name}: {rows:,} rows per epoch." for name, rows in result["rows"].items()]
     lines += [
         f"{name}: it did not open, so a step that needs it will fail. {why}"
         for name, why in result["unopened"].items()
@@ -171,11 +167,11 @@ def show(result: dict[str, Any], console: Console) -> None:
         )
     elif "export" in result:
         lines += [
-            f"{name}: not exported, as it is not just documents or conversations. It needs its files."
+            f"{name}: not exported, since an export holds only documents and conversations. Keep its files."
             for name in result["rows"]
             if name not in result["folders"]
         ]
-        lines.append(f"The same run is now {os.path.join(result['export'], 'config.yaml')}.")
+        lines.append(f"The export's config is {os.path.join(result['export'], 'config.yaml')}.")
     elif not result["unopened"]:
         lines.append(f"All that this config needs is in {result['cache_dir']}.")
     print_lines(console, lines)

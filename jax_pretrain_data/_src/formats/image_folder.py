@@ -69,7 +69,8 @@ class ImageFolder(ext.Format):
             _check_held_out(own, set(names))
         _check_unread(files, folders)
         metadata = _read_metadata(files, folders, self.columns)
-        captioned = next((f.path(image) for f in folders for image, *caption in f.images if caption), None)
+        with_captions = (folder.path(paths[0]) for folder in folders for paths in folder.images if paths[1:])
+        captioned = next(with_captions, None)
         if self.classes is not None:
             _check_given_classes(names, folders)
         elif not metadata:
@@ -146,7 +147,8 @@ class _Images(ext.FolderShard):
                 break
         records, self._rows, self._metadata_files = folder.images, list[Record](), list[ext.File]()
         if about.metadata:
-            found = [about.metadata.get(folder.path(paths[0]), (None, [{}])) for paths in folder.images]
+            no_row: tuple[None, list[Record]] = None, [{}]
+            found = [about.metadata.get(folder.path(paths[0]), no_row) for paths in folder.images]
             records = [paths for paths, (_, rows) in zip(folder.images, found, strict=True) for _ in rows]
             self._rows = [row for _, rows in found for row in rows]
             self._metadata_files = list(dict.fromkeys(file for file, _ in found if file))
@@ -246,7 +248,7 @@ class _Folder:
 
     def add_all(self, files: ext.FileSystem) -> None:
         """Lists a level at a time, so that requests to a bucket overlap."""
-        level, listed = [""], {}
+        level, listed = [""], dict[str, tuple[list[str], list[str]]]()
         while level:
             listed.update(zip(level, files.map(files.names, map(self.path, level)), strict=True))
             level = [os.path.join(inner, name) for inner in level for name in listed[inner][1]]

@@ -92,7 +92,8 @@ class _Tar(ext.Shard):
             archive = _Archive(stream, is_remote="://" in self.file.path)
             named = ((*parts, info) for info in archive.checked(self.file) if (parts := _split(info.name)))
             for key, group in itertools.groupby(named, lambda member: member[0]):
-                members, columns, offsets, size = [], [], [], 0
+                members: _Members = []
+                columns, offsets, size = [], [], 0
                 for _, column, info in group:
                     size += info.size
                     if size > ext.MAX_RECORD_BYTES or len(members) == _MOST_MEMBERS:
