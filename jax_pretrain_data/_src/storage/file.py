@@ -22,7 +22,6 @@ from jax_pretrain_data._src.storage import buffers
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
 _HASHED_WHOLE = 1 << 16
-
 _STREAM_BUFFER = 1 << 16
 
 Fill = Callable[[int, memoryview], None]  # reads exactly enough at an offset to fill the buffer
@@ -232,9 +231,6 @@ class Memo:
     def remember(self, kind: str, key: Any, make: Callable[[], bytes | None], *, of: str) -> bytes | None:
         """What was first made for `key`, or else what `make` gives now. None is never remembered."""
         return make()
-
-    def keep(self, *arguments: Any, **keys: Any) -> bytes | None:
-        return self.remember(*arguments, **keys)
 
 
 def open_ranges(path: str, size: int, fill: Fill, *, read_ahead: int = 0) -> BinaryIO:

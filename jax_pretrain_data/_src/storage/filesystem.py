@@ -31,10 +31,6 @@ class FileSystem:
         self._listed: dict[str, Folder] = {}
         self.memo = Memo()
 
-    @property
-    def keeper(self) -> Memo:
-        return self.memo
-
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_listed": {}}
 

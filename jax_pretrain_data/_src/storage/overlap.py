@@ -96,7 +96,7 @@ class _Loop:
 
 
 def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """The same items, each made on another thread while the one before it is in use. No item may be None."""
+    """Yields `items`, making each on another thread while the one before it is in use. No item is None."""
     with concurrent.futures.ThreadPoolExecutor(1, "jpd-reading") as thread:
         take = functools.partial(contextvars.copy_context().run, next, items, None)
         coming = thread.submit(take)

@@ -74,8 +74,8 @@ class Storage(Options):
 
     @property
     def _token_files(self) -> list[str]:
-        paths = self.sas_token_files
-        return [*map(os.fspath, paths if isinstance(paths, tuple) else [] if paths is None else [paths])]
+        paths = self.sas_token_files if isinstance(self.sas_token_files, tuple) else [self.sas_token_files]
+        return [os.fspath(path) for path in paths if path is not None]
 
 
 def default_cache_dir() -> str:

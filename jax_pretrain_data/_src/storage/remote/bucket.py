@@ -129,7 +129,8 @@ class Bucket(Volume):
         key, wanted = self._key(folder), functools.cache(is_wanted)
 
         def request(store: Any) -> list[File] | None:
-            files, excess = [], 0
+            files: list[File] = []
+            excess = 0
             for page in store.list(key, chunk_size=LIMITS.keys_per_page):
                 listed = [_BucketFile(self, meta) for meta in page if meta["path"] != key]
                 excess += sum(-1 if wanted(file.path.rpartition("/")[0]) else 1 for file in listed)

@@ -27,7 +27,10 @@ _first_process: int | None = None  # the one in which obstore started its thread
 
 
 class Client:
-    """obstore fixes timeouts and retries when a store is made, so there is a store for each `Patience`."""
+    """The connection to one bucket.
+
+    obstore fixes timeouts and retries when a store is made, so there is a store for each `Patience`.
+    """
 
     def __init__(self, scheme: str, bucket: str, options: Storage) -> None:
         self._scheme, self._bucket, self._options = scheme, bucket, options
