@@ -33,7 +33,7 @@ from PIL import Image
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.formats.arrow import shard as arrow_shard
+from jax_pretrain_data._src.core.limits import LIMITS
 from tests.corpus.support import as_if_large
 from tests.formats.test_tf_example import example, field
 from tests.storage.support import in_new_process
@@ -278,7 +278,7 @@ def in_fork(function):
 
 def disturbed_runs():
     logging.disable()
-    arrow_shard.WINDOW_BYTES = 100  # so that no block stays in memory
+    LIMITS.window_bytes = 100  # so that no block stays in memory
     outcomes, references = collections.defaultdict(list), {}
     with tempfile.TemporaryDirectory() as top, as_if_large(page=16, pieces_a_part=64):
         for name in CASES:
