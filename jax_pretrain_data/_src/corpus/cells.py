@@ -197,7 +197,6 @@ class CachedColumns:
     ) -> "CachedColumns":
         """The columns that `scan` gives, which it does on first use. `key` covers all that decides them."""
         listed = sorted(names)
-        cache = getattr(cache, "cache", cache)  # OLD
 
         def build(writer: EntryWriter) -> dict[str, Any]:
             layout = []

@@ -300,6 +300,3 @@ def _checked_hashes(
             f'this is the record to exclude, give the entry "record_hash": "{now[at]:016x}".'
         )
     return np.stack([numbers, now], axis=1)[now != NO_HASH]
-
-
-checked = parse_exclude  # OLD

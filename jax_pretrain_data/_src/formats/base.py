@@ -26,9 +26,9 @@ from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens, TokenRang
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
 from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
-from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
 from jax_pretrain_data._src.sources.keys import Packing
+from jax_pretrain_data._src.sources.opening import MaybePacking
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage import splits
 from jax_pretrain_data._src.storage.file import File
@@ -36,7 +36,7 @@ from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
 from jax_pretrain_data._src.text.columns import check_names
 from jax_pretrain_data._src.text.keep_columns import check_kept_names
-from jax_pretrain_data._src.text.options import Reading, TrainOn
+from jax_pretrain_data._src.text.options import ContentOptions, TrainOn
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 
@@ -84,7 +84,7 @@ class Format(FileSource):
     def _fingerprint(self) -> dict[str, Any]:
         options = super()._fingerprint()
         if self.preprocess:
-            options["preprocess"] = [preprocess.describe(one) for one in self.preprocess]
+            options["preprocess"] = [preprocess.describe(transform) for transform in self.preprocess]
         return options | ({"version": self.version} if self.version else {})
 
     def _own_keys(self) -> dict[str, Any]:
@@ -97,7 +97,7 @@ class Format(FileSource):
         return [*super()._place(), {key: value for key, value in self._fingerprint().items() if key in own}]
 
     def _shards(self, context: Context) -> Sequence[Shard]:
-        compared = self._choice().names
+        compared = self._filters().names
         with splits.chosen_by(compared):
             shards = self.shards(context.files)
         default = [type(self).__name__, self.version, self._own_keys()]
@@ -112,8 +112,8 @@ class Format(FileSource):
         return with_partitions(shards, compared, {*self.keep_columns, *(self.columns or {}).values()})
 
     @property
-    def _reading(self) -> Reading:
-        return Reading(self.train_on, self.keep_columns, self.pairs)
+    def _reading(self) -> ContentOptions:
+        return ContentOptions(self.train_on, self.keep_columns, self.pairs)
 
     def _listing(self, context: Context) -> Listing:
         if key := next(iter(self._reading.keys_set), None):
@@ -151,8 +151,8 @@ class Format(FileSource):
         if key := next(iter(self._reading.keys_set), None):
             raise ConfigError(f"{key}: these files are read in place, as token ids alone. Remove it.")
         return [
-            IndexedTokens(one, context) if isinstance(one, TokenRangeShard) else cast(TokenShard, one)
-            for one in shards
+            IndexedTokens(shard, context) if isinstance(shard, TokenRangeShard) else cast(TokenShard, shard)
+            for shard in shards
         ]
 
     def _before_reading_records(self, shards: Sequence[Shard], context: Context) -> None:
@@ -204,7 +204,7 @@ class Format(FileSource):
         size = sum(shard.file.size for shard in shards)
         return Listing(context, open_documents, size, inputs, shards, content_rule=rule)
 
-    def _packing(self, run: PackingKeys | None, context: Context) -> PackingKeys | None:
+    def _packing(self, run: MaybePacking, context: Context) -> MaybePacking:
         return (self.packing or Packing())._over(run) if self.packing or run else None
 
 
@@ -214,11 +214,13 @@ def _record_transforms(listed: Any) -> tuple[Any, ...]:
         raise ConfigError(f"preprocess: got {quoted(listed)}, but it must be a list of transforms.")
     made = []
     for number, given in enumerate(listed):
-        one = make_named(given, f"preprocess.{number}", "kind", transforms, preprocess.BASES)
-        if isinstance(one, BatchTransform) or not isinstance(one, tuple(preprocess.BASES.values())):
+        transform = make_named(given, f"preprocess.{number}", "kind", transforms, preprocess.BASES)
+        if isinstance(transform, BatchTransform) or not isinstance(
+            transform, tuple(preprocess.BASES.values())
+        ):
             raise ConfigError(
-                f"preprocess.{number}: got {quoted(one)}, but it must be a transform of records: "
+                f"preprocess.{number}: got {quoted(transform)}, but it must be a transform of records: "
                 f"{' or '.join(preprocess.BASES)}. One of batches goes in the run's `transforms`."
             )
-        made.append(one)
+        made.append(transform)
     return tuple(made)

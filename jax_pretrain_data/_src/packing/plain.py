@@ -10,9 +10,10 @@ from jax_pretrain_data._src.core.errors import BadContent, DataError, quoted
 from jax_pretrain_data._src.core.spec import LOCATIONS, RAW, Batch, Spec, is_private, standard
 from jax_pretrain_data._src.core.undeclared import as_numbers, infer_spec, store
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.records import Location, Records
+from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.selecting.subset import Excluded
 from jax_pretrain_data._src.corpus.selection import Locality, Selection
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record

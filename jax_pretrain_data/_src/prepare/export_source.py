@@ -22,7 +22,7 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard, Listing
 from jax_pretrain_data._src.corpus.manifest import read_whole
 from jax_pretrain_data._src.corpus.records import Collection
-from jax_pretrain_data._src.corpus.selecting.filters import Choice
+from jax_pretrain_data._src.corpus.selecting.filters import Filters
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.cached import table_of
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
@@ -62,7 +62,8 @@ class Copy(_InExport, Format):
     @classmethod
     def of(cls, source: Format, folder: str) -> Self:
         keys = {field.name: getattr(source, field.name) for field in dataclasses.fields(Format)}
-        return cls(**keys | {"cache_dir": folder}, original=source)
+        keys["cache_dir"] = folder
+        return cls(**keys, original=source)
 
     def _place(self) -> list[Any]:
         return self.original._place()
@@ -107,7 +108,7 @@ def made_from(source: Format, shards: Sequence[Shard], context: Context) -> str:
 
 def describe(source: Format, rows: PackedRows) -> Description:
     """Builds what the shards still lack. The description has no indexes yet."""
-    documents, context, choice = rows.documents.stored, rows.context, source._choice()
+    documents, context, filters = rows.documents.stored, rows.context, source._filters()
     assert isinstance(documents, ShardDocuments)
     bounds, withheld = documents.parts.bounds, rows.documents.excluded
 
@@ -115,10 +116,10 @@ def describe(source: Format, rows: PackedRows) -> Description:
         stored, shard = documents.stored_shards[number], documents.shards[number]
         own = withheld[slice(*withheld.searchsorted(bounds[number : number + 2]))] - bounds[number]
         tokens = _tokens_without(shard, own, context) if len(own) else cast(Entry, shard.entry)
-        cells = choice.columns(documents, number, context).entry if choice.names else None
+        cells = filters.columns(documents, number, context).entry if filters.names else None
         if cells and len(own):
-            cells = _cells_without(documents, number, own, choice, context)
-        hashes = choice.content_hashes(documents, number, context)
+            cells = _cells_without(documents, number, own, filters, context)
+        hashes = filters.content_hashes(documents, number, context)
         keys = {
             "file": stored.file.path,
             "first": stored.first,
@@ -147,7 +148,7 @@ def describe(source: Format, rows: PackedRows) -> Description:
         shards=shards,
         sizes={path: sizes[path] for path in named_paths(shards)},
         indexes={},
-        compared=choice.names,
+        compared=filters.names,
         renamed=source.columns,
         tokenizer=context.encoder.identity if context.encoder and not in_place else None,
         end_tokens=list(documents.spec.end_tokens) if documents.spec.end_tokens else None,
@@ -196,13 +197,13 @@ def _tokens_without(shard: TokenShard, records: np.ndarray, context: Context) ->
 
 
 def _cells_without(
-    stored: Collection, shard: int, records: np.ndarray, choice: Choice, context: Context
+    stored: Collection, shard: int, records: np.ndarray, filters: Filters, context: Context
 ) -> Entry:
     """The shard's `where` columns. Of `records` they say only whether each passed."""
-    columns, first = choice.columns(stored, shard, context), int(stored.shard_list.parts.bounds[shard])
+    columns, first = filters.columns(stored, shard, context), int(stored.shard_list.parts.bounds[shard])
 
     def chunks(name: str) -> Iterator[Cells]:
-        conditions, start = [condition for own, condition in choice.where if own == name], 0
+        conditions, start = [condition for own, condition in filters.where if own == name], 0
         for codes, values in columns.read(name, range(len(columns))):
             own = records[(start <= records) & (records < start + len(codes))]
             cells, numbers = Cells(codes[own - start], values), (first + own).tolist()
@@ -216,5 +217,5 @@ def _cells_without(
     def scan(names: Sequence[str]) -> Iterator[Sequence[Cells]]:
         return zip(*map(chunks, names), strict=True)
 
-    key = [columns.entry.key, records.tolist(), choice.where]
-    return CachedColumns.of(scan, choice.names, key, stored.shard_list.paths[shard], context).entry
+    key = [columns.entry.key, records.tolist(), filters.where]
+    return CachedColumns.of(scan, filters.names, key, stored.shard_list.paths[shard], context.cache).entry

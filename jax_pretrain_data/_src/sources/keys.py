@@ -14,7 +14,7 @@ from jax_pretrain_data._src.packing.attachments import Attachment
 from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.images import Images
-from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.opening import MaybePacking, Opening
 from jax_pretrain_data._src.sources.source import Source, list_artifacts, open_rows
 from jax_pretrain_data._src.text.options import ContentOptions, ImageTokens, Tokenizer
 
@@ -67,7 +67,7 @@ class PackedSource(Source):
     packing: Packing
     tokenizer: Tokenizer | None
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+    def _open(self, context: Context, packing: MaybePacking) -> Opening:
         context = context.with_tokenizer(self.tokenizer)
         return Opening(
             functools.partial(open_rows, self.source, context, self.packing),

@@ -10,11 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, ForEachShard, Listing
-from jax_pretrain_data._src.corpus.selecting.filters import Choice
-from jax_pretrain_data._src.corpus.selecting.table import BYTES_A_JUDGED_RECORD, Kept
+from jax_pretrain_data._src.corpus.selecting.filters import Filters
+from jax_pretrain_data._src.corpus.selecting.table import BYTES_A_JUDGED_RECORD, SubsetParts
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.derived import Artifact, Entry, Part, Scope
+from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
 from jax_pretrain_data._src.packing.pieces import PiecePlan
 from jax_pretrain_data._src.packing.plan import Plan
@@ -22,6 +23,8 @@ from jax_pretrain_data._src.packing.rows import Rows
 
 # The row lengths that a run's stages give a source, each with a scope that names its stage in errors.
 StageLengths = Mapping[int, Scope]
+# The packing keys of a run or a source, or None where records are not packed.
+MaybePacking = PackingKeys | None
 
 
 class Opening(NamedTuple):
@@ -45,13 +48,13 @@ class Opening(NamedTuple):
 
 
 def subset_artifacts(
-    listing: Listing, stored: Callable[[], Any], selection: Callable[[], Selection], choice: Choice
+    listing: Listing, stored: Callable[[], Any], selection: Callable[[], Selection], filters: Filters
 ) -> list[Artifact]:
     """The artifacts of the keys that keep only some records, such as `where`."""
     context = listing.context
 
     def selected() -> dict[int, range]:
-        return dict(stored().origins.overlapping(selection().records))
+        return dict(stored().shard_list.overlapping(selection().records))
 
     def scan(name: str, of_shard: Callable[[Shard], Entry], of_stored: Callable[..., Entry]) -> Artifact:
         """An artifact with a part for each shard that holds selected records."""
@@ -70,21 +73,22 @@ def subset_artifacts(
         )
 
     @functools.cache
-    def kept() -> Kept | None:
-        applies = choice.applies_to(stored(), context)
-        return Kept(stored(), selection().records, choice, context) if applies else None
+    def kept() -> SubsetParts | None:
+        applies = filters.applies_to(stored(), context)
+        return SubsetParts(stored(), selection().records, filters, context) if applies else None
 
     def columns(shard: Shard) -> Entry:
-        return shard._cached_columns(choice.names, context).entry
+        return shard.cached_columns(filters.names, context.cache).entry
 
     def hashes(shard: Shard) -> Entry:
-        return shard._content_hashes(listing.content_rule, context)
+        return shard.content_hashes(listing.content_rule, context.cache)
 
-    artifacts = (
-        [scan("columns", columns, lambda *given: choice.columns(*given).entry)] if choice.names else []
-    )
-    artifacts += [scan("record hashes", hashes, choice.content_hashes)] if context.holdout else []
-    has_keys = choice.has_keys(context)  # Whether `preprocess` drops any records shows only later.
+    artifacts = []
+    if filters.names:
+        artifacts.append(scan("columns", columns, lambda *given: filters.columns(*given).entry))
+    if context.holdout:
+        artifacts.append(scan("record hashes", hashes, filters.content_hashes))
+    has_keys = filters.has_keys(context)  # Whether `preprocess` drops any records shows only later.
     parts = Artifact(
         "kept records",
         lambda number: table.part_entry(number) if (table := kept()) else None,

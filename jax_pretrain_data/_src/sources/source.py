@@ -43,15 +43,15 @@ from jax_pretrain_data._src.core.options import (
     Share,
     Size,
 )
-from jax_pretrain_data._src.corpus import exclude as exclude_lists
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.exclude import Given, parse_exclude
 from jax_pretrain_data._src.corpus.listing import BYTES_A_RECORD, Listing
 from jax_pretrain_data._src.corpus.python import PythonDocuments, PythonRecords
 from jax_pretrain_data._src.corpus.records import Collection, Records
 from jax_pretrain_data._src.corpus.selecting import conditions
-from jax_pretrain_data._src.corpus.selecting.filters import Choice, Lengths, NoneHeldOut, content_rule
-from jax_pretrain_data._src.corpus.selecting.subset import choose
+from jax_pretrain_data._src.corpus.selecting.filters import Filters, Lengths, NoneHeldOut, content_rule
+from jax_pretrain_data._src.corpus.selecting.subset import subset_of
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.derived import Artifact, Cache, open_cache
 from jax_pretrain_data._src.packing.keys import PackingKeys
@@ -59,7 +59,13 @@ from jax_pretrain_data._src.packing.packed import make_plan, pack
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import IdleRows, Rows
-from jax_pretrain_data._src.sources.opening import Opening, StageLengths, plan_artifacts, subset_artifacts
+from jax_pretrain_data._src.sources.opening import (
+    MaybePacking,
+    Opening,
+    StageLengths,
+    plan_artifacts,
+    subset_artifacts,
+)
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.locations import locations, place_of
 from jax_pretrain_data._src.storage.settings import Storage, check_endpoint
@@ -89,7 +95,7 @@ class Source(Options, abc.ABC):
         object.__setattr__(self, "allow", parse_allow(self.allow))
 
     @abc.abstractmethod
-    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+    def _open(self, context: Context, packing: MaybePacking) -> Opening:
         """Lists the source's files, and reads no data. `packing` is the run's."""
 
     def _own_context(self, context: Context) -> Context:
@@ -166,11 +172,11 @@ class RecordSource(Source):
                     "For example: where: {score: {min: 3}}"
                 )
             object.__setattr__(self, "where", conditions.plain(where) or None)
-            self._choice()  # It refuses malformed conditions.
+            self._filters()  # It refuses malformed conditions.
         if self.exclude is not None:
-            object.__setattr__(self, "exclude", exclude_lists.checked(self.exclude))
+            object.__setattr__(self, "exclude", parse_exclude(self.exclude))
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+    def _open(self, context: Context, packing: MaybePacking) -> Opening:
         """Files -> shards -> records or documents -> subset -> plan -> rows. Each step runs when needed."""
         has_own_keys = getattr(self, "packing", None) is not None
         naming_keys = functools.partial(keys_of_run, not has_own_keys)
@@ -202,7 +208,7 @@ class RecordSource(Source):
             return PlainRows(records, used, context)
 
         def artifacts(lengths: StageLengths) -> list[Artifact]:
-            listed = listing.artifacts() + subset_artifacts(listing, stored, selection, self._choice())
+            listed = listing.artifacts() + subset_artifacts(listing, stored, selection, self._filters())
             if keys and keys.method != "concat":  # Its plan is arithmetic.
                 listed += [artifact.within(naming_keys) for artifact in plan_artifacts(listing, plan)]
                 for length, naming_stage in lengths.items():
@@ -220,7 +226,7 @@ class RecordSource(Source):
         """Lists the files under `packing`. The listing opens documents."""
         return self._listing(context)
 
-    def _packing(self, run: PackingKeys | None, context: Context) -> PackingKeys | None:
+    def _packing(self, run: MaybePacking, context: Context) -> MaybePacking:
         """The packing keys in force, or None if each record's columns are a row's fields."""
         return None
 
@@ -231,16 +237,16 @@ class RecordSource(Source):
     def _select(self, stored: Collection, context: Context) -> Selection:
         return Selection(range(len(stored)))
 
-    def _choice(self) -> Choice:
-        return Choice(self.sample, self.where, self.lengths, getattr(self, "columns", None))
+    def _filters(self) -> Filters:
+        return Filters(self.sample, self.where, self.lengths, getattr(self, "columns", None))
 
     def _subset(
         self, stored: Any, selection: Selection, context: Context, excludes: bool
     ) -> tuple[Any, Selection]:
         """What the keys leave of the selection: records of records, and documents of documents."""
-        exclude = cast(exclude_lists.Given | None, self.exclude) if excludes else None
+        exclude = cast(Given | None, self.exclude) if excludes else None
         check = self._read_check(stored, context)
-        return choose(stored, selection, self._choice(), exclude, context, check)
+        return subset_of(stored, selection, self._filters(), exclude, context, check)
 
     def _read_check(self, stored: Any, context: Context) -> Any:
         """A check of each record that is read, for data that may change unseen after it was selected."""
@@ -354,7 +360,7 @@ class Python(RecordSource):
     def _options_in_state(self, rows: Rows) -> dict[str, Any]:
         return self._fingerprint()
 
-    def _packing(self, run: PackingKeys | None, context: Context) -> PackingKeys | None:
+    def _packing(self, run: MaybePacking, context: Context) -> MaybePacking:
         return run
 
     def _records(self, context: Context) -> PythonRecords:
@@ -371,10 +377,10 @@ class Python(RecordSource):
 
     def _read_check(self, stored: Any, context: Context) -> Any:
         records = stored._records if isinstance(stored, PythonDocuments) else stored
-        return records.check_of(self._choice().where, content_rule(stored, None, context), context)
+        return records.check_of(self._filters().where, content_rule(stored, None, context), context)
 
 
-def open_rows(source: Any, context: Context, packing: PackingKeys | None) -> Rows:
+def open_rows(source: Any, context: Context, packing: MaybePacking) -> Rows:
     """The rows of a `Source`, or of any object with `__len__` and `__getitem__`. `packing` is the run's."""
     if not context.is_validation:
         return with_any_rows(_opening(source, context, packing).rows())
@@ -387,7 +393,7 @@ def open_rows(source: Any, context: Context, packing: PackingKeys | None) -> Row
 
 
 def list_artifacts(
-    source: Any, context: Context, packing: PackingKeys | None, lengths: StageLengths
+    source: Any, context: Context, packing: MaybePacking, lengths: StageLengths
 ) -> list[Artifact]:
     """The derived data that `open_rows` needs, in the order in which to build it."""
     holdout = getattr(source, "holdout", None) if isinstance(source, Source) else None
@@ -396,7 +402,7 @@ def list_artifacts(
     return _opening(source, context, packing).artifacts(lengths)
 
 
-def _opening(source: Any, context: Context, packing: PackingKeys | None) -> Opening:
+def _opening(source: Any, context: Context, packing: MaybePacking) -> Opening:
     if not isinstance(source, Source):  # It has no keys of its own, so errors are about the run's.
         return Python(source=source)._open(context, packing).within(context.checks.active).within(keys_of_run)
     context = source._own_context(context)

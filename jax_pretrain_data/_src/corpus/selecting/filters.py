@@ -224,6 +224,3 @@ def _sampled(key: np.uint64, first: int, count: int, start: float, stop: float) 
     for i in range(count):
         keeps[i] = start <= uniform(key, first + i) < stop
     return keeps
-
-
-Choice = Filters  # OLD

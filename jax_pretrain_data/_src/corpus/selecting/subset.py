@@ -240,6 +240,3 @@ def _places_among(members: np.ndarray, directory: np.ndarray, shift: int, record
             nearest = near[last_at_most(near, records[i])]
         count += nearest == records[i]
     return places[:count]
-
-
-choose = subset_of  # OLD

@@ -188,6 +188,3 @@ def _stored_pieces(
         records[i] = bases[parts[i], 0] + rows[2 * i]
         firsts[i] = bases[parts[i], 1] + rows[2 * i + 1] + starts[i]
     return records, firsts
-
-
-Kept = SubsetParts  # OLD

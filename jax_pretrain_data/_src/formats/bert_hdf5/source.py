@@ -43,8 +43,8 @@ from jax_pretrain_data._src.formats.bert_hdf5.layouts import (
     read_block,
     read_lengths,
 )
-from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.sources.keys import Packing
+from jax_pretrain_data._src.sources.opening import MaybePacking
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.block_cache import BlockCache
@@ -95,7 +95,7 @@ class BertHdf5(FileSource):
         stored.size_cache_for(selection := super()._select(stored, context))
         return selection
 
-    def _packing(self, run: PackingKeys | None, context: Context) -> PackingKeys:
+    def _packing(self, run: MaybePacking, context: Context) -> Packing:
         own = self.packing or Packing()
         keys = own._over(run) if run else dataclasses.replace(own, method=own.method or "none")
         if keys.method == "concat":

@@ -24,9 +24,8 @@ from jax_pretrain_data._src.corpus.tokens.manifest import list_tokens
 from jax_pretrain_data._src.formats.megatron import kernels, order
 from jax_pretrain_data._src.formats.megatron.corpus import SUFFIXES, Corpus, open_corpus, prefix_of
 from jax_pretrain_data._src.formats.megatron.kernels import GPT_FIELDS, NO_TOKEN
-from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import OwnOrder, Picks, Rows, Span, span_holding
-from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.opening import MaybePacking, Opening
 from jax_pretrain_data._src.sources.source import Source
 from jax_pretrain_data._src.storage.locations import absolute
 
@@ -135,13 +134,13 @@ class MegatronBlend(InMegatronOrder):
         weights = self._corpora.weights
         return super()._fingerprint() | ({"data_path weights": weights} if weights else {})
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+    def _open(self, context: Context, packing: MaybePacking) -> Opening:
         corpora = self._find_corpora(context, packing)
         return Opening(
             lambda: BlendRows(self, corpora, context), lambda _: _list_corpora(corpora, context).artifacts()
         )
 
-    def _find_corpora(self, context: Context, packing: PackingKeys | None) -> list[Corpus]:
+    def _find_corpora(self, context: Context, packing: MaybePacking) -> list[Corpus]:
         if packing:
             raise run_error(
                 f"sources: {context.name!r} gives Megatron's own rows, which `packing` cannot change. "

@@ -21,9 +21,8 @@ from jax_pretrain_data._src.formats.megatron.blend import BlendRows, InMegatronO
 from jax_pretrain_data._src.formats.megatron.order import Samples
 from jax_pretrain_data._src.formats.megatron.workdir import DATABASE, MISSING, Database, Neighbors, Workdir
 from jax_pretrain_data._src.packing import writer_kernels as pack
-from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Picks, Rows, Span
-from jax_pretrain_data._src.sources.opening import Opening, StageLengths
+from jax_pretrain_data._src.sources.opening import MaybePacking, Opening, StageLengths
 from jax_pretrain_data._src.storage.file import digest
 
 
@@ -46,7 +45,7 @@ class _RetroSource(InMegatronOrder):
         """The folder of the work directory that holds, or is to hold, the neighbours of these samples."""
         return self._open_workdir(self._own_context(Context())).neighbor_dir
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+    def _open(self, context: Context, packing: MaybePacking) -> Opening:
         def artifacts(lengths: StageLengths) -> list[Artifact]:
             with keys_of("samples"):
                 return self.samples._open(context, packing).artifacts(lengths)
@@ -54,7 +53,7 @@ class _RetroSource(InMegatronOrder):
         return Opening(lambda: self._make_rows(context, packing), artifacts)
 
     @abc.abstractmethod
-    def _make_rows(self, context: Context, packing: PackingKeys | None) -> Rows: ...
+    def _make_rows(self, context: Context, packing: MaybePacking) -> Rows: ...
 
     def _open_workdir(self, context: Context) -> Workdir:
         if self.workdir is None:
@@ -72,7 +71,7 @@ class RetroChunks(_RetroSource):
         workdir: A Retro work directory, whose corpora and settings the blend must match.
     """
 
-    def _make_rows(self, context: Context, packing: PackingKeys | None) -> Rows:
+    def _make_rows(self, context: Context, packing: MaybePacking) -> Rows:
         return _ChunkRows(self, context, packing)
 
 
@@ -98,14 +97,14 @@ class RetroSamples(_RetroSource):
         if self.samples.eod is None:
             raise ConfigError("samples.eod: short neighbours are filled with this token. Add its id.")
 
-    def _make_rows(self, context: Context, packing: PackingKeys | None) -> Rows:
+    def _make_rows(self, context: Context, packing: MaybePacking) -> Rows:
         return _SampleRows(self, context, packing)
 
 
 class _RetroRows(BlendRows):
     """A blend's rows, checked against the work directory and its database if there are any."""
 
-    def __init__(self, source: _RetroSource, context: Context, packing: PackingKeys | None) -> None:
+    def __init__(self, source: _RetroSource, context: Context, packing: MaybePacking) -> None:
         blend = source.samples
         self._chunk_length, self._chunks = source.chunk_length, blend.length // source.chunk_length
         workdir = None if source.workdir is None else source._open_workdir(context)
@@ -125,7 +124,7 @@ class _RetroRows(BlendRows):
 
 
 class _ChunkRows(_RetroRows):
-    def __init__(self, source: RetroChunks, context: Context, packing: PackingKeys | None) -> None:
+    def __init__(self, source: RetroChunks, context: Context, packing: MaybePacking) -> None:
         super().__init__(source, context, packing)
         self._length, self._has_segments = self._chunk_length, False
 
@@ -155,7 +154,7 @@ class _ChunkRows(_RetroRows):
 
 
 class _SampleRows(_RetroRows):
-    def __init__(self, source: RetroSamples, context: Context, packing: PackingKeys | None) -> None:
+    def __init__(self, source: RetroSamples, context: Context, packing: MaybePacking) -> None:
         super().__init__(source, context, packing)
         if self._found_database is None:
             raise DataError(f"{source.workdir}: it has no {DATABASE}. Finish building the database.")

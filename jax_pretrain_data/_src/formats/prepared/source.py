@@ -38,10 +38,7 @@ from jax_pretrain_data._src.derived.export_schema import (
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.formats.prepared.format_1 import holds_stored_ids
-from jax_pretrain_data._src.packing.keys import PackingKeys
-from jax_pretrain_data._src.packing.packed import PackedRows
-from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.sources.opening import Opening
+from jax_pretrain_data._src.sources.opening import MaybePacking, Opening
 from jax_pretrain_data._src.sources.source import FileSource, packing_required
 from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 from jax_pretrain_data._src.storage.writing import CONFIG
@@ -66,7 +63,7 @@ class Prepared(Format):
             if field.name not in KEYS_THAT_STAY and getattr(self, field.name) != field.default:
                 raise ConfigError(f"{field.name}: an export's tokens are already made. Remove it.")
 
-    def _open(self, context: Context, packing: PackingKeys | None) -> Opening:
+    def _open(self, context: Context, packing: MaybePacking) -> Opening:
         if self.packing is None and packing is None:
             raise packing_required(context)
 
@@ -84,8 +81,8 @@ class Prepared(Format):
         original, context = self._original(context)
         return original._packed_listing(context)
 
-    def _options_in_state(self, rows: Rows) -> dict[str, Any]:
-        own = cast(ExportedDocuments, cast(PackedRows, rows).documents.stored)
+    def _options_in_state(self, rows: Any) -> dict[str, Any]:
+        own = cast(ExportedDocuments, rows.documents.stored)
         return own.description.options | self._fingerprint()
 
     def _description_file(self, context: Context) -> File:
