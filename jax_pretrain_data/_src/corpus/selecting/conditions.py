@@ -8,7 +8,8 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.corpus.cells import PASSES, Cells
-from jax_pretrain_data._src.corpus.records import Collection, Location, Records
+from jax_pretrain_data._src.corpus.records import Collection, Records
+from jax_pretrain_data._src.corpus.shards import Location
 
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
 _DEEPEST = 100  # as in a config file

@@ -18,11 +18,12 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, InPlace, Tokens, bases_of
 from jax_pretrain_data._src.corpus.exclude import Given
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
-from jax_pretrain_data._src.corpus.records import Collection, Location, Records
+from jax_pretrain_data._src.corpus.records import Collection, Records
 from jax_pretrain_data._src.corpus.selecting.filters import Filters, NoneHeldOut
 from jax_pretrain_data._src.corpus.selecting.table import SubsetParts, SubsetTable
 from jax_pretrain_data._src.corpus.selection import Selection
 from jax_pretrain_data._src.corpus.shard_list import ShardList
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Record
 
