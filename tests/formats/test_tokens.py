@@ -11,8 +11,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.formats.tokens import suspects
+from jax_pretrain_data._src.formats.tokens import layout, suspects
 from jax_pretrain_data.sources import Mds, Megatron, TfExample, Tokens
 from tests import other_writers
 from tests.formats.columns import epoch, token_lists
@@ -124,7 +123,7 @@ def test_separators_bound_documents_and_no_token_is_lost(tmp_path_factory, token
         tmp_path_factory.mktemp("tokens"), {"a.npy": [np.array(rows if two_rows else tokens, "u2")]}
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LIMITS, "token_file_chunk", chunk)
+        patch.setattr(layout, "_CHUNK", chunk)
         assert [one["input_ids"] for one in records(Tokens(path=folder, **{key: 2}))] == expected
 
 

@@ -48,7 +48,6 @@ class Limits:
     megatron_index_chunk: int = 1 << 18  # values of an .idx that are read or written at a time
     blend_chunk: int = 1 << 16  # values of a blend's order that are built at a time; they fit the CPU's cache
     blend_page_items: int = 4096  # items of a blend that are looked up together, since steps come in order
-    token_file_chunk: int = 1 << 20  # tokens that are searched at a time for the ends of documents
     tsv_always_scanned: int = 8 << 20  # bytes, below which scanning a TSV is as quick as checking its index
     tsv_chunk: int = 4 << 20  # bytes of a TSV that are scanned at a time
     tsv_checked_lines: int = 32  # offsets of a .lineidx that are checked before it is trusted

@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.formats import ext, npy
 from jax_pretrain_data._src.formats.tokens import suspects
 
@@ -25,6 +24,7 @@ _LLM_C_EVALUATION = 20240522
 _LIT_GPT_MAGIC, _LIT_GPT_HEADER = b"LITPKDS", struct.Struct("<7xQBQ")  # version, type code, count
 _LIT_GPT_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 _SAMPLES = 4
+_CHUNK = 1 << 20  # tokens, or bytes of a side file
 _LINES_AT_ONCE, _LONGEST_LINE = 1 << 14, 1 << 17
 _TEXT = re.compile(rb"[\t\r\n -~]{64,}")
 
@@ -190,9 +190,7 @@ def ends_in_side_file(side: ext.File, tokens: ext.File, layout: Layout) -> Itera
         if (last := int(ends[-1])) <= layout.count:
             yield ends
     # Dolma leaves a file that got no document at the size that it reserved.
-    is_unused = last == 0 and not any(
-        tokens.read(layout.offset, min(LIMITS.token_file_chunk, tokens.size - layout.offset))
-    )
+    is_unused = last == 0 and not any(tokens.read(layout.offset, min(_CHUNK, tokens.size - layout.offset)))
     if side.name.endswith(".csv.gz") and _ends_in_unfinished_document(tokens, layout, last):
         yield np.array([layout.count])
     elif last != layout.count and not is_unused:
@@ -205,7 +203,7 @@ def ends_in_side_file(side: ext.File, tokens: ext.File, layout: Layout) -> Itera
 
 def _ends_in_unfinished_document(tokens: ext.File, layout: Layout, last: int) -> bool:
     """OLMo-core lists no tokens after the last end token. A wrong `dtype` would give a multiple of `last`."""
-    if not (last and 0 < layout.count - last <= LIMITS.token_file_chunk and layout.count % last):
+    if not (last and 0 < layout.count - last <= _CHUNK and layout.count % last):
         return False
     start = layout.offset + (last - 1) * layout.dtype.itemsize
     ids = np.frombuffer(tokens.read(start, tokens.size - start), layout.dtype)
@@ -215,8 +213,8 @@ def _ends_in_unfinished_document(tokens: ext.File, layout: Layout, last: int) ->
 def _ends_of_datatrove(index: ext.File) -> Iterator[np.ndarray]:
     if index.size % 8:
         raise _damaged(index, "it does not hold whole 8-byte numbers")
-    for offset in range(0, index.size, LIMITS.token_file_chunk):
-        yield np.frombuffer(index.read(offset, min(LIMITS.token_file_chunk, index.size - offset)), "<i8")
+    for offset in range(0, index.size, _CHUNK):
+        yield np.frombuffer(index.read(offset, min(_CHUNK, index.size - offset)), "<i8")
 
 
 def _ends_of_dolma(side: ext.File) -> Iterator[np.ndarray]:
@@ -250,8 +248,8 @@ def _damaged(side: ext.File, reason: str) -> ext.DataError:
 def ends_of_rows(layout: Layout) -> Iterator[np.ndarray]:
     """A flat file is one row."""
     row = layout.row or layout.count
-    for first in range(row, layout.count + 1, row * LIMITS.token_file_chunk) if layout.count else ():
-        yield np.arange(first, min(first + row * LIMITS.token_file_chunk, layout.count + 1), row)
+    for first in range(row, layout.count + 1, row * _CHUNK) if layout.count else ():
+        yield np.arange(first, min(first + row * _CHUNK, layout.count + 1), row)
 
 
 def ends_by_separator(file: ext.File, layout: Layout, key: str, separator: int) -> Iterator[np.ndarray]:
@@ -259,10 +257,8 @@ def ends_by_separator(file: ext.File, layout: Layout, key: str, separator: int) 
     row, width, is_found = layout.row or layout.count, layout.dtype.itemsize, False
     with file.open() as stream:
         stream.seek(layout.offset)
-        for first in range(0, layout.count, LIMITS.token_file_chunk):
-            ids = np.frombuffer(
-                stream.read(width * min(LIMITS.token_file_chunk, layout.count - first)), layout.dtype
-            )
+        for first in range(0, layout.count, _CHUNK):
+            ids = np.frombuffer(stream.read(width * min(_CHUNK, layout.count - first)), layout.dtype)
             found = np.flatnonzero(ids == separator) + first
             is_found |= bool(len(found))
             if key == "starts_with":  # A separator that starts a row ends nothing.
