@@ -12,7 +12,7 @@ import pyarrow.parquet
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.formats import json as json_format
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.text import limits
 from jax_pretrain_data._src.text.limits import Tally
 from tests.formats.columns import documents
@@ -63,7 +63,7 @@ def test_captions(tmp_path, parts, match):
 @pytest.mark.parametrize("kind", ["jsonl", "json", "msgpack", "pickle", "parquet"])
 def test_only_the_values_of_one_record_count(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(limits, "MAX_OBJECTS", 100)
-    monkeypatch.setattr(json_format, "_READ", 16)
+    monkeypatch.setattr(LIMITS, "json_read", 16)
     good = [{"text": '[{"\\,\x90]' * 200, "x": [[0.5] * 9 for _ in range(80)]}] * 3
 
     def read(records):

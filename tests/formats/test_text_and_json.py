@@ -93,17 +93,17 @@ def test_bad_files_name_the_cause(tmp_path, name, content, match):
 
 
 @pytest.mark.parametrize("kind", CONTENTS)
-def test_a_record_over_the_size_limit_is_refused(tmp_path, monkeypatch, kind):
+def test_a_record_over_the_size_limit_is_refused(tmp_path, monkeypatch, limits, kind):
     for module in (text_format, json_format, lines_format):
         monkeypatch.setattr(module, "MAX_RECORD_BYTES", 100)
-    monkeypatch.setattr(json_format, "_READ", 16)
+    limits(json_read=16)
     with pytest.raises(jpd.DataError, match="larger than the limit"):
         documents(source(tmp_path / f"a.{kind}", CONTENTS[kind].replace("one", "x" * 1000)))
 
 
 @pytest.mark.parametrize("size", [1, 2, 7])
-def test_an_array_is_the_same_wherever_reading_pauses(tmp_path, monkeypatch, size):
-    monkeypatch.setattr(json_format, "_READ", size)
+def test_an_array_is_the_same_wherever_reading_pauses(tmp_path, limits, size):
+    limits(json_read=size)
     records = [{"text": 'é"\\]🐈' * n, "x": [1.5e-3, True, None, -float("inf")]} for n in range(9)]
     assert list(source(tmp_path / "a.json", json.dumps(records, indent=size % 2 or None))) == records
 

@@ -43,6 +43,7 @@ class Limits:
     exclude_bytes_cached: int = 1 << 20  # Parsing a shorter list is as quick as asking a bucket for an entry.
 
     # Formats of records
+    json_read: int = 1 << 20  # characters of a JSON array that are read at a time
 
     # BERT, Megatron and image-text files
     megatron_index_chunk: int = 1 << 18  # values of an .idx that are read or written at a time

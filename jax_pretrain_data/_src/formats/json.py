@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from jax_pretrain_data._src.core.errors import BadContent, DataError, quoted
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.shards import Scanned, Shard
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.formats.lines import LineShard, too_large
@@ -35,7 +36,6 @@ from jax_pretrain_data._src.text.limits import (
 
 _NOT_SPACE = re.compile(r"[^ \t\n]")
 _BRACE_ON_ITS_OWN_LINE = re.compile(r'\{[ \t]*\n\s*"')
-_READ = 1 << 20
 _CONTAINERS = frozenset({dict, list})
 _decode_object: Callable[[str], Any] = msgspec.json.Decoder(dict).decode
 
@@ -185,7 +185,8 @@ class _Cursor:
         waiting = len(self._text) - self._at
         if waiting > MAX_RECORD_BYTES:
             raise too_large(self._file, self._line)
-        more = self._stream.read(_READ) if waiting < _READ else self._more_of_long_record(waiting)
+        is_long = waiting >= LIMITS.json_read
+        more = self._more_of_long_record(waiting) if is_long else self._stream.read(LIMITS.json_read)
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
@@ -197,7 +198,7 @@ class _Cursor:
         if tally.is_too_many:
             raise DataError(f"{self._file.path} line {self._line}: {TOO_MANY}. Split it.")
         pieces, size = [], min(15 * waiting, MAX_RECORD_BYTES + 1 - waiting)
-        while size > 0 and not tally.is_too_many and (piece := self._stream.read(_READ)):
+        while size > 0 and not tally.is_too_many and (piece := self._stream.read(LIMITS.json_read)):
             tally.add(piece)
             pieces.append(piece)
             size -= len(piece)
