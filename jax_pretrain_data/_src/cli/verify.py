@@ -12,7 +12,7 @@ from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import Placement

@@ -164,9 +164,7 @@ class PythonRecords(Records):
 
     @functools.cached_property
     def shard_list(self) -> ShardList:
-        shards = ShardList([self.shard], Parts([len(self)]))
-        shards.check_of = self.check_of  # type: ignore[attr-defined]  # OLD
-        return shards
+        return ShardList([self.shard], Parts([len(self)]))
 
     @property
     def identity(self) -> str:

@@ -27,8 +27,8 @@ class Collection(abc.ABC):
     def __len__(self) -> int: ...
 
     @property
-    def shard_list(self) -> ShardList:
-        return self.origins  # OLD
+    @abc.abstractmethod
+    def shard_list(self) -> ShardList: ...
 
     def locate(self, record: int) -> Location:
         return self.shard_list.locate(record)
@@ -47,10 +47,6 @@ class Collection(abc.ABC):
     @abc.abstractmethod
     def cache_key(self) -> str:
         """What data derived from the records, or from their lengths, is stored under."""
-
-    @property  # OLD
-    def origins(self) -> ShardList:  # OLD
-        return self.shard_list  # OLD
 
     @abc.abstractmethod
     def record_hashes(self, records: np.ndarray) -> np.ndarray:

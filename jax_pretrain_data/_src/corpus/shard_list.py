@@ -101,43 +101,6 @@ class ShardList(Sequence[Shard]):
         nth = np.arange(len(places)) - running_total(high - low)[places]
         return places, start + order[low[places] + nth]
 
-    # OLD from here
-
-    @property
-    def as_traced(self) -> "ShardList":
-        return ShardList(self._shards, self.parts) if self.has_a_file_a_record else self
-
-    @functools.cached_property
-    def firsts(self) -> list[int]:
-        return [shard.first for shard in self._shards]
-
-    def identity(self, shard: int) -> Any:
-        return self[shard].identity
-
-    def version(self, shard: int) -> Any:
-        return self[shard].cache_key
-
-    def columns(self, shard: int, names: Sequence[str], context: Any) -> Any:
-        return self[shard]._cached_columns(names, context)
-
-    def content_hashes(self, shard: int, rule: Any, context: Any) -> Any:
-        return self[shard]._content_hashes(rule, context)
-
-    def records(self, shard: int) -> Any:
-        values = self[shard].partition_values
-        return ({**values, **one} if isinstance(one, dict) else one for one in self[shard].scan_records())
-
-    def content_key(self, names: Sequence[str]) -> Any:
-        return [shard.columns_key(names) for shard in self._shards]
-
-    def hashes_key(self, rule: Any) -> Any:
-        return [shard.hashes_key(rule) for shard in self._shards]
-
-    # OLD to here
-
-
-Origins = ColumnOrigins = ShardOrigins = ShardList  # OLD
-
 
 class _RecordPaths(Sequence[str]):
     """Each record's file. There may be millions, so the paths are made as they are needed."""

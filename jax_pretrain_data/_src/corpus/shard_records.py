@@ -34,8 +34,6 @@ from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.storage.gather import Upcoming
 from jax_pretrain_data._src.text.columns import Columns, Record, renamed
 
-WINDOW_BYTES = 256 << 20  # OLD
-
 _BINARY = "\0binary"  # In a copied record, the key of an object that stands for bytes or an array.
 
 

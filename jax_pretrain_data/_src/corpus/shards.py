@@ -30,13 +30,12 @@ from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.keep_columns import with_kept_of_table, without_kept
-from jax_pretrain_data._src.text.options import Reading
+from jax_pretrain_data._src.text.options import ContentOptions
 from jax_pretrain_data._src.text.stored_ids import ids_of_table
 
 if TYPE_CHECKING:
     import pyarrow
 
-CHUNK_BYTES, CHUNK_RECORDS = 2 << 20, 8192  # OLD
 
 Select = Callable[[list[str]], list[str]]  # from the names of a file's columns to those that are wanted
 Batches = Iterable[tuple["pyarrow.RecordBatch", int]]  # each with the bytes of the file read so far
@@ -103,13 +102,6 @@ class Shard(abc.ABC):
 
     def __init__(self, file: File) -> None:
         self.file = file
-
-    def __init_subclass__(cls) -> None:  # OLD
-        for old in ("scan_cells", "scan_hashes", "chunks_to_tokenise"):  # OLD
-            if f"_{old}" in vars(cls):  # OLD
-                setattr(cls, old, vars(cls)[f"_{old}"])  # OLD
-        if "_divided" in vars(cls):  # OLD
-            cls.divide = vars(cls)["_divided"]  # type: ignore[method-assign]  # OLD
 
     # What a format defines
 
@@ -181,7 +173,7 @@ class Shard(abc.ABC):
         if records:
             yield Chunk(records, self.file.size, lines)
 
-    def chunks_to_tokenise(self, columns: Columns, reading: Reading) -> Iterator[Chunk]:
+    def chunks_to_tokenise(self, columns: Columns, reading: ContentOptions) -> Iterator[Chunk]:
         """Chunks that may lack the columns which do not decide the tokens."""
         batches = self.scan_batches(lambda stored: worth_reading(stored, columns, reading))
         if batches is None:
@@ -237,23 +229,6 @@ class Shard(abc.ABC):
         key = [self.cache_key, files, self.settings, rule, self.hashes_key(rule)]
         return cache.entry("content-hashes", key, build, of=self.file.path)
 
-    # OLD from here
-
-    def _cached_columns(self, names: Any, context: Any) -> Any:
-        return self.cached_columns(names, context.cache)
-
-    def _content_hashes(self, rule: Any, context: Any) -> Any:
-        return self.content_hashes(rule, context.cache)
-
-    def _watch_every_file(self) -> None:
-        self.watch_every_file()
-
-    @property
-    def _has_a_file_a_record(self) -> bool:
-        return self.has_a_file_a_record
-
-    # OLD to here
-
 
 class DerivedShard(Shard):
     """A shard that is made from the records of an `original`. It is the same data, in the same files."""
@@ -281,10 +256,6 @@ class DerivedShard(Shard):
     def locate(self, record: int, line: int | None = None) -> Location:
         return self.original.locate(record, line)
 
-    @property  # OLD
-    def _shard(self) -> Shard:  # OLD
-        return self.original  # OLD
-
 
 def files_key(shard: Shard) -> list[Any]:
     """JSON values that an exact copy of a shard's files shares, for `duplicate_files`."""
@@ -302,7 +273,7 @@ def _rough_size(record: Record | BadContent) -> int:
     )
 
 
-def _ids_in_bulk(batch: "pyarrow.RecordBatch", columns: Columns, reading: Reading) -> Encoded | None:
+def _ids_in_bulk(batch: "pyarrow.RecordBatch", columns: Columns, reading: ContentOptions) -> Encoded | None:
     """The tokens of a batch that holds nothing but token ids, with no Python for each record."""
     import pyarrow
 

@@ -13,7 +13,7 @@ from jax_pretrain_data._src.core.errors import DataError, run_error
 from jax_pretrain_data._src.core.options import Options
 from jax_pretrain_data._src.core.spec import FOLLOWING, LABELS, Batch
 from jax_pretrain_data._src.corpus.documents import Tokens
-from jax_pretrain_data._src.corpus.records import Location
+from jax_pretrain_data._src.corpus.shards import Location
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.order.stream import Drawn, Stream

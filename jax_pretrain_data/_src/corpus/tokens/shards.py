@@ -69,17 +69,6 @@ class ShardSummary(NamedTuple):
     largest_id: int = 0  # among its ids and labels, where they have all been seen
     build: BuildId | None = None  # of the cache entry that these offsets point into
 
-    @property  # OLD
-    def form(self) -> TokenLayout:  # OLD
-        return self.layout  # OLD
-
-
-def Facts(form: TokenLayout, *rest: Any, **named: Any) -> ShardSummary:  # OLD
-    return ShardSummary(form, *rest, **named)  # OLD
-
-
-Form = TokenLayout  # OLD
-
 
 class TokenShard(Shard):
     """Only a shard with an `entry` has more than ids: lines, further fields and bad records."""
@@ -90,10 +79,6 @@ class TokenShard(Shard):
     def entry(self) -> Entry | None:
         """The cache entry that holds the tokens, unless they are read in place."""
         return None
-
-    @property  # OLD
-    def facts(self) -> ShardSummary:  # OLD
-        return self.summary  # OLD
 
     def look_ahead(self) -> None:
         """Makes the small reads that `describe` needs. It runs for many shards at once."""
