@@ -76,7 +76,7 @@ class Filters:
             raise ConfigError("lengths: it counts tokens, which needs `packing`. Set that, or use `where`.")
         columns = [shard.columns_key(self.names) for shard in stored.shard_list] if self.where else None
         where = sorted(([name, *condition[1:]] for name, condition in self.where), key=repr)
-        key = [self.sample, where, columns, self.lengths and self.lengths._keys()]
+        key: list[Any] = [self.sample, where, columns, self.lengths and self.lengths._keys()]
         if context.holdout:
             rule = content_rule(stored, self._renamed, context)
             hashes = [shard.hashes_key(rule) for shard in stored.shard_list]
