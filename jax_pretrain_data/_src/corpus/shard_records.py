@@ -177,12 +177,12 @@ class _CachedCopy(NumberedRecords):
     def __init__(self, shard: Shard, context: Context) -> None:
         def build(writer: EntryWriter) -> None:
             end = 0
-            writer.append_to_table("index", np.zeros(2, np.int64))
+            writer.append_paged("index", np.zeros(2, np.int64))
             for chunk in shard.scan_chunks():
                 stored = [_to_json(record) for record in chunk.records]
                 writer.write(b"".join(stored))
                 ends = end + np.cumsum(list(map(len, stored)))
-                writer.append_to_table("index", np.stack([ends, np.array(chunk.lines)], axis=1).reshape(-1))
+                writer.append_paged("index", np.stack([ends, np.array(chunk.lines)], axis=1).reshape(-1))
                 end = int(ends[-1])
 
         hash_files(shard.files, context)

@@ -221,9 +221,9 @@ class Shard(abc.ABC):
 
         def build(writer: EntryWriter) -> None:
             hashes = self.scan_hashes(rule)
-            writer.append_to_table("hashes", np.zeros(0, np.uint64))
+            writer.append_paged("hashes", np.zeros(0, np.uint64))
             while len(chunk := np.fromiter(itertools.islice(hashes, LIMITS.chunk_records), np.uint64)):
-                writer.append_to_table("hashes", chunk)
+                writer.append_paged("hashes", chunk)
 
         files = [file.cache_key for file in self.files]
         key = [self.cache_key, files, self.settings, rule, self.hashes_key(rule)]

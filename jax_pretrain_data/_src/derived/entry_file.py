@@ -73,7 +73,7 @@ class EntryWriter:
         dtype, spool = self._spools[name]
         spool.write(_bytes_of(chunk.astype(dtype, casting="safe", copy=False)).data)
 
-    def append_to_table(self, name: str, chunk: np.ndarray) -> None:
+    def append_paged(self, name: str, chunk: np.ndarray) -> None:
         """`append` to a paged array, whose values are read a few at a time with `Entry.take`."""
         self._paged_names.add(name)
         self.append(name, chunk)

@@ -83,9 +83,9 @@ class RangeShard(Shard):
 
     def by_number(self, context: Any) -> NumberedRecords | None:
         def build(writer: EntryWriter) -> None:
-            writer.append_to_table("ranges", np.empty(0, np.int64))
+            writer.append_paged("ranges", np.empty(0, np.int64))
             for ranges in self._checked_ranges():
-                writer.append_to_table("ranges", ranges.reshape(-1))
+                writer.append_paged("ranges", ranges.reshape(-1))
 
         entry = context.cache.entry("ranges", [self.cache_key, self.settings], build, of=self.file.path)
         return CachedRanges(self.file, entry, self.parse)

@@ -181,12 +181,12 @@ def _tokens_without(shard: TokenShard, records: np.ndarray, context: Context) ->
                 stored[max(0, starts[number] - first) : stops[number] - first] = 0
             writer.write(stored)
         writer.append("lengths", lengths)
-        writer.append_to_table("lines", entry.array("lines"))
+        writer.append_paged("lines", entry.array("lines"))
         for name in form.record_fields:
             values = entry.array(table_of(name)).copy()
             if not is_private(name):  # A private field says where a record is cut, which plans need.
                 values[records] = 0
-            writer.append_to_table(table_of(name), values)
+            writer.append_paged(table_of(name), values)
         bad, withheld = BadListWriter(writer), set(records.tolist())
         for record, problem in BadList(entry) if shard.summary.bad_count else ():
             bad.add(record, "it is excluded." if record in withheld else problem)  # A problem may quote it.

@@ -101,4 +101,3 @@ class ContentOptions(NamedTuple):
 
 
 AS_USUAL = ContentOptions()
-Reading = ContentOptions

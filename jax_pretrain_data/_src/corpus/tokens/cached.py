@@ -199,7 +199,7 @@ class _TokenWriter:
         }
         bad, first_bare = BadListWriter(writer), None
         writer.append("lengths", np.zeros(0, np.int32))
-        writer.append_to_table("lines", np.zeros(0, np.int64))
+        writer.append_paged("lines", np.zeros(0, np.int64))
         with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
             for chunk, encoded in self.encoded_chunks(chunks):
                 if first_bare is None and encoded.first_bare is not None:
@@ -208,9 +208,9 @@ class _TokenWriter:
                 writer.append("lengths", encoded.lengths.astype(np.int32))
                 for name in self._record_fields:
                     values = encoded.record_field(name).astype(self._types[name])
-                    writer.append_to_table(table_of(name), values)
+                    writer.append_paged(table_of(name), values)
                 if chunk.lines and chunk.lines[0]:
-                    writer.append_to_table("lines", np.array(chunk.lines, np.int64))
+                    writer.append_paged("lines", np.array(chunk.lines, np.int64))
                 for place, problem in encoded.bad.items():
                     bad.add(notes["records"] + place, str(problem))
                 for check, (place, finding) in encoded.findings.items():

@@ -187,8 +187,8 @@ class BadListWriter:
     def flush(self) -> None:
         if self._waiting:
             group = zlib.compress(json.dumps(list(self._waiting.values())).encode())
-            self._writer.append_to_table("bad_records", np.array(list(self._waiting), np.int64))
-            self._writer.append_to_table("problems", np.frombuffer(group, np.uint8))
+            self._writer.append_paged("bad_records", np.array(list(self._waiting), np.int64))
+            self._writer.append_paged("problems", np.frombuffer(group, np.uint8))
             self._writer.append("problem_sizes", np.array([len(group)], np.int64))
             self._waiting = {}
 

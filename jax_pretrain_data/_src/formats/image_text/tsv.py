@@ -94,7 +94,7 @@ class Tsv:
     def _build(self, writer: EntryWriter) -> dict[str, object]:
         for index in self._indexes:
             if (starts := _stored_offsets(index, self.file)) is not None:
-                writer.append_to_table("bounds", np.append(starts, self.file.size))
+                writer.append_paged("bounds", np.append(starts, self.file.size))
                 return {"rows": len(starts), "index": index.name, "copied": False}
             logger.warning("%s does not match its TSV, so it is not used.", index.path)
         copied = not is_plain_utf8(self.file)
@@ -126,10 +126,10 @@ class Tsv:
                     starts.append(offset)
                     numbers.append(number)
                 offset += len(line)
-            writer.append_to_table("bounds", np.array(starts, np.int64))
-            writer.append_to_table("lines", np.array(numbers, np.int64))
+            writer.append_paged("bounds", np.array(starts, np.int64))
+            writer.append_paged("lines", np.array(numbers, np.int64))
             rows += len(starts)
-        writer.append_to_table("bounds", np.array([offset], np.int64))
+        writer.append_paged("bounds", np.array([offset], np.int64))
         return rows
 
     def _lines_of(self, chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
