@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_PLATFORMS"] = os.environ.get("JPD_PLATFORM", "cpu")  # for tests/test_accelerator.py
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ["NO_GCE_CHECK"] = "true"

@@ -40,6 +40,7 @@ flags.DEFINE_integer("vocab_size", None, "By default, a power of two above their
 flags.DEFINE_integer("width", 64, "The model's features a token.", lower_bound=2)
 flags.DEFINE_integer("layers", 2, "Transformer blocks.", lower_bound=1)
 flags.DEFINE_integer("heads", 2, "Attention heads.", lower_bound=1)
+flags.DEFINE_enum("attention", "dense", ["dense", "splash"], "A dense mask, or the kernel that skips tiles.")
 flags.DEFINE_integer("model_seed", 0, "Seeds the initial weights. The config seeds the data.")
 flags.DEFINE_float("learning_rate", 3e-3, "AdamW's rate after the warm-up.", lower_bound=0)
 flags.DEFINE_integer("warmup_steps", 10, "Steps over which the rate rises.", lower_bound=0)
@@ -127,9 +128,12 @@ def evaluate(model: Model, loader: jpd.Loader, task: Task) -> dict[str, dict[str
 def train() -> None:
     if FLAGS.width % (2 * FLAGS.heads):
         raise UnfitRun(f"--width: it is {FLAGS.width}, but it must be a multiple of twice --heads.")
-    mesh, size = make_mesh(), Size(FLAGS.width, FLAGS.layers, FLAGS.heads)
+    mesh, dimensions = make_mesh(), {name: FLAGS[name].value for name in ("width", "layers", "heads")}
+    size = Size(**dimensions, splash_mesh=mesh if FLAGS.attention == "splash" else None)
     loader, eval_loader = open_loaders(mesh)
     task = infer_task(loader, FLAGS.objective, FLAGS.vocab_size)
+    if size.splash_mesh and task.objective in ("masked", "contrastive"):
+        raise UnfitRun(f"--attention: splash is causal, but this is a {task.objective} model. Use dense.")
     state = initialize(jax.random.key(FLAGS.model_seed), task, size, make_optimizer(), mesh)
     say(
         f"A {task.objective} model with {optax.tree.size(state.model):,} parameters and a vocabulary of "
@@ -139,9 +143,7 @@ def train() -> None:
         batches = stack.enter_context(contextlib.closing(iter(loader)))
         step, checkpoints = 0, None
         if FLAGS.checkpoint_dir:
-            checkpoints = Checkpoints(
-                FLAGS.checkpoint_dir, dataclasses.asdict(task) | dataclasses.asdict(size)
-            )
+            checkpoints = Checkpoints(FLAGS.checkpoint_dir, dataclasses.asdict(task) | dimensions)
             stack.callback(checkpoints.close)
             if step := checkpoints.restore(state, batches):
                 say(f"Resumed after step {step}.")

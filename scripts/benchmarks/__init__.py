@@ -21,4 +21,5 @@ SECTIONS = (
     "image",
     "formats",
     "remote",
+    "accelerator",
 )

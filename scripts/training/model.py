@@ -4,11 +4,15 @@ That is all it takes for packed rows, in any `sequence_layout`, to train as the 
 """
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
 from training.task import Batch, Task
@@ -22,6 +26,23 @@ class Size:
     width: int
     layers: int
     heads: int
+    splash_mesh: Mesh | None = None  # If set, attention is splash on this mesh, and not dense.
+
+
+Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]  # of queries, keys and values
+
+
+def splash_attention(layout: Batch, mesh: Mesh, heads: int) -> Attend:
+    """Only a TPU runs the kernel itself. Other devices interpret it, which is slow."""
+    by_head = "model" if heads % mesh.shape["model"] == 0 else None
+    tokens = layout["segment_ids"].shape[1] // mesh.shape["sequence"]
+    return functools.partial(
+        jpd.attention.splash,
+        batch=layout,
+        sharding=NamedSharding(mesh, PartitionSpec("data", "sequence", by_head)),
+        tile=max(128, math.gcd(512, tokens)),
+        interpret=jax.default_backend() != "tpu",
+    )
 
 
 def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -42,26 +63,28 @@ class Block(nnx.Module):
         self.mlp_in = nnx.Linear(size.width, 4 * size.width, use_bias=False, rngs=rngs)
         self.mlp_out = nnx.Linear(4 * size.width, size.width, use_bias=False, rngs=rngs)
 
-    def __call__(self, x: jax.Array, positions: jax.Array, mask: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         heads = self.attention_in(self.attention_norm(x)).reshape(*x.shape[:2], self.heads, -1)
         query, key, value = jnp.split(heads, 3, axis=-1)
-        seen = jax.nn.dot_product_attention(
-            rotate(query, positions), rotate(key, positions), value, mask=mask
-        )
+        seen = attend(rotate(query, positions), rotate(key, positions), value)
         x += self.attention_out(seen.reshape(x.shape))
         return x + self.mlp_out(nnx.gelu(self.mlp_in(self.mlp_norm(x))))
 
 
 class Transformer(nnx.Module):
     def __init__(self, size: Size, rngs: nnx.Rngs, *, causal: bool) -> None:
-        self.causal = causal
+        self.size, self.causal = size, causal
         self.blocks = nnx.List([Block(size, rngs) for _ in range(size.layers)])
         self.norm = nnx.RMSNorm(size.width, rngs=rngs)
 
     def __call__(self, x: jax.Array, layout: Batch) -> jax.Array:
-        mask = jpd.attention_mask(layout, causal=self.causal)
+        if self.size.splash_mesh:
+            attend = splash_attention(layout, self.size.splash_mesh, self.size.heads)
+        else:
+            mask = jpd.attention_mask(layout, causal=self.causal)
+            attend = functools.partial(jax.nn.dot_product_attention, mask=mask)
         for block in self.blocks:
-            x = block(x, layout["positions"], mask)
+            x = block(x, layout["positions"], attend)
         return self.norm(x)
 
 

@@ -52,6 +52,20 @@ def test_the_long_run_trains_through_its_change_of_length_and_resumes_across_it(
     assert parts[0] | parts[1] | parts[2] == unbroken
 
 
+def test_splash_gives_the_losses_of_dense_attention_and_resumes_its_checkpoint(run, tmp_path):
+    transforms = [
+        {"kind": "next_token"},
+        {"kind": "sequence_layout", "layout": "document_zigzag", "shards": 2},
+    ]
+    keys = {"batch_size": 2, "packing": {"method": "concat", "length": 256}, "transforms": transforms}
+    flags = {"config": write_config(tmp_path, "long", LINES, **keys), "layers": 1}
+    dense = losses(run(**flags, steps=4))
+    flags["checkpoint_dir"] = str(tmp_path / "saved")
+    run(**flags, steps=1)
+    splash = losses(run(**flags, steps=4, attention="splash"))
+    assert splash == pytest.approx({step: dense[step] for step in (2, 3, 4)}, rel=1e-4)
+
+
 def test_evaluation_counts_each_target_once(run, tmp_path):
     lines = ["a", "bb", "a longer line", "cc", "d"]
     keys = {"batch_size": 4, "epochs": 1, "packing": {"method": "none", "length": 16}}
