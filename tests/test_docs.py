@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import sys
+import types
 
 import pytest
 import yaml
@@ -52,12 +54,14 @@ def keys(cls):
     return {field.name for field in dataclasses.fields(cls)}
 
 
-@pytest.mark.filterwarnings("ignore:os.fork", "ignore:This DataLoader will create")
+@pytest.mark.filterwarnings(
+    "ignore:os.fork", "ignore:This DataLoader will create", "ignore:flex_attention called"
+)
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != TUTORIAL])
-def test_examples_run(checkout, page):
-    names = {"__name__": "example"}
+def test_examples_run(checkout, page, monkeypatch):
+    monkeypatch.setitem(sys.modules, "example", example := types.ModuleType("example"))
     for block in blocks(page, "python"):
-        exec(compile(block, page, "exec"), names)
+        exec(compile(block, page, "exec"), vars(example))
 
 
 @pytest.mark.parametrize("page", PAGES)
