@@ -39,7 +39,7 @@ PEERS = {
         ["--no-deps", "mosaicml-streaming==0.13.0"],  # It would bring every cloud's client, and an old NumPy.
     ],
     "maxtext": [["maxtext==0.2.7", *_MAXTEXT_NEEDS, str(ROOT)]],  # For scripts/check_maxtext.py.
-    "newest": [[str(ROOT), "pytest", "hypothesis"]],  # For scripts/check_attention.py.
+    "newest": [[str(ROOT), "pytest", "hypothesis", "pillow"]],  # For scripts/check_attention.py.
 }
 _NEED_PYTHON_3_12 = ("levanter", "maxtext", "megatron-0.21", "newest")
 # Their cloud clients and trackers look for outside addresses. A new namespace has only loopback.
