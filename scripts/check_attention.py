@@ -1,7 +1,7 @@
 """Runs what the test suite's own venv cannot: python scripts/check_attention.py
 
-That is the guide's Tokamax example, and the tests of `jax_pretrain_data.attention` on the newest JAX. Each has a
-venv of its own, on Python 3.12. The suite itself runs on the oldest JAX that the package allows.
+That is the guide's Tokamax example, and the tests of `jax_pretrain_data.attention` on the newest JAX. Each
+has a venv of its own, on Python 3.12. The suite itself runs on the oldest JAX that the package allows.
 """
 
 import os

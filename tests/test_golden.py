@@ -55,7 +55,7 @@ def surface(item):
 def test_public_names_and_signatures():
     public = {
         f"{module.__name__}.{name}": surface(item)
-        for module in (jpd, jpd.ext, jpd.sources, jpd.transforms, torch_adapter)
+        for module in (jpd, jpd.attention, jpd.ext, jpd.sources, jpd.transforms, torch_adapter)
         for name in module.__all__
         if not inspect.ismodule(item := getattr(module, name))
     }

@@ -2,8 +2,9 @@
 the CPU. Rows are packed from log-normal documents (median 600, sigma 1.1), one row for each device.
 
 The wait is the share of a training loop that is spent in `next()`, with the trainer's own step and donated
-state. Attention is timed forward and backward, with 8 heads of 128 features in bfloat16. Its packed form is splash
-on a TPU and cuDNN's on a GPU. A CPU only interprets splash, on short rows, so its figure is no guide to a chip's.
+state. Attention is timed forward and backward, with 8 heads of 128 features in bfloat16. Its packed form is
+splash on a TPU and cuDNN's on a GPU. A CPU only interprets splash, on short rows, so its figure is no guide
+to a chip's.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Random packed rows, and splash beside dense attention. As a script, it compares them on several processes."""
+"""Random packed rows, and splash beside dense attention. As a script, it does so on two processes."""
 
 import argparse
 
@@ -35,7 +35,7 @@ def random_rows(seed, layout, length, sharding=None, method="best_fit", rows=2):
 
 
 def comparison(sharding=None, heads=4, key_heads=2):
-    """A function of a batch: the largest differences from dense attention, in the output and three gradients."""
+    """A function of a batch: how far the output and three gradients are from dense attention."""
 
     def splash(query, key, value, batch):
         return jpd.attention.splash(query, key, value, batch, sharding=sharding, tile=128, interpret=True)

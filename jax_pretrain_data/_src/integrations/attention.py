@@ -1,7 +1,8 @@
 """What attention kernels need to know of packed rows, computed from `segment_ids` and `positions`.
 
 A `sequence_layout` reorders a row's tokens. Their *natural order* is the one before that: by segment, then by
-position, with padding last. Nothing here looks at where a token lies in the array, so it holds under every layout.
+position, with padding last. Nothing here looks at where a token lies in the array, so it holds under every
+layout.
 """
 
 from collections.abc import Mapping
@@ -76,8 +77,8 @@ def segment_starts(batch: Mapping[str, Any]) -> jax.Array:
 def lengths_and_offsets(batch: Mapping[str, Any], max_segments: int) -> tuple[jax.Array, jax.Array]:
     """The segments' lengths `[B, M]` and natural start columns `[B, M + 1]`, for cuDNN and TransformerEngine.
 
-    Unused places hold -1. A row with more than `max_segments` segments is an error, also under `jit`, where JAX
-    raises it when the step runs: those kernels would pass over the further segments without a word.
+    Unused places hold -1. A row with more than `max_segments` segments is an error, also under `jit`, where
+    JAX raises it when the step runs: those kernels would pass over the further segments without a word.
 
     >>> batch = {"segment_ids": [[1, 1, 1, 2, 2, 0]], "positions": [[0, 1, 2, 0, 1, 0]]}
     >>> [array.tolist() for array in lengths_and_offsets(batch, max_segments=3)]

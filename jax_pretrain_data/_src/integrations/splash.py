@@ -1,8 +1,9 @@
 """JAX's splash attention kernel for TPUs, made to skip the tiles between documents.
 
-The kernel computes attention in square tiles of queries and keys. It takes segment ids, but only masks with them:
-which tiles it visits is fixed by tables that it derives from a static mask. Here those tables are computed on the
-device for each row. The kernel is an experimental part of JAX, so all use of it stays in this module.
+The kernel computes attention in square tiles of queries and keys. It takes segment ids, but only masks with
+them: which tiles it visits is fixed by tables that it derives from a static mask. Here those tables are
+computed on the device for each row. The kernel is an experimental part of JAX, so all use of it stays in this
+module.
 """
 
 import functools
@@ -39,8 +40,8 @@ def splash(
         key: `[B, L, key heads, features]`. The key heads may be fewer, if they divide the heads.
         value: Shaped as `key`.
         batch: The loader's batch, for its `segment_ids` and `positions`.
-        sharding: The loader's sharding, which is needed on several devices. Keys and values are gathered along
-            its sequence axis. A third entry in its spec names the mesh axis that splits the heads.
+        sharding: The loader's sharding, which is needed on several devices. Keys and values are gathered
+            along its sequence axis. A third entry in its spec names the mesh axis that splits the heads.
         tile: The side of a tile: a multiple of 128 that divides the tokens that a device has of a row.
         interpret: Runs the kernel slowly on any device, for tests.
     """
@@ -48,8 +49,8 @@ def splash(
     rows, tokens, heads = (*sharding.spec, None, None, None)[:3] if sharding else (None, None, None)
     if any(array.ndim != 4 or array.shape[:2] != segment_ids.shape for array in (query, key, value)):
         raise ConfigError(
-            f"query, key and value must be [B, L, heads, features] where segment_ids is [B, L], but the shapes "
-            f"are {query.shape}, {key.shape}, {value.shape} and {segment_ids.shape}."
+            f"query, key and value must be [B, L, heads, features] where segment_ids is [B, L], but their "
+            f"shapes are {query.shape}, {key.shape}, {value.shape} and {segment_ids.shape}."
         )
     _check_tiles(segment_ids, sharding, tile)
     attend = functools.partial(_attend_rows, sequence_axis=tokens, tile=tile, interpret=interpret)
