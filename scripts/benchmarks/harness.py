@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -71,6 +72,11 @@ def call(function: str, *, venv: str | None = None, **arguments: Any) -> Any:
     """Runs one function in a fresh process."""
     with Worker(venv) as worker:
         return worker.call(function, **arguments)
+
+
+def version_of(name: str) -> str | None:
+    """The version of a package in the venv that runs this, if it has one."""
+    return next((found.version for found in importlib.metadata.distributions(name=name)), None)
 
 
 def _serve() -> None:

@@ -55,7 +55,8 @@ def race(task: Task, size: Size) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
 
         def start(rate: Rate, **variables: str) -> _Runner:
-            return _Runner(rate, stack.enter_context(Worker(rate.venv, **variables)), size.seconds)
+            worker = stack.enter_context(Worker(rate.venv, rate.package or ROOT, **variables))
+            return _Runner(rate, worker, size.seconds, task.tokenises)
 
         ours = start(task.ours)
         peers = [start(rate, **_KEEP_FREED_MEMORY) for rate in task.peers]
@@ -79,8 +80,9 @@ def race(task: Task, size: Size) -> dict[str, Any]:
 
 
 class _Runner:
-    def __init__(self, rate: Rate, worker: Worker, seconds: float) -> None:
+    def __init__(self, rate: Rate, worker: Worker, seconds: float, tokenises: bool) -> None:
         self._rate, self._worker, self._seconds = rate, worker, seconds
+        self._tokenizers = worker.call("harness.version_of", name="tokenizers") if tokenises else None
         self._setting = rate.settings[0]
         self._rounds: list[float] = []
 
@@ -103,6 +105,8 @@ class _Runner:
     def result(self) -> dict[str, Any]:
         return {
             "name": self._rate.name,
+            "gives": self._rate.gives,
+            "tokenizers": self._tokenizers,
             "setting": dict(self._setting),
             "target": self._rate.target,
             "rate": statistics.median(self._rounds),

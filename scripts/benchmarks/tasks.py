@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks.timing import CORES
@@ -36,6 +37,8 @@ class Rate:
     venv: str | None = None
     settings: Sequence[Mapping[str, Any]] = ({},)  # Each is tried, and the fastest counts.
     target: float | None = None  # how many times this rate ours should reach
+    gives: str = ""  # what it delivers, for the README
+    package: Path | None = None  # the folder of another version of our package, if it runs on one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Task:
     references: Sequence[Rate] = ()  # Other work, such as a limit, that puts our rate in proportion.
     check: Callable[[], None] | None = None  # Raises unless the peers do the same work as we do.
     headline: bool = False  # whether the README shows it
+    tokenises: bool = False  # If so, the tables say which version of `tokenizers` each side had.
 
 
 @dataclasses.dataclass(frozen=True)
