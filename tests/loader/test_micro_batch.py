@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import grain
@@ -9,6 +10,11 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli import inspect
+from jax_pretrain_data._src.loader.dataset import run_of
+from jax_pretrain_data._src.packing.concat import most_segments_in_ring
+from jax_pretrain_data._src.prepare.run import prepare
+from tests.corpus.support import as_if_large
 from tests.support import (
     CountingSource,
     assert_same_batch,
@@ -17,6 +23,7 @@ from tests.support import (
     joined,
     numbered_documents,
     segments,
+    write_corpus,
 )
 
 
@@ -104,6 +111,39 @@ def test_warmup_fills_every_capacity(lowered):
     assert not batch["loss_weights"][batch["segment_ids"] == 0].any()
 
 
+@given(st.lists(st.integers(0, 5), max_size=20).filter(any), st.integers(1, 12), st.integers(1, 6))
+def test_the_bound_under_concat_is_that_of_the_worst_cut(lengths, length, chunks):
+    length, ring = min(length, sum(lengths)), [place for size in lengths for place in range(size)] * 2
+    worst = max(1 + ring[first + 1 : first + length].count(0) for first in range(sum(lengths)))
+    assert most_segments_in_ring(np.array_split(np.array(lengths), chunks), length) == worst
+
+
+@pytest.mark.parametrize("method", ["concat", "best_fit"])
+def test_varlen_has_room_for_the_fullest_row_of_any_source_and_epoch(method):
+    sources = {"long": random_documents(5, 16), "short": numbered_documents([1, 1, 9, 7, 12, 1, 2])}
+    loader = causal_loader(sources, 16, method, steps=100, micro_batch={"size": 2, "varlen": True})
+    batch = joined(loader)
+    assert batch["cu_seqlens"].shape[1] == 2 * batch["segment_ids"].max() + 1
+    (stage,) = inspect.run(run_of(loader).settings, hosts=1)["stages"]
+    assert stage["most_segments"] == batch["segment_ids"].max()
+
+
+def test_a_large_corpus_is_scanned_for_its_bound_by_prepare_and_not_by_a_start(tmp_path):
+    source = {"format": "megatron", "path": write_corpus(tmp_path / "a", random_documents(300, 9))}
+    keys = {"holdout": 0.2, "cache_dir": str(tmp_path / "cache")}
+    varlen = jpd.MicroBatch(size=1, varlen=True)
+    expected = causal_loader({"a": source}, 16, holdout=0.2, micro_batch=varlen).batch(0)
+    with as_if_large(4, 99):
+        settings = run_of(causal_loader({"a": source}, 16, **keys)).settings
+        prepare(settings, runner=None)
+        with pytest.raises(jpd.ConfigError, match="lacks a sound copy of the most-segments"):
+            causal_loader({"a": source}, 16, **keys, micro_batch=varlen, cache="require")
+        prepare(dataclasses.replace(settings, micro_batch=varlen), runner=None)
+        loader = causal_loader({"a": source}, 16, **keys, micro_batch=varlen, cache="require")
+        assert_same_batch(loader.batch(0), expected)
+        assert loader.validation().batch(0)["cu_seqlens"].shape[1] > 2
+
+
 def test_warmup_has_no_more_segments_than_packing_allows():
     assert varlen_loader([[1]], max_segments=4).warmup_batch()["segment_ids"].max() == 2
 
@@ -132,8 +172,6 @@ class DropsSegments(grain.transforms.Map):
     [
         ({"micro_batch": {"size": 2, "max_tokens": 4}}, "micro_batch.max_tokens: it sizes the varlen fields"),
         ({"micro_batch": {"size": 3}}, r"not divisible by micro_batch.size \(3\)"),
-        ({"method": "concat"}, "micro_batch.max_segments: cu_seqlens needs a limit"),
-        ({"method": "best_fit"}, "micro_batch.max_segments: cu_seqlens needs a limit"),
         (
             {"transforms": [DropsSegments()]},
             "needs 'segment_ids' with one value a token, but that is missing",

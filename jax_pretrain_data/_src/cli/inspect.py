@@ -137,6 +137,7 @@ def _stages_table(result: Figures) -> _Table:
             stage["steps"] or "endless",
             stage["batch_size"],
             stage["length"],
+            stage["most_segments"],
             rounded(stage["bytes_per_host_per_step"], "KMGT"),
             _first_few(
                 [f"{label} {sum(shares.values()):.1%}" for label, shares in _mixture(result, stage).items()]
@@ -144,9 +145,8 @@ def _stages_table(result: Figures) -> _Table:
         ]
         for stage in result["stages"]
     ]
-    return _Table(
-        "Stages", ["from step", "from token", "steps", "rows", "length", "bytes per host", ""], lines
-    )
+    headers = ["from step", "from token", "steps", "rows", "length", "most segments", "bytes per host", ""]
+    return _Table("Stages", headers, lines)
 
 
 def _notes(result: Figures) -> Iterator[str]:

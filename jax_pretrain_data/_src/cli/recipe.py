@@ -107,12 +107,15 @@ def _stage(
     run, fields = graph.run, graph.batch_spec(period.step).values()
     restarted = [run.names[source] for source in run.schedule.restarted(period)]
     passed_over = zip(run.names, run.schedule.passed_over(period).tolist(), strict=True)
+    sources = [run.sources_at[period.length][source] for source in period.mixture.rule.sources]
+    bounds = [summaries[rows].get("most_segments") or rows.most_segments() for rows in sources]
     return {
         "first_step": period.step,
         "first_token": period.tokens if period.length else None,
         "steps": end and end - period.step,
         "batch_size": period.shape.rows,
         "length": period.length or None,
+        "most_segments": max(bounds) if period.length else None,
         "skip": period.skip,
         "bytes_per_host_per_step": sum(math.prod(field.shape) * field.dtype.itemsize for field in fields)
         // hosts,

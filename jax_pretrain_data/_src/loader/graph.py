@@ -194,6 +194,7 @@ class Pipeline:
             files=run.files,
             bad_records=run.bad_records,
             checks=run.checks,
+            most_segments=functools.cache(self.packing.most_segments),
             # Transforms keep their context, and a circle would keep a dropped loader's memory.
             example=functools.partial(Pipeline._example, weakref.proxy(self)),
         )

@@ -119,6 +119,10 @@ class PackingNode(Node):
             batch[ROW_KEYS][picks.slots] = fold_members(self._keys[number], picks.members, picks.epochs, ids)
         return largest
 
+    def most_segments(self) -> int:
+        """A bound on the segments in a row of any source, for every epoch."""
+        return max(self._files.map(lambda rows: rows.most_segments(), self._sources))
+
     def synthetic(self, rows: int) -> Batch:
         """Rows that are as costly to compute on as any real ones."""
         batch = self.spec._filled(rows)

@@ -16,7 +16,7 @@ from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.random import ORDER_VERSION, permutation
 from jax_pretrain_data._src.corpus.documents import bases_of
 from jax_pretrain_data._src.derived import Entry, EntryWriter, Table
-from jax_pretrain_data._src.packing.best_fit_kernels import bins_of_ranks, locate_rows, moves_in, plan_window
+from jax_pretrain_data._src.packing import best_fit_kernels as kernels
 from jax_pretrain_data._src.packing.overlong import Survey
 from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES, PIECE_VALUES
 from jax_pretrain_data._src.packing.pieces import PiecePlan, equal_range
@@ -47,7 +47,8 @@ class BestFit(PiecePlan):
         shuffles_blocks = self.context.shuffle and self.selection.window
         self._window_key = self.context.key("windows") if shuffles_blocks else None
         self._table_key = self._key_of_table(ORDER_VERSION, str(self._window_key))
-        self.entry = self._entry("plan", [self._table_key, self.overlong.policy, max_segments], self._plan)
+        key = [self._table_key, self.overlong.policy, max_segments, kernels.MOVE_COLUMNS]
+        self.entry = self._entry("plan", key, self._plan)
 
     def _blocks_by_window(self) -> list[np.ndarray]:
         if self.selection.window is None:
@@ -76,18 +77,22 @@ class BestFit(PiecePlan):
 
     def _plan(self, writer: EntryWriter) -> dict[str, Any]:
         survey, parts = self.overlong.checked_survey(), self._build_table()
-        window_rows, window_bytes, ranks = [0], [0], 0
+        window_rows, window_bytes, ranks, fullest = [0], [0], 0, 0
         most = (self.max_segments or self.length) // self.overlong.segments_per_piece
         for _, group in itertools.groupby(self._built_stretches(), key=lambda stretch: stretch.window):
             stretches = list(group)
             places = np.array([(stretch.part, stretch.first) for stretch in stretches])
             counts = np.array([stretch.counts for stretch in stretches])
-            array, stop = plan_window(counts, places, most, window_rows[-1], ranks, self.overlong.kinds)
+            array, stop = kernels.plan_window(
+                counts, places, most, window_rows[-1], ranks, self.overlong.kinds
+            )
+            fullest = max(fullest, kernels.most_items(kernels.moves_in(array)))
             writer.write(array)
             window_rows.append(stop)
             window_bytes.append(writer.stream_size)
             ranks += int(counts.sum())
-        return {"overlong": survey, "parts": parts, "window_rows": window_rows, "window_bytes": window_bytes}
+        windows = {"window_rows": window_rows, "window_bytes": window_bytes}
+        return {"overlong": survey, "parts": parts, "most_pieces": fullest} | windows
 
     def load(self) -> None:
         notes = self.entry.notes
@@ -122,15 +127,30 @@ class BestFit(PiecePlan):
         """The windows that hold these rows, and each row's place among those."""
         return np.unique(self._window_rows.searchsorted(picks.rows, side="right") - 1, return_inverse=True)
 
-    def _placed(self, picks: Picks) -> Segments:
+    def _window_plans(self, picks: Picks) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses of the arrays of these rows' windows, and each row's place among those."""
         if len(self._window_rows) == 2:
-            windows, places = self._only_windows, picks.members
-        else:
-            numbers, places = self._windows_of(picks)
-            windows = addresses_of(self.context.files.map(self._window_plan, numbers.tolist()))
+            return self._only_windows, picks.members
+        numbers, places = self._windows_of(picks)
+        return addresses_of(self.context.files.map(self._window_plan, numbers.tolist())), places
+
+    def _placed(self, picks: Picks) -> Segments:
         rows = picks.members, picks.epochs, picks.rows
-        located = locate_rows(windows, places, self._sources, self.context.shuffle, *rows)
+        located = kernels.locate_rows(*self._window_plans(picks), self._sources, self.context.shuffle, *rows)
         return self._read_pieces(picks.members, *located)
+
+    def most_segments(self, *, may_scan: bool = False) -> int:
+        return self.entry.notes["most_pieces"] * self.overlong.segments_per_piece
+
+    @property
+    def work_needs_reads(self) -> bool:
+        """A row's shape is in the plan, but not how its pairs divide into sides."""
+        return self.documents.spec.has_pairs
+
+    def work(self, picks: Picks, power: int) -> np.ndarray:
+        if self.work_needs_reads:
+            return super().work(picks, power)
+        return kernels.work_of_rows(*self._window_plans(picks), picks.rows, power)
 
     @property
     def piece_count(self) -> int:
@@ -149,11 +169,11 @@ class BestFit(PiecePlan):
     def holders(self, record: int) -> Holders:
         window = next(number for number, blocks in enumerate(self.windows) if _place_in(blocks, record))
         ranks = self._ranks(list(self._built_stretches(window)), record)
-        moves, key = moves_in(self._window_plan(window)), self.context.key("partners")
+        moves, key = kernels.moves_in(self._window_plan(window)), self.context.key("partners")
 
         def find(epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             epochs, each = epochs.repeat(len(ranks)), np.tile(ranks, len(epochs))
-            return epochs, bins_of_ranks(moves, each, epochs, key, self.context.shuffle)
+            return epochs, kernels.bins_of_ranks(moves, each, epochs, key, self.context.shuffle)
 
         return find
 

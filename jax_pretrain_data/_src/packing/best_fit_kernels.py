@@ -28,9 +28,9 @@ from jax_pretrain_data._src.core.ranges import copy
 from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
 
 # The columns of a move. Bin `_BIN + i` gets `_EACH` ranks from `_RANK + i * _EACH`. All the items of that
-# length are the `_EQUALS` ranks from `_FIRST_EQUAL`. The bins' previous move is `_BACK` earlier; 0 if none.
-_BIN, _RANK, _EACH, _FIRST_EQUAL, _EQUALS, _BACK = range(6)
-MOVE_COLUMNS = 6
+# `_LENGTH` are the `_EQUALS` ranks from `_FIRST_EQUAL`. The bins' previous move is `_BACK` earlier, or 0.
+_BIN, _RANK, _EACH, _FIRST_EQUAL, _EQUALS, _BACK, _LENGTH = range(7)
+MOVE_COLUMNS = 7
 # While planning, a move also has the bins that no later one has taken, the items in each of them, and
 # the next move whose bins have as much room.
 _START, _STOP, _HELD, _BELOW = range(MOVE_COLUMNS, MOVE_COLUMNS + 4)
@@ -86,7 +86,7 @@ def _make_moves(
             if made == len(moves):
                 full, moves = moves.ravel(), np.empty((2 * made, _BELOW + 1), np.int64)
                 copy(full, moves.ravel()[: len(full)])
-            move = (start, rank, each, first_equal, counts[item], made - previous)
+            move = (start, rank, each, first_equal, counts[item], made - previous, length)
             for column, value in enumerate(move + (start, stop, held, top[free, room])):  # noqa: RUF005
                 moves[made, column] = value
             if room and held < max_items:
@@ -127,13 +127,28 @@ def _set_top(top: np.ndarray, occupied: np.ndarray, room: int, move: int) -> Non
 
 
 @kernel
-def count_items(moves: np.ndarray, move: int) -> int:
-    """In a bin whose last move is `move`."""
-    count = moves[move, _EACH]
+def _sum_of_lengths(moves: np.ndarray, move: int, power: int) -> int:
+    """The sum of the items' lengths to this power, in a bin whose last move is `move`."""
+    total = moves[move, _EACH] * moves[move, _LENGTH] ** power
     while moves[move, _BACK]:
         move -= moves[move, _BACK]
-        count += moves[move, _EACH]
-    return count
+        total += moves[move, _EACH] * moves[move, _LENGTH] ** power
+    return total
+
+
+@kernel
+def count_items(moves: np.ndarray, move: int) -> int:
+    """In a bin whose last move is `move`."""
+    return _sum_of_lengths(moves, move, 0)
+
+
+@kernel
+def most_items(moves: np.ndarray) -> int:
+    """In any bin."""
+    most = 0
+    for move in range(len(moves)):
+        most = max(most, count_items(moves, move))
+    return most
 
 
 @kernel
@@ -229,6 +244,16 @@ def _place_of(rank: int, window: int, address: int) -> tuple[int, int]:
         left -= starts[count + stretch] - starts[stretch]
         stretch += 1
     return stretches[2 * stretch], stretches[2 * stretch + 1] + starts[stretch] + left
+
+
+@kernel
+def work_of_rows(windows: np.ndarray, window_of_row: np.ndarray, rows: np.ndarray, power: int) -> np.ndarray:
+    """Each row's sum of its pieces' lengths to this power. The arguments are as for `locate_rows`."""
+    work = np.empty(len(rows), np.int64)
+    for i in range(len(rows)):
+        moves, move, _ = _moves_of(windows[window_of_row[i]], rows[i])
+        work[i] = _sum_of_lengths(moves, move, power)
+    return work
 
 
 @kernel

@@ -3,7 +3,7 @@
 When shuffling, each epoch starts at another token and wraps around, so the cuts move.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -37,6 +37,20 @@ class Concat(Plan):
     def segments(self, picks: Picks) -> Segments:
         return Segments(*self.documents.lengths.cut(self._runs(picks)))
 
+    def most_segments(self, *, may_scan: bool = False) -> int:
+        entry = self.context.cache.entry(
+            "most-segments",
+            self.cache_key(),
+            lambda writer: {"most": self._count_most_segments()},
+            of=f"source {self.context.name!r}",
+            is_dispensable=may_scan or self.documents.lengths.is_held,
+        )
+        return entry.notes["most"]
+
+    def _count_most_segments(self) -> int:
+        lengths = self.documents.lengths.scan(self.selection.records)
+        return most_segments_in_ring(lengths, min(self.length, len(self.tokens)))
+
     def holders(self, record: int) -> Holders:
         (first,), (size,) = self.documents.lengths.find(np.array([record]))
         total, length = len(self.tokens), self.length
@@ -68,6 +82,28 @@ class Concat(Plan):
             is_dispensable=True,
         )
         return entry.array("rows")
+
+
+def most_segments_in_ring(chunks: Iterable[np.ndarray], length: int) -> int:
+    """The most segments in any `length` tokens, when documents with these lengths are joined in a ring.
+
+    >>> most_segments_in_ring([np.array([1, 9, 0]), np.array([2])], 5)  # Of 9, 2, 1 and 9: 1 + 2 + 1 + 1.
+    4
+    """
+    first_starts = recent_starts = np.zeros(0, np.int64)
+    tokens = most = 0
+
+    def most_in_a_row(starts: np.ndarray) -> int:
+        """A row has one segment, and another for each document that starts after its first token."""
+        return 1 + int((starts.searchsorted(starts + length - 1) - np.arange(len(starts))).max(initial=0))
+
+    for lengths in chunks:
+        bounds = tokens + running_total(lengths[lengths > 0])
+        starts, tokens = np.append(recent_starts, bounds[:-1]), int(bounds[-1])
+        most = max(most, most_in_a_row(starts))
+        first_starts = np.append(first_starts, bounds[:-1][bounds[:-1] < length])
+        recent_starts = starts[starts > tokens - length]
+    return max(most, most_in_a_row(np.append(recent_starts, tokens + first_starts)))
 
 
 @brief_kernel

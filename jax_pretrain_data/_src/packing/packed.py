@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.spec import SEGMENT_KEYS, Batch, Spec
 from jax_pretrain_data._src.corpus.context import Context
@@ -147,8 +146,10 @@ class PackedRows(Rows):
         return self.plan.stable_ids(rows)
 
     def work(self, picks: Picks, power: int) -> np.ndarray:
-        segments = self.plan.segments(picks)
-        return np.diff(running_total(segments.lengths**power)[segments.bounds])
+        return self.plan.work(picks, power)
+
+    def most_segments(self) -> int:
+        return self.plan.max_segments or self.plan.most_segments()
 
     def warmup(self, out: Batch) -> None:
         super().warmup(out)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, Tokens
 from jax_pretrain_data._src.corpus.length_index import Pieces
@@ -57,6 +58,24 @@ class Plan(abc.ABC):
     def first_rows_of_blocks(self) -> np.ndarray:
         """With a shuffle window: the bounds of the runs of rows that are read together."""
 
+    @abc.abstractmethod
+    def most_segments(self, *, may_scan: bool = False) -> int:
+        """A bound on the segments in a row, for every epoch.
+
+        Args:
+            may_scan: Whether to pass over all the lengths if the cache lacks the bound and cannot take it.
+        """
+
+    def work(self, picks: Picks, power: int) -> np.ndarray:
+        """For each row, the sum of its segments' lengths to this power."""
+        segments = self.segments(picks)
+        return np.diff(running_total(segments.lengths**power)[segments.bounds])
+
+    @property
+    def work_needs_reads(self) -> bool:
+        """Whether `work` reads from storage for each row."""
+        return not self.documents.lengths.is_held
+
     def read(self, picks: Picks) -> tuple[Segments, Tokens]:
         segments = self.segments(picks)
         return segments, self.documents.read(segments.pieces)
@@ -93,4 +112,5 @@ class Plan(abc.ABC):
 
     def summary(self) -> dict[str, Any]:
         tokens = len(self.tokens)
-        return {"records": len(self.selection.records), "tokens": tokens, "tokens_in_rows": tokens}
+        counts = {"records": len(self.selection.records), "tokens": tokens, "tokens_in_rows": tokens}
+        return counts | {"most_segments": self.most_segments(may_scan=True)}

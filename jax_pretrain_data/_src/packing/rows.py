@@ -153,6 +153,10 @@ class Rows(Reader):
         """For each row, the sum of its segments' lengths to this power, without reading tokens."""
         return np.ones(len(picks.rows), np.int64)
 
+    def most_segments(self) -> int:
+        """A bound on the segments in a row, for every epoch."""
+        return self.spec.max_segments or self.spec.length or 1
+
     @property
     def fill(self) -> float | None:
         """The share of real tokens in the rows built so far, where rows have padding."""
@@ -198,6 +202,9 @@ class IdleRows(Rows):
     @property
     def fill(self) -> float | None:
         return self._rows.fill
+
+    def most_segments(self) -> int:
+        return 1
 
     def with_next_token(self) -> Rows | None:
         if (fused := self._rows.with_next_token()) is None:

@@ -61,6 +61,13 @@ class Unpacked(PiecePlan):
     def counts(self) -> dict[str, int]:
         return super().counts if self._is_measured else {"records": len(self), "rows": len(self)}
 
+    def most_segments(self, *, may_scan: bool = False) -> int:
+        return self.overlong.segments_per_piece
+
+    @property
+    def work_needs_reads(self) -> bool:
+        return self.has_table or self.documents.spec.has_pairs or super().work_needs_reads
+
     def _placed(self, picks: Picks) -> Segments:
         bounds = np.arange(len(picks.rows) + 1)
         if self.has_table:

@@ -115,7 +115,7 @@ def _prepare_validation(settings: Settings, asked: set[str] | None) -> None:
         held_out = dataclasses.replace(held_out, cache="auto")
     context = run_context(held_out, asked)
     try:
-        _build_and_open(held_out, context, workers=None)
+        Graph(_build_and_open(held_out, context, workers=None), Placement())  # A shape may need an entry.
     except ConfigError as error:  # Training does not need it, and an override may mend it.
         if isinstance(error, CacheError) and settings.cache != "require":  # A full disk is no such case.
             raise

@@ -63,6 +63,7 @@ class TransformContext:
     checks: Checks = dataclasses.field(default_factory=Checks)
     example: Callable[[], Batch] = dict  # gives one real row, as it reaches this transform
     first_rows: Callable[[int, int], Batch] | None = None  # likewise, given a source's id and a count
+    most_segments: Callable[[], int] | None = None  # gives a bound on the segments in any source's rows
 
     def uniform(self, batch: Mapping[str, Any], count: int) -> Any:
         """`[rows, count]` random numbers in [0, 1), which depend on the seed, source, epoch and row alone."""

@@ -44,12 +44,9 @@ class Varlen(BatchTransform):
                 "micro_batch.varlen: it describes segments as runs, which sequence_layout scatters. "
                 "Remove one of the two."
             )
+        assert context.most_segments, "only a loader binds it"
         limits = [limit for limit in (self.max_segments, spec.max_segments) if limit]
-        if not limits:
-            raise ConfigError(
-                "micro_batch.max_segments: cu_seqlens needs a limit on the segments in a row. "
-                "Set this key under concat, or packing.max_segments under best_fit."
-            )
+        limits = limits or [context.most_segments()]
         (length,) = spec.shape("segment_ids")
         tokens = min(self.max_tokens or 2**53, self.size * length)
         targets = min(self.max_targets or 2**53, tokens)
