@@ -59,6 +59,7 @@ class Native(NamedTuple):
 
     source: bytes | np.ndarray  # the path, or the content in memory
     stamp: Stamp
+    is_on_network: bool = False
 
 
 class File(abc.ABC):

@@ -138,7 +138,7 @@ class BrokenLink(File):
 class LocalFile(File):
     """Each read opens the path, reads, and then checks that the file is unchanged.
 
-    No descriptor is held, so a source can have any number of files. No file is memory-mapped, since
+    It holds no descriptor, so a source can have any number of files. No file is memory-mapped, since
     touching the map of a file that has been cut kills the process.
     """
 
@@ -208,7 +208,7 @@ class LocalFile(File):
         return super()._samples()
 
     def _native(self) -> Native:
-        return Native(os.fsencode(self._absolute), self._known[0])
+        return Native(os.fsencode(self._absolute), self._known[0], self._is_on_network)
 
     def local_path(self) -> str:
         self._read_into(0, memoryview(b""))  # This checks the file.
