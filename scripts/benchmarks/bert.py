@@ -42,14 +42,14 @@ def tasks(data: Path, size: Size) -> list[Task]:
         function: str, name: str, layout: str, venv: str, target: float | None = None, **more: Any
     ) -> Rate:
         arguments = {"folder": shards / layout, "batch_size": BATCH, "width": WIDTH, **more}
-        return Rate(f"bert_peers.{function}", arguments, name, venv, WORKER_COUNTS, target)
+        return Rate(f"bert_peers.{function}", arguments, name, venv, WORKER_COUNTS, target, "BERT's fields")
 
     def stored_masks(name: str, layout: str, target: float, **more: Any) -> Task:
         peers = [
             peer("numpy_rate", "h5py with NumPy batches", layout, "h5py"),
             peer("per_example_rate", "A per-example DataLoader", layout, "h5py", target),
         ]
-        ours = Rate("bert.epoch_rate", {"folder": shards / layout})
+        ours = Rate("bert.epoch_rate", {"folder": shards / layout}, gives="BERT's fields")
         return Task(f"BERT from {name} shards", "rows/s", ours, peers, **more)
 
     arguments = {"folder": shards / "gzip", "rows": SHARDS * size.of(SHARD_ROWS)}

@@ -39,13 +39,14 @@ def document_lengths(count: int, seed: int = 0) -> np.ndarray:
     return lengths.astype(np.int32).clip(2, _LONGEST)
 
 
-def random_corpus(prefix: Path, tokens: int, seed: int = 0) -> str:
-    """About `tokens` uint16 tokens. `END` ends each document, and stands nowhere else."""
+def random_corpus(prefix: Path, tokens: int, seed: int = 0, vocabulary: int = VOCABULARY) -> str:
+    """About `tokens` tokens, as uint16 if they fit. `END` ends each document, and stands nowhere else."""
 
     def documents() -> Iterator[np.ndarray]:
         # Documents are cut from one pool: the values do not affect any timing, and drawing them is slow.
         starts = min(tokens, 1 << 22)
-        pool = np.random.default_rng(seed).integers(1, VOCABULARY, starts + _LONGEST, dtype=np.uint16)
+        dtype = np.min_scalar_type(vocabulary - 1)
+        pool = np.random.default_rng(seed).integers(1, vocabulary, starts + _LONGEST, dtype=dtype)
         position = 0
         for length in document_lengths(max(1, tokens // MEAN_LENGTH), seed).tolist():
             document = pool[position % starts :][:length].copy()

@@ -25,7 +25,15 @@ TOKENS, WEIGHTS, SAMPLES = 100_000_000, ("0.5", "0.3", "0.2"), 10**7
 def tasks(data: Path, size: Size) -> list[Task]:
     blend = _blend(data, size)
     arguments = blend | {"batch_size": BATCH}
-    peer = Rate("megatron_peer.token_rate", arguments, "megatron-core", "megatron", WORKER_COUNTS, target=15)
+    peer = Rate(
+        "megatron_peer.token_rate",
+        arguments,
+        "megatron-core",
+        "megatron",
+        WORKER_COUNTS,
+        15,
+        "four token fields",
+    )
     resets = {"eod": END, "eod_mask_loss": True, "reset_position_ids": True}
     return [
         Task("Megatron's exact order", "M tokens/s", _ours(blend), [peer], headline=True),

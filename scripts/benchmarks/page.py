@@ -29,7 +29,7 @@ Run them in the `.venv` that `scripts/test.sh` makes, on an idle machine. `sft`,
 and `formats` need the real files that `JPD_REAL_DATA` names (see [test data](test-data.md)). `scale` needs
 `fuse3` for its mount. Data takes up to 5 GB of disk. The peers are pinned in `scripts/benchmarks/venvs.py`.
 They go in `.venv-peers`, or where `JPD_PEERS` says, and take about 20 GB.
-Levanter needs `python3.12` on the `PATH`, and `unshare`, since it runs in a namespace with no network.
+Levanter needs `python3.12` on the `PATH`. It and LitData need `unshare`, since they run with no network.
 
 `--publish` replaces the sections that it ran in [benchmarks.json](benchmarks.json), from which every figure
 is written. `--smoke` only shows that everything runs. `--data` keeps the generated data for another run.
@@ -39,11 +39,11 @@ their ratios. Equal code can differ by a tenth, so run a doubtful section again 
 
 ## Method
 
-Each loader has a process of its own and all the cores, and reads from a warm page cache. The peers' allocator
-is told to keep freed memory, which spares them page faults. After a warm-up, each of a peer's settings is
-tried, and the table names the fastest. Then all take turns for three rounds, and the median counts. The ratio
-to the strongest peer is in bold. A one-off cost, such as an index or a packed copy, is counted on both sides
-or on neither. Imports and compiling kernels never count.
+Each loader has a process of its own and all the cores, and reads from a warm page cache unless its task says
+otherwise. The peers' allocator is told to keep freed memory, which spares them page faults. After a warm-up,
+each of a peer's settings is tried, and the table names the fastest. Then all take turns for three rounds, and
+the median counts. The ratio to the strongest peer is in bold. A one-off cost, such as an index, a plan or a
+packed copy, is counted on both sides or on neither. Imports and compiling kernels never count.
 
 No TPU, GPU or real cloud took part. The machine is a shared virtual one, on which rates can move by a third
 or more from one minute to the next. So trust ratios over rates; one near its target can fall on either side.
@@ -58,11 +58,17 @@ costs count on both sides or on neither. [Benchmarks](docs/benchmarks.md) has th
 
 {tables}
 
-Files are in the page cache, and starts are on prepared data unless they say otherwise. The server is a local
-one that adds 30 ms to each request. [Costs at pod scale](docs/scale.md) says how starts grow. After
-installing, the first use of a feature spends some seconds more compiling its kernels.
+The five token fields are ids, targets, loss weights, segment ids and positions. Starts are on prepared data
+unless they say otherwise, and [Costs at pod scale](docs/scale.md) says how they grow. After installing, the
+first use of a feature spends some seconds more compiling its kernels.
 
 """
+
+_SLOW_STORAGE = ("disk", "pod")  # the sections that lead the README
+_SLOW = (
+    "**Cold and slow storage,** as a large run meets it. The slow store is a local server that models one."
+)
+_WARM = "**From the page cache,** or from a local server that adds 30 ms to each request."
 
 
 def publish(root: Path, sections: Results) -> None:
@@ -96,23 +102,40 @@ def _section(name: str, section: tables.Result) -> str:
 
 
 def _speed(results: Results) -> str:
-    rates, figures = [], []
-    for section in results.values():
-        rates += [_headline(task) for task in section["tasks"] if task["headline"]]
-        figures += [
-            f"| {figure['name']} | {tables.quantity(figure['value'], figure['unit'])} |"
-            for figure in section["figures"]
-            if figure["headline"]
-        ]
-    blocks = ["\n".join(["| Task | Rate | Strongest peer | Ours over it |", "|---|--:|---|--:|", *rates])]
-    if figures:
-        blocks.append("\n".join(["| Measure | Result |", "|---|--:|", *figures]))
-    shown = [one for one in results.values() if any(row["headline"] for row in one["tasks"] + one["figures"])]
-    machines = dict.fromkeys(f"version {one['release']} on {one['machine']}" for one in shown)
+    slow = [section for name, section in results.items() if name in _SLOW_STORAGE]
+    warm = [section for name, section in results.items() if name not in _SLOW_STORAGE]
+    blocks = []
+    for heading, sections in ((_SLOW, slow), (_WARM, warm)):
+        if shown := _headline_tables(sections):
+            blocks += [heading, *shown]
+    machines = dict.fromkeys(
+        f"version {section['release']} on {section['machine']}"
+        for section in results.values()
+        if _headline_tables([section])
+    )
     return _SPEED.format(machines=", or ".join(machines), tables="\n\n".join(blocks))
 
 
+def _headline_tables(sections: list[tables.Result]) -> list[str]:
+    rates = [_headline(task) for section in sections for task in section["tasks"] if task["headline"]]
+    figures = [
+        f"| {figure['name']} | {tables.quantity(figure['value'], figure['unit'])} |"
+        for section in sections
+        for figure in section["figures"]
+        if figure["headline"]
+    ]
+    headed = (
+        (
+            "| Task | Rate | Ours gives | Strongest peer | It gives | Speed-up |\n|---|--:|---|---|---|--:|",
+            rates,
+        ),
+        ("| Measure | Result |\n|---|--:|", figures),
+    )
+    return ["\n".join([header, *rows]) for header, rows in headed if rows]
+
+
 def _headline(task: tables.Result) -> str:
-    peer = tables.strongest_peer(task)
-    rate, ratio = tables.quantity(task["ours"]["rate"], task["unit"]), tables.ratio(task, peer)
-    return f"| {task['name']} | {rate} | {peer['name']} | {tables.times(ratio)} |"
+    ours, peer = task["ours"], tables.strongest_peer(task)
+    rate, speed_up = tables.quantity(ours["rate"], task["unit"]), tables.times(tables.ratio(task, peer))
+    cells = task["name"], rate, tables.gives(ours), peer["name"], tables.gives(peer), speed_up
+    return f"| {' | '.join(cells)} |"

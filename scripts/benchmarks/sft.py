@@ -2,8 +2,8 @@
 tokens), packed into shuffled batches of 128 x 4096. Padding is not counted. Ours gives all five token fields
 as NumPy arrays, and is timed from making the `Loader` to the end of an epoch.
 
-The first epoch counts the one-off costs of both sides. Ours starts with an empty cache: it copies the file
-into it, plans the rows and builds every batch. TRL's `pack_dataset` maps the file and makes a table of
+The first epoch counts the one-off costs of both sides. Ours starts with an empty cache: it hashes the file,
+checks every token, plans the rows and builds every batch. TRL's `pack_dataset` maps the file and makes a table of
 unpadded rows in memory. It is measured alone, which gives no shuffle and no batches, and with its collator
 under a `DataLoader`. Later epochs count neither side's: ours finds its cache, and TRL collates its table.
 Grain has no one-off step; it shuffles, packs and batches records that are already in memory, and makes no
@@ -24,11 +24,13 @@ import pyarrow as pa
 import jax_pretrain_data as jpd
 from benchmarks.corpora import hollow_corpus, real_data, written
 from benchmarks.harness import call
+from benchmarks.loaders import FIVE_FIELDS
 from benchmarks.tasks import WORKER_COUNTS, Figure, Rate, Size, Task
 from benchmarks.timing import CORES, lowest, measure, repeated
 
 RECORDS, BATCH, LENGTH = 100_000, 128, 4096
 _BINS = (128, 1024)  # of Grain's packer
+_COLLATED = "ids, labels and positions"
 
 
 def tasks(data: Path, size: Size) -> list[Task]:
@@ -42,7 +44,7 @@ def tasks(data: Path, size: Size) -> list[Task]:
         Task(
             "Packed fine-tuning records, first epoch",
             "M tokens/s",
-            Rate("sft.first_epoch_rate", ours),
+            Rate("sft.first_epoch_rate", ours, gives=FIVE_FIELDS),
             peers=[
                 Rate(
                     "trl_peer.packing_rate",
@@ -50,6 +52,8 @@ def tasks(data: Path, size: Size) -> list[Task]:
                     "TRL's pack_dataset alone",
                     "trl",
                     packings,
+                    target=6,
+                    gives="a table of rows, no batches",
                 ),
                 Rate(
                     "trl_peer.first_epoch_rate",
@@ -57,6 +61,7 @@ def tasks(data: Path, size: Size) -> list[Task]:
                     "TRL's pack_dataset and collator",
                     "trl",
                     WORKER_COUNTS[:2],
+                    gives=_COLLATED,
                 ),
             ],
             headline=True,
@@ -64,9 +69,16 @@ def tasks(data: Path, size: Size) -> list[Task]:
         Task(
             "Packed fine-tuning records, later epochs",
             "M tokens/s",
-            Rate("sft.later_epoch_rate", ours),
+            Rate("sft.later_epoch_rate", ours, gives=FIVE_FIELDS),
             peers=[
-                Rate("trl_peer.later_epoch_rate", theirs, "TRL's collator", "trl", WORKER_COUNTS),
+                Rate(
+                    "trl_peer.later_epoch_rate",
+                    theirs,
+                    "TRL's collator",
+                    "trl",
+                    WORKER_COUNTS,
+                    gives=_COLLATED,
+                ),
                 Rate(
                     "grain_peer.first_fit_rate",
                     theirs,
@@ -74,6 +86,7 @@ def tasks(data: Path, size: Size) -> list[Task]:
                     "grain",
                     bins,
                     target=15,
+                    gives="ids, labels, segments and positions",
                 ),
             ],
             headline=True,

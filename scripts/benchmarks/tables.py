@@ -40,6 +40,15 @@ def ratio(task: Result, other: Result) -> float:
     return task["ours"]["rate"] / other["rate"]
 
 
+def gives(rate: Result) -> str:
+    """
+    >>> gives({"gives": "ids", "tokenizers": "0.23.3"})
+    'ids, by `tokenizers` 0.23.3'
+    """
+    version = rate.get("tokenizers")
+    return ", ".join(filter(None, [rate.get("gives"), version and f"by `tokenizers` {version}"]))
+
+
 def set_up(section: Result) -> str:
     """The machine, and the versions in each venv."""
     lines = [f"Version {section['release']}, measured on {section['machine']}, with these venvs:", ""]
@@ -51,7 +60,7 @@ def set_up(section: Result) -> str:
 def task_table(task: Result) -> str:
     """Ours, then the peers from the strongest down, then the references."""
     lines = [
-        f"| {task['name']} | {task['unit']} | Rounds | Ours over it | Target |",
+        f"| {task['name']} | {task['unit']} | Rounds | Speed-up | Target |",
         "|---|--:|--:|--:|---|",
         _rate_row(task["ours"], "", ""),
     ]
@@ -68,11 +77,11 @@ def figure_row(figure: Result) -> str:
     return f"| {figure['name']} | {quantity(figure['value'], figure['unit'])} | {verdict} |"
 
 
-def _rate_row(rate: Result, ours_over_it: str, verdict: str) -> str:
+def _rate_row(rate: Result, speed_up: str, verdict: str) -> str:
     setting = ", ".join(f"{key}={value}" for key, value in rate["setting"].items())
     name = f"{rate['name']} ({setting})" if setting else rate["name"]
     spread = f"{number(min(rate['rounds']))} to {number(max(rate['rounds']))}"
-    return f"| {name} | {number(rate['rate'])} | {spread} | {ours_over_it} | {verdict} |"
+    return f"| {name} | {number(rate['rate'])} | {spread} | {speed_up} | {verdict} |"
 
 
 def _verdict(value: float, at_least: float | None = None, at_most: float | None = None) -> str:

@@ -30,7 +30,9 @@ from jax_pretrain_data._src.storage.retry import watched
 from jax_pretrain_data._src.storage.spans import Spans
 
 # Of the calls that give a file's size and time, only `statx` has one layout on every processor.
-IS_AVAILABLE = sys.platform == "linux" and all(hasattr(ctypes.CDLL(None), name) for name in ("statx", "preadv2"))
+IS_AVAILABLE = sys.platform == "linux" and all(
+    hasattr(ctypes.CDLL(None), name) for name in ("statx", "preadv2")
+)
 
 # The columns of a file: the address of its path or of its content in memory, the descriptor that is held for
 # it or -1, whether it is on a network mount, and its `Stamp`. All are 0 if only Python can read it.
@@ -197,7 +199,9 @@ def _read(reads: np.ndarray, buffer: np.ndarray, only_warm: bool) -> int:
         read, size = reads[i], reads[i, _BYTES]
         target[0], target[1] = np.int64(buffer.ctypes.data) + read[_START], size
         if not read[_PATH]:
-            copy(array_at(read[_CONTENT] + read[_OFFSET], size, np.uint8), array_at(target[0], size, np.uint8))
+            copy(
+                array_at(read[_CONTENT] + read[_OFFSET], size, np.uint8), array_at(target[0], size, np.uint8)
+            )
             continue
         if descriptor < 0:
             descriptor = _descriptor(read)
