@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from benchmarks import SECTIONS, beside, corpora, gpt, page, peer_run, timing, venvs
+from benchmarks import SECTIONS, beside, corpora, gpt, numpy_peers, page, peer_run, timing, venvs
 from benchmarks.harness import Worker, WorkerError
 from benchmarks.tasks import Rate, Size, Task
 from samples import bert
@@ -24,7 +24,8 @@ QUICK = Size(share=1, seconds=0.01, rounds=3)
 
 
 def rate(name, value, target=None, **setting):
-    return {"name": name, "setting": setting, "target": target, "rate": value, "rounds": [value / 2, value]}
+    measured = {"rate": value, "rounds": [value / 2, value]}
+    return {"name": name, "gives": "rows", "setting": setting, "target": target, **measured}
 
 
 def section(task_name, ours, peers, figures=()):
@@ -47,12 +48,16 @@ def root(tmp_path):
 
 
 def test_the_readme_page_and_chart_give_the_ratio_to_the_strongest_peer(root):
-    peers = [rate("Weak", 10, target=100), rate("Strong <b>", 200, workers=2)]
+    peers = [
+        rate("Weak", 10, target=100),
+        rate("Strong <b>", 200, workers=2) | {"gives": "ids", "tokenizers": "0.23"},
+    ]
     start = {"name": "Start", "value": 2.5, "unit": "s", "at_least": None, "at_most": 2, "headline": True}
     page.publish(root, {"gpt": section("Rows", 600, peers, [start])})
 
     readme, text = (root / "README.md").read_text(), (root / "docs/benchmarks.md").read_text()
-    assert "| Rows | 600 rows/s | Strong <b> | 3.0x |" in readme and "| Start | 2.5 s |" in readme
+    assert "| Rows | 600 rows/s | rows | Strong <b> | ids, by `tokenizers` 0.23 | 3.0x |" in readme
+    assert "| Start | 2.5 s |" in readme
     assert "Weak" not in readme and "Stale" not in readme
     assert readme.startswith("# Title\n\n## Speed\n") and readme.endswith("\n\n## Limits\n\nSome.\n")
     assert "| Strong <b> (workers=2) | 200 | 100 to 200 | **3.0x** |  |" in text
@@ -68,6 +73,23 @@ def test_publishing_a_section_keeps_the_others_and_shows_a_loss_as_one(root):
     page.publish(root, {"gpt": section("Rows", 25, [rate("Peer", 100)])})
     rows = re.findall(r"^\| (\w+) \| .* \| ([\d.]+x) \|$", (root / "README.md").read_text(), re.MULTILINE)
     assert rows == [("Rows", "0.25x"), ("Shards", "4.0x")]
+
+
+def test_the_readme_leads_with_cold_storage(root):
+    page.publish(root, {"gpt": section("Warm", 600, [rate("Peer", 100)])})
+    page.publish(root, {"disk": section("Cold", 60, [rate("Peer", 10)])})
+    assert re.search(
+        r"(?s)Cold and slow.*\| Cold \|.*page cache.*\| Warm \|", (root / "README.md").read_text()
+    )
+
+
+@pytest.mark.parametrize("loop", numpy_peers.LOOPS)
+def test_the_plain_loaders_give_rows_of_the_file_with_their_targets(tmp_path, loop):
+    np.arange(41, dtype="<u2").tofile(tmp_path / "a.bin")
+    keys = {"threads": 2} if loop == "preads" else {"is_packed": True}
+    ids, targets = next(numpy_peers.LOOPS[loop](tmp_path / "a.bin", "<u2", 200, 8, **keys))
+    assert (ids == ids[:, :1] + np.arange(8)).all() and (targets == ids + 1).all()
+    assert loop == "preads" or set(ids[:, 0]) == {0, 8, 16, 24, 32}
 
 
 def test_the_docs_show_the_published_results():
@@ -127,7 +149,8 @@ def test_a_peer_counts_at_its_best_setting_and_by_its_median_round(stand_ins):
     peer = Rate(
         "stand_in.scripted", {"rates": peer_rates}, "Peer", settings=[{"workers": n} for n in range(3)]
     )
-    result = peer_run.race(Task("Rows", "rows/s", ours, [peer]), QUICK)
+    result = peer_run.race(Task("Rows", "rows/s", ours, [peer], tokenises=True), QUICK)
+    assert result["peers"][0]["tokenizers"] == venvs.our_versions()["tokenizers"]
     assert (result["ours"]["rate"], result["ours"]["rounds"]) == (60, [90, 30, 60])
     assert (result["peers"][0]["rate"], result["peers"][0]["setting"]) == (12, {"workers": 1})
 

@@ -6,10 +6,11 @@ A section is a module that is listed below. Its docstring is its method on the b
     figures(data: Path, size: Size) -> Iterator[Figure]     everything else: starts, memory, fill
 
 It uses only the package's public names, so that it also runs on other commits. A module named `*_peer` or
-`*_peers` runs in a venv of `venvs.PEERS`, and so does not import the package.
+`*_peers` may run in a venv of `venvs.PEERS`, and so does not import the package.
 """
 
 SECTIONS = (
+    "disk",
     "gpt",
     "scale",
     "selecting",

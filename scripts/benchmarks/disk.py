@@ -1,13 +1,15 @@
 """A corpus that is larger than memory is always cold. Here one Megatron file of 500M int32 tokens (2 GB), in
 documents of about 700, is evicted from the page cache with `posix_fadvise`. A new loader then gives shuffled
-batches of 512 Ki tokens until it has read a quarter of that size from the disk, and all is repeated. So hardly
-a page is found in memory. Making the loader is not timed, and its index and plan are not evicted. Disk bytes
-are those of `/proc/self/io`, over a run of two batches. Linux reads whole pages of 4 kB.
+batches of 512 Ki tokens until it has read a quarter of that size from the disk, and all is repeated. So
+hardly a page is found in memory. Making the loader is not timed, and its index and plan are not evicted. Disk
+bytes are those of `/proc/self/io`, over a run of two batches. Linux reads whole pages of 4 kB.
 
-Release 2 mapped its files, as nanoGPT's loop does. The threads read each row with `pread`. Both of these peers
-give ids and targets as NumPy arrays, and ours gives all five token fields as `jax.Array`s on one CPU device.
+Release 2 mapped its files, as nanoGPT's loop does. The threads read each row with `pread`. Both of these
+peers give ids and targets as NumPy arrays, and ours gives all five token fields as `jax.Array`s on one CPU
+device.
 
-The warm tasks are those of [gpt](#gpt) in which reading, where release 2 mapped, costs the least and the most.
+The warm tasks are those of [gpt](#gpt) in which reading, where release 2 mapped, costs the least and the
+most.
 """
 
 import contextlib

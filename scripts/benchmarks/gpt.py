@@ -10,11 +10,11 @@ and stop at torch tensors; OLMo-core's hold only the ids, and a mask where it pa
 mixture, the peers that cut rows leave out the end of each file. Where documents stay whole, those longer than
 a row are split, and padding counts as tokens.
 
-Levanter reads a copy in its own format, which is written and read into its memory cache untimed. It
-runs its default block shuffle, its mixture and its `DataLoader`. It is strongest with only the ids, as
-`jax.Array`s, leaving out the step that makes each row's weights and segments. LitData too reads an untimed copy,
-with its `TokensLoader`, and gives only ids. nanoGPT's loop over `np.memmap` keeps its map and stays in NumPy,
-both of which make it faster. It gives ids and targets, and knows nothing of documents.
+Levanter reads a copy in its own format, which is written and read into its memory cache untimed. It runs its
+default block shuffle, its mixture and its `DataLoader`. It is strongest with only the ids, as `jax.Array`s,
+leaving out the step that makes each row's weights and segments. LitData too reads an untimed copy, with its
+`TokensLoader`, and gives only ids. nanoGPT's loop over `np.memmap` keeps its map and stays in NumPy, both of
+which make it faster. It gives ids and targets, and knows nothing of documents.
 
 Ours plans its rows of whole documents untimed, so its peers may pack beforehand too. Those "over packed rows"
 read one file that holds an epoch of our rows. Only Grain's own packer works while it is timed.

@@ -15,6 +15,7 @@ from benchmarks.timing import batches_per_second
 
 BATCH, LENGTH = 256, 2048
 MILLIONS = BATCH * LENGTH / 1e6  # of tokens in a batch
+FIVE_FIELDS = "five token fields"
 
 
 def causal_config(paths: list[Any], **keys: Any) -> dict[str, Any]:

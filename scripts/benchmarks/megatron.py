@@ -15,7 +15,7 @@ from typing import Any
 import jax_pretrain_data as jpd
 from benchmarks.corpora import END, random_corpus
 from benchmarks.harness import call
-from benchmarks.loaders import BATCH, LENGTH, MILLIONS
+from benchmarks.loaders import BATCH, FIVE_FIELDS, LENGTH, MILLIONS
 from benchmarks.tasks import WORKER_COUNTS, Figure, Rate, Size, Task
 from benchmarks.timing import lowest, measure
 
@@ -73,7 +73,9 @@ def _blend(data: Path, size: Size) -> dict[str, Any]:
 
 def _ours(blend: dict[str, Any]) -> Rate:
     config = {"sources": {"blend": {"format": "megatron_blend", **blend}}, "batch_size": BATCH}
-    return Rate("loaders.steady_rate", {"config": config, "per_batch": MILLIONS, "on_device": True})
+    return Rate(
+        "loaders.steady_rate", {"config": config, "per_batch": MILLIONS, "on_device": True}, gives=FIVE_FIELDS
+    )
 
 
 def start(cache: str, **blend: Any) -> dict[str, float]:

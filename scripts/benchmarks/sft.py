@@ -3,11 +3,11 @@ tokens), packed into shuffled batches of 128 x 4096. Padding is not counted. Our
 as NumPy arrays, and is timed from making the `Loader` to the end of an epoch.
 
 The first epoch counts the one-off costs of both sides. Ours starts with an empty cache: it hashes the file,
-checks every token, plans the rows and builds every batch. TRL's `pack_dataset` maps the file and makes a table of
-unpadded rows in memory. It is measured alone, which gives no shuffle and no batches, and with its collator
-under a `DataLoader`. Later epochs count neither side's: ours finds its cache, and TRL collates its table.
-Grain has no one-off step; it shuffles, packs and batches records that are already in memory, and makes no
-targets.
+checks every token, plans the rows and builds every batch. TRL's `pack_dataset` maps the file and makes a
+table of unpadded rows in memory. It is measured alone, which gives no shuffle and no batches, and with its
+collator under a `DataLoader`. Later epochs count neither side's: ours finds its cache, and TRL collates its
+table. Grain has no one-off step; it shuffles, packs and batches records that are already in memory, and makes
+no targets.
 
 A plan is timed as making a `Loader` whose length index is cached; LightBinPack gets a ready list of lengths.
 """

@@ -27,6 +27,10 @@ PEERS = {
     "megatron": [[_TORCH, _NUMPY, "packaging"], ["--no-deps", "megatron-core==0.16.1"]],
     "megatron-0.21": [[_TORCH, _NUMPY, "packaging"], ["--no-deps", "megatron-core==0.21.0"]],
     "levanter": [["marin-levanter==0.2.227.dev40316220070", "jax==0.11.2", "tensorstore==0.1.84", _NUMPY]],
+    "litdata": [
+        [_TORCH, _NUMPY, "boto3", "filelock", "lightning-utilities", "obstore", "requests", "tifffile"],
+        ["--no-deps", "litdata==0.2.76"],  # It would bring torchvision.
+    ],
     "trl": [["trl==1.20.0", "transformers==5.27.1", "datasets==5.2.0", _TORCH, _H5PY, _NUMPY]],
     "datatrove": [
         ["datatrove==0.10.1", "orjson==3.13.0", "tokenizers==0.23.3", _NUMPY]
@@ -43,7 +47,7 @@ PEERS = {
 }
 _NEED_PYTHON_3_12 = ("levanter", "maxtext", "megatron-0.21", "newest")
 # Their cloud clients and trackers look for outside addresses. A new namespace has only loopback.
-_LAUNCHERS = dict.fromkeys(("levanter", "maxtext"), ("unshare", "--map-root-user", "--net"))
+_LAUNCHERS = dict.fromkeys(("levanter", "litdata", "maxtext"), ("unshare", "--map-root-user", "--net"))
 _OURS = ("jax", "grain", "numba", "numpy", "tokenizers")
 
 

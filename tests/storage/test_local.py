@@ -1,20 +1,26 @@
 import errno
 import functools
+import gc
 import os
+import resource
 import shutil
 import threading
 import time
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.storage import local, native_reads, overlap
+from jax_pretrain_data._src.storage.gather import Gather
+from tests.formats.columns import spare_descriptors
 from tests.storage.support import filesystem, gpt_loader, in_new_process, noise, read_ranges, write_shards
 from tests.support import assert_same_batch
 
 DATA = noise(100_000)
+needs_kernels = pytest.mark.skipif(not native_reads.IS_AVAILABLE, reason="needs Linux")
 
 
 @pytest.fixture
@@ -115,13 +121,67 @@ def test_a_file_stays_readable_after_a_change_of_directory(path, monkeypatch):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's /proc")
-def test_a_loader_holds_no_map_or_descriptor_of_data_or_cache(tmp_path, cache_dir):
+def test_a_loader_holds_no_map_of_data_or_cache_and_its_descriptors_end_with_it(tmp_path, cache_dir):
     data = write_shards(tmp_path / "data", shards=20, documents=500, longest=300)
     loader = gpt_loader(data, method="best_fit", packing={"overlong": "split"}, batch_size=512)
     loader.batch(0)
-    descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    held = " ".join([Path("/proc/self/maps").read_text(), *descriptors])
-    assert str(data) not in held and str(cache_dir) not in held and "inotify" not in held
+    maps = Path("/proc/self/maps").read_text()
+    assert str(data) not in maps and str(cache_dir) not in maps
+    assert len(descriptors_in(data)) == 20
+    del loader
+    gc.collect()
+    assert not descriptors_in(data) and not descriptors_in(cache_dir)
+
+
+def descriptors_in(folder):
+    links = Path("/proc/self/fd").iterdir()
+    return sorted(int(link.name) for link in links if os.path.realpath(link).startswith(str(folder)))
+
+
+@needs_kernels
+@pytest.mark.parametrize(("limit", "held"), [(1024, range(768, 1024)), (1600, range(1024, 1424))])
+def test_descriptors_are_held_in_a_quarter_of_the_limit_and_other_files_still_read(tmp_path, limit, held):
+    def read(count):
+        for number in range(count):
+            (tmp_path / str(number)).write_bytes(DATA[number : number + 3])
+        storage = filesystem({})
+        gather = Gather(count, lambda number: storage.file(f"{tmp_path}/{number}"), storage)
+        ones = np.ones(count, np.int64)
+        assert gather.read_joined(np.arange(count), ones, ones).tobytes() == DATA[1 : count + 1]
+        return descriptors_in(tmp_path)
+
+    gc.collect()
+    with spare_descriptors(limit - len(os.listdir("/dev/fd"))):
+        found = read(450)
+    assert found and set(found) <= set(held)
+
+
+@needs_kernels
+@pytest.mark.parametrize("files", ["held", "opened", "on a network mount"])
+def test_cold_reads_give_the_right_bytes_and_fetch_only_their_pages(tmp_path, monkeypatch, files):
+    monkeypatch.setattr(native_reads, "_MOST_HELD", 1 << 16 if files == "held" else 0)
+    monkeypatch.setattr(local, "is_on_network", lambda device: files == "on a network mount")
+    contents = np.random.default_rng(0).integers(0, 256, (3, 8 << 20), np.uint8)
+    storage = filesystem({})
+    gather = Gather(3, lambda number: storage.file(f"{tmp_path}/{number}"), storage)
+    for number, content in enumerate(contents):
+        with (tmp_path / str(number)).open("wb") as out:
+            out.write(content)
+            os.fsync(out)
+    # Linux would read far ahead of ranges that follow each other so closely.
+    ranges = [(file, 4096 * (100 + page), 4000) for file in range(3) for page in range(4)]
+    ranges.append((1, 2 << 20, 1 << 20))
+    gather.read(*np.array(ranges).T.copy())  # compiles
+    for number in range(3):
+        with (tmp_path / str(number)).open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    monkeypatch.delattr(os, "preadv")  # Python does not step in.
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    buffer, starts = gather.read(*np.array(ranges).T.copy())
+    fetched = 512 * (resource.getrusage(resource.RUSAGE_THREAD).ru_inblock - before)
+    for (file, offset, size), start in zip(ranges, starts, strict=True):
+        assert np.array_equal(buffer[start : start + size], contents[file, offset : offset + size])
+    assert files == "on a network mount" or fetched <= 1.05 * len(buffer)
 
 
 def test_the_mmap_key_is_refused_with_its_fix(tmp_path):

@@ -87,7 +87,7 @@ class NativeReader:
             self._files[number] = 0, content.ctypes.data, -1, False, *native.stamp
 
     def _hold(self, path: bytes, inode: int) -> int:
-        """Opening a file costs several warm reads. Deleting or replacing one that is held changes its stamp."""
+        """Opening costs several warm reads. Deleting or replacing a held file changes its stamp."""
         if (path, inode) not in self._held:
             descriptor = self._held[path, inode] = _spare_descriptor(path)
             if descriptor >= 0:
@@ -110,7 +110,7 @@ class NativeReader:
 
 
 def _spare_descriptor(path: bytes) -> int:
-    """Opens a file under one of the numbers that all readers share, a quarter of the process's, or gives -1."""
+    """Opens a file under a number from a quarter of the process's limit, or gives -1 if all are taken."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     first, count = min(_SELECT_LIMIT, limit * 3 // 4), min(_MOST_HELD, limit // 4)
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
