@@ -53,6 +53,10 @@ class Limits:
     tsv_chunk: int = 4 << 20  # bytes of a TSV that are scanned at a time
     tsv_checked_lines: int = 32  # offsets of a .lineidx that are checked before it is trusted
 
+    # Packing
+    # What an epoch permutes at once under `shuffle_documents`. It decides the order, so it can never change.
+    documents_per_group: int = 256
+
     # Preparing
     pieces_per_part: int = 1 << 23  # of a plan's table. The parts' keys hold it.
     export_copy_bytes: int = 16 << 20  # of tokens that are copied at once, to leave out excluded records

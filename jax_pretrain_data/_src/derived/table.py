@@ -87,9 +87,10 @@ class Table:
         """The part that holds each row, and the row's offset there in bytes."""
         return _locate(self._bounds, rows, self._row_bytes)
 
-    def read(self, parts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """The values of the rows at these places, one row after another."""
-        return self._gather.read_joined(parts, offsets, np.full(len(parts), self._row_bytes)).view(np.int64)
+    def read(self, parts: np.ndarray, offsets: np.ndarray, counts: np.ndarray | int = 1) -> np.ndarray:
+        """The values of `counts` rows from each of these places, one row after another."""
+        sizes = np.full(len(parts), counts * self._row_bytes)
+        return self._gather.read_joined(parts, offsets, sizes).view(np.int64)
 
     def will_read(self, upcoming: Upcoming, rows_per_record: float = 1) -> None:
         self._gather.will_read(upcoming, self._row_bytes * rows_per_record)

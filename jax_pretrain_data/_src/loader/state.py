@@ -45,7 +45,7 @@ _ORIGINAL_DATA = (
     "Point it at the original files. If the data has grown, add the new files as a new source in a stage."
 )
 _SELECTION_KEY = re.compile(r"sources\..*\.(where|sample|lengths|records|fraction)(\.|$)")
-_PACKING_DEFAULTS = {"pad_id": 0, "overlong": "error"}
+_PACKING_DEFAULTS = {"pad_id": 0, "overlong": "error", "shuffle_documents": False}
 _LONGEST_ADVICE = 10_000  # characters
 _LARGEST_WEIGHT = 10**9  # Nobody would know a larger one for a weight that they wrote.
 _KEYS = ("batch_size", "length", "weights")

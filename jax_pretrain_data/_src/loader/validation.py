@@ -52,8 +52,9 @@ def validation_keys(settings: Settings) -> dict[str, Any]:
     """A training run's keys for one pass in stored order, without its weights, budgets or stages."""
     if not settings.holdout and not any(map(_has_holdout, settings.sources.values())):
         raise ConfigError("holdout: validation needs held-out records. Set it, as in holdout: 0.001")
-    sources = {name: _once(source) for name, source in settings.sources.items()}
+    sources = {name: _in_stored_order(_once(source)) for name, source in settings.sources.items()}
     one_pass = {"sources": sources, "shuffle": False, "epochs": 1, "remainder": "pad", "stages": ()}
+    one_pass["packing"] = _unshuffled(settings.packing)
     if settings.micro_batch:  # Balancing would reorder a batch's rows.
         one_pass["micro_batch"] = dataclasses.replace(settings.micro_batch, balance="none")
     keys = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Settings)}
@@ -64,6 +65,23 @@ def _once(source: Any) -> Any:
     if isinstance(source, Source) and (source.repeat or source.max_epochs):
         return dataclasses.replace(source, repeat=None, max_epochs=None)
     return source
+
+
+def _in_stored_order(source: Any) -> Any:
+    """A source without `shuffle_documents`, which a source that it wraps may have too."""
+    if not isinstance(source, Source):
+        return source
+    changes = {
+        key: changed
+        for key, change in (("packing", _unshuffled), ("source", _in_stored_order))
+        if (changed := change(getattr(source, key, None))) is not getattr(source, key, None)
+    }
+    return dataclasses.replace(source, **changes) if changes else source
+
+
+def _unshuffled(packing: Any) -> Any:
+    is_shuffled = getattr(packing, "shuffle_documents", None)
+    return dataclasses.replace(packing, shuffle_documents=None) if is_shuffled else packing
 
 
 def _has_holdout(source: Any) -> bool:

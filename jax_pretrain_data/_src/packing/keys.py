@@ -23,6 +23,7 @@ class PackingKeys(Options):
     pad_id: TokenId | None = None
     max_segments: Size | None = None
     overlong: Literal["error", "drop", "truncate", "split"] | None = None
+    shuffle_documents: bool | None = None
 
     _SAME_FOR_ALL_SOURCES: ClassVar[tuple[str, ...]] = ("max_length",)
 
@@ -36,6 +37,24 @@ class PackingKeys(Options):
         for key in _NOT_FOR_CONCAT:
             if self.method == "concat" and getattr(self, key) is not None:
                 raise ConfigError(f"{key}: method concat cuts records anywhere. Remove it, or use best_fit.")
+        if self.shuffle_documents and self.method not in (None, "concat"):
+            raise ConfigError(
+                f"shuffle_documents: it is for method concat, and {self.method} shuffles documents anyway. "
+                "Remove it."
+            )
+
+    def _check_shuffling(self, context: Context, *, has_window: bool) -> None:
+        if self.shuffle_documents and not context.shuffle:
+            raise ConfigError(
+                "packing.shuffle_documents: it needs a Loader with `shuffle: true`. For the stored order, set "
+                "it to false."
+            )
+        if self.shuffle_documents and has_window:
+            raise ConfigError(
+                f"packing.shuffle_documents: it reads documents from anywhere, but source {context.name!r} has "
+                "a shuffle_window or shuffle_lanes to keep reads together. Remove those, or give the source "
+                "`packing: {shuffle_documents: false}`."
+            )
 
     def _check_length(self, length: int) -> None:
         if self.max_length and self.max_length % length:
@@ -70,6 +89,8 @@ class PackingKeys(Options):
         inherited = dataclasses.asdict(run) if run else {}
         if self.method == "concat":
             inherited |= dict.fromkeys(_NOT_FOR_CONCAT)
+        elif self.method:
+            inherited["shuffle_documents"] = None
         own = {key: value for key, value in dataclasses.asdict(self).items() if value is not None}
         keys = inherited | own
         for key in ("length", "method"):

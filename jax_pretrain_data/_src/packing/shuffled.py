@@ -16,7 +16,7 @@ from jax_pretrain_data._src.core.random import fold
 from jax_pretrain_data._src.corpus.documents import bases_of
 from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.derived import Table
-from jax_pretrain_data._src.packing.concat import Concat
+from jax_pretrain_data._src.packing.concat import Concat, most_segments_in_ring
 from jax_pretrain_data._src.packing.plan import Segments
 from jax_pretrain_data._src.packing.rows import Picks
 from jax_pretrain_data._src.packing.shuffled_table import ShuffledTable, document_at, part_layout, ranks_of
@@ -82,10 +82,17 @@ class ShuffledConcat(Concat):
         before = self._tokens_before(group * size, size)
         return lambda epochs: _first_tokens(before, place, self._parts[0, _KEY], epochs, group)
 
-    def _lengths_in_order(self) -> Iterator[np.ndarray]:
+    @property
+    def work_needs_reads(self) -> bool:
+        return True
+
+    def _count_most_segments(self) -> int:
+        return most_segments_in_ring(self._worst_lengths(), min(self.length, len(self.tokens)))
+
+    def _worst_lengths(self) -> Iterator[np.ndarray]:
         """Lengths that put at least as many segments in a row as any epoch does.
 
-        Both ends of each group get its shortest documents, so 0 1 2 3 4 5 becomes 0 1 2 3 2 1.
+        Both ends of each group get its shortest documents, so lengths 1 2 3 4 5 become 1 2 3 2 1.
         """
         size, rank = self.stored.group_size, 0
         while rank < len(self.selection.records):

@@ -32,6 +32,7 @@ class Packing(PackingKeys):
         pad_id: The token in padding; 0 by default.
         max_segments: The most records in a `best_fit` row.
         overlong: What to do with a record longer than a row; `error` by default. Not for `concat`.
+        shuffle_documents: Whether `concat` joins the records in a random order, which changes each epoch.
         max_images: The most images in a row, for a run with `image_tokens`.
     """
 

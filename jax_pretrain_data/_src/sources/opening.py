@@ -20,6 +20,8 @@ from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
 from jax_pretrain_data._src.packing.pieces import PiecePlan
 from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import Rows
+from jax_pretrain_data._src.packing.shuffled import ShuffledConcat
+from jax_pretrain_data._src.packing.shuffled_table import DOCUMENT_BYTES
 
 # The row lengths that a run's stages give a source, each with a scope that names its stage in errors.
 StageLengths = Mapping[int, Scope]
@@ -109,3 +111,14 @@ def plan_artifacts(listing: Listing, plan: Callable[[], Plan], suffix: str = "")
         PIECE_BYTES * (listing.size // BYTES_A_RECORD),
     )
     return [pieces, Artifact(f"plan{suffix}", lambda _: made().entry)]
+
+
+def shuffle_artifacts(listing: Listing, plan: Callable[[], Plan]) -> list[Artifact]:
+    """The artifacts of `shuffle_documents`: the two passes that build its table, and then their summary."""
+    table = functools.cache(lambda: cast(ShuffledConcat, plan()).stored)
+    parts = (lambda: table().listed_parts()), DOCUMENT_BYTES * (listing.size // BYTES_A_RECORD)
+    return [
+        Artifact("dealt documents", lambda number: table().deal_entry(number), *parts),
+        Artifact("shuffled documents", lambda number: table().part_entry(number), *parts),
+        Artifact("document order", lambda _: table().entry),
+    ]

@@ -64,6 +64,7 @@ from jax_pretrain_data._src.sources.opening import (
     Opening,
     StageLengths,
     plan_artifacts,
+    shuffle_artifacts,
     subset_artifacts,
 )
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -181,7 +182,8 @@ class RecordSource(Source):
         has_own_keys = getattr(self, "packing", None) is not None
         naming_keys = functools.partial(keys_of_run, not has_own_keys)
         with naming_keys():
-            keys = self._packing(packing, context)
+            if keys := self._packing(packing, context):
+                keys._check_shuffling(context, has_window=self._has_window)
         listing = self._packed_listing(context) if keys else self._listing(context)
         self._check_sample(context)
         stored = functools.cache(listing.open)
@@ -209,7 +211,9 @@ class RecordSource(Source):
 
         def artifacts(lengths: StageLengths) -> list[Artifact]:
             listed = listing.artifacts() + subset_artifacts(listing, stored, selection, self._filters())
-            if keys and keys.method != "concat":  # Its plan is arithmetic.
+            if keys and keys.shuffle_documents:  # They serve every length.
+                listed += [artifact.within(naming_keys) for artifact in shuffle_artifacts(listing, plan)]
+            elif keys and keys.method != "concat":  # Its plan is arithmetic.
                 listed += [artifact.within(naming_keys) for artifact in plan_artifacts(listing, plan)]
                 for length, naming_stage in lengths.items():
                     later = plan_artifacts(listing, functools.partial(plan, length), f" of rows of {length}")
@@ -236,6 +240,11 @@ class RecordSource(Source):
 
     def _select(self, stored: Collection, context: Context) -> Selection:
         return Selection(range(len(stored)))
+
+    @property
+    def _has_window(self) -> bool:
+        """Whether its keys ask for a shuffle within windows."""
+        return False
 
     def _filters(self) -> Filters:
         return Filters(self.sample, self.where, self.lengths, getattr(self, "columns", None))
@@ -311,6 +320,10 @@ class FileSource(RecordSource):
         if window is None and self.shuffle_lanes > 1:
             window = len(selected)
         return Selection(selected, window, self.shuffle_lanes)
+
+    @property
+    def _has_window(self) -> bool:
+        return self.shuffle_window is not None or self.shuffle_lanes > 1
 
     @functools.cached_property
     def _standalone(self) -> tuple[Records | Documents, range]:
