@@ -82,6 +82,19 @@ def stages_with_sentencepiece(raw):
     }
 
 
+def shuffled_documents(raw):
+    source = {"format": "text", "path": "raw/a.txt"}
+    return {
+        "sources": {
+            "all": source | {"exclude": [{"file": "a.txt", "record": 2}]},
+            "some": source | {"records": [9, 50]},
+        },
+        "packing": CONCAT | {"shuffle_documents": True},
+        "holdout": 0.2,
+        "batch_size": 64,  # The steps take several epochs.
+    }
+
+
 def export(keys, *flags, to="out"):
     usual = {"tokenizer": {"path": "bytes"}, "packing": CONCAT, "transforms": [{"kind": "next_token"}]}
     Path("run.yaml").write_text(yaml.safe_dump(usual | {"batch_size": 4} | keys))
@@ -107,6 +120,7 @@ def assert_same_steps(actual, expected):
         last_answers,
         flat_tokens_with_masks,
         stages_with_sentencepiece,
+        shuffled_documents,
     ],
     ids=lambda write: write.__name__,
 )
