@@ -17,8 +17,12 @@ from tests.support import assert_same_batch, causal_loader, numbered_documents, 
 SHUFFLED = {"shuffle_documents": True}
 
 
+def plain_loader(source, length, **keys):
+    return causal_loader({"data": source} if "format" in source else source, length, **keys)
+
+
 def shuffled_loader(source, length, **keys):
-    return causal_loader(source, length, packing=SHUFFLED | keys.pop("packing", {}), **keys)
+    return plain_loader(source, length, packing=SHUFFLED | keys.pop("packing", {}), **keys)
 
 
 def stored(folder, lengths, files=1):
@@ -94,7 +98,7 @@ def test_no_row_of_any_epoch_has_more_segments_than_the_bound(tmp_path, limits, 
 def test_neighbours_share_a_topic_by_chance_and_change_with_the_epoch_and_the_seed(tmp_path):
     source = stored(tmp_path, [4] * 20_000, files=10)
     keys = {"length": 64, "batch_size": 1250}  # A batch is an epoch.
-    loader, plain = shuffled_loader(source, **keys), causal_loader(source, **keys)
+    loader, plain = shuffled_loader(source, **keys), plain_loader(source, **keys)
 
     def sharing_a_file(pairs):
         return np.mean([one[0] == other[0] for one, other in pairs])
@@ -140,10 +144,8 @@ def test_a_source_may_keep_its_order_or_have_another_method(tmp_path):
     source = stored(tmp_path, [3] * 200)
     for own in ({"shuffle_documents": False}, {"method": "best_fit"}):
         keys = source | {"packing": own, "shuffle_window": 50}
-        assert_same_run(shuffled_loader({"a": keys}, 8), causal_loader({"a": keys}, 8))
-    assert_same_run(
-        causal_loader({"a": source | {"packing": SHUFFLED}}, 8), shuffled_loader({"a": source}, 8)
-    )
+        assert_same_run(shuffled_loader({"a": keys}, 8), plain_loader({"a": keys}, 8))
+    assert_same_run(plain_loader({"a": source | {"packing": SHUFFLED}}, 8), shuffled_loader({"a": source}, 8))
 
 
 def test_validation_is_in_stored_order(tmp_path):
@@ -157,7 +159,7 @@ def test_validation_is_in_stored_order(tmp_path):
             "wrapped": jpd.Packing(method="concat", length=8, **packing).rows(own),
             "none held out": source | {"holdout": 0},
         }
-        return causal_loader(sources, 8, packing=packing, holdout=0.2).validation()
+        return plain_loader(sources, 8, packing=packing, holdout=0.2).validation()
 
     assert_same_run(validation(SHUFFLED), validation({}), range(len(validation({}))))
 
@@ -179,7 +181,7 @@ def test_keys_that_contradict_it_are_refused_before_any_file_is_read(keys, own, 
 
 def test_a_state_resumes_only_with_the_same_choice(tmp_path):
     source = stored(tmp_path, [3] * 50)
-    state = state_after(causal_loader(source, 8), 2)
-    iter(causal_loader(source, 8, packing={"shuffle_documents": False})).set_state(state)
+    state = state_after(plain_loader(source, 8), 2)
+    iter(plain_loader(source, 8, packing={"shuffle_documents": False})).set_state(state)
     with pytest.raises(jpd.ConfigError, match="packing.shuffle_documents: it was False, and is now True"):
         iter(shuffled_loader(source, 8)).set_state(state)

@@ -3,7 +3,7 @@
 When shuffling, each epoch starts at another token and wraps around, so the cuts move.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -51,13 +51,18 @@ class Concat(Plan):
         lengths = self.documents.lengths.scan(self.selection.records)
         return most_segments_in_ring(lengths, min(self.length, len(self.tokens)))
 
+    def _first_tokens(self, record: int) -> Callable[[np.ndarray], np.ndarray]:
+        """From epochs to where the record begins in each, once all documents are joined."""
+        first, _ = self.documents.lengths.find(np.array([record]))
+        return lambda epochs: first
+
     def holders(self, record: int) -> Holders:
-        (first,), (size,) = self.documents.lengths.find(np.array([record]))
-        total, length = len(self.tokens), self.length
+        _, (size,) = self.documents.lengths.find(np.array([record]))
+        firsts, total, length = self._first_tokens(record), len(self.tokens), self.length
 
         def find(epochs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             zeros = np.zeros_like(epochs)
-            starts = (first - self._runs(Picks.of(zeros, epochs))[:, 0]) % total
+            starts = (firsts(epochs) - self._runs(Picks.of(zeros, epochs))[:, 0]) % total
             # The record that an epoch starts in has its beginning at the epoch's end.
             stops = np.append(np.minimum(starts + size, total), starts + size - total)
             starts = np.append(starts, zeros)

@@ -46,14 +46,14 @@ class PackingKeys(Options):
     def _check_shuffling(self, context: Context, *, has_window: bool) -> None:
         if self.shuffle_documents and not context.shuffle:
             raise ConfigError(
-                "packing.shuffle_documents: it needs a Loader with `shuffle: true`. For the stored order, set "
-                "it to false."
+                "packing.shuffle_documents: it needs a Loader with `shuffle: true`. For the stored order, "
+                "set it to false."
             )
         if self.shuffle_documents and has_window:
             raise ConfigError(
-                f"packing.shuffle_documents: it reads documents from anywhere, but source {context.name!r} has "
-                "a shuffle_window or shuffle_lanes to keep reads together. Remove those, or give the source "
-                "`packing: {shuffle_documents: false}`."
+                f"packing.shuffle_documents: it reads documents from anywhere, but source {context.name!r} "
+                "has a shuffle_window or shuffle_lanes to keep reads together. Remove those, or give the "
+                "source `packing: {shuffle_documents: false}`."
             )
 
     def _check_length(self, length: int) -> None:

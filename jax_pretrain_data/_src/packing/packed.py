@@ -24,6 +24,7 @@ from jax_pretrain_data._src.packing.overlong import Overlong, Pairs
 from jax_pretrain_data._src.packing.plain import PlainRows
 from jax_pretrain_data._src.packing.plan import Plan
 from jax_pretrain_data._src.packing.rows import Holders, Picks, Reader, Rows, Span, in_every_epoch
+from jax_pretrain_data._src.packing.shuffled import ShuffledConcat
 from jax_pretrain_data._src.packing.unpacked import Unpacked
 from jax_pretrain_data._src.packing.writer import CausalWriter, Writer
 from jax_pretrain_data._src.storage.gather import Upcoming
@@ -45,7 +46,7 @@ def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, con
         )
     for_plan = documents, selection, keys.length, context
     if keys.method == "concat":
-        return Concat(*for_plan)
+        return (ShuffledConcat if keys.shuffle_documents else Concat)(*for_plan)
     given = documents, selection.records, keys.length, keys.overlong, context.name
     whole = Pairs if documents.spec.has_pairs else Overlong
     overlong = SlotLimit(sized, *given) if sized else whole(*given)

@@ -130,7 +130,7 @@ def _first_tokens(
 
 @brief_kernel
 def _locate_marks(parts: np.ndarray, runs: np.ndarray, group_size: int) -> tuple[np.ndarray, ...]:
-    """The stretches of runs (`concat._token_runs`), and the part, offset and count of the marks around each."""
+    """The stretches of rows' `runs` of tokens, and the part, offset and count of the marks around each."""
     found, starts = [], parts[:, _START]
     for row in range(len(runs)):
         token, left, start, stop = runs[row, 0], runs[row, 1], runs[row, 2], runs[row, 3]
