@@ -112,8 +112,14 @@ def fixed_checkout(tmp_path_factory):
 def test_first_batches_of_each_recipe(fixed_checkout, monkeypatch, recipe):
     monkeypatch.chdir(fixed_checkout)
     loader = jpd.Loader.from_config(f"configs/{recipe}.yaml")
-    steps, boxes, choose = {}, [], jpd.transforms.DecodeImage._box
-    monkeypatch.setattr(jpd.transforms.DecodeImage, "_box", lambda *a: boxes.append(choose(*a)) or boxes[-1])
+    steps, boxes, plan = {}, {}, jpd.transforms.DecodeImage._cuts
+
+    def noting_boxes(self, crop, slots, *more):
+        cuts = plan(self, crop, slots, *more)
+        boxes.update(zip(slots.tolist(), cuts.boxes, strict=True))
+        return cuts
+
+    monkeypatch.setattr(jpd.transforms.DecodeImage, "_cuts", noting_boxes)
     for step in range(2):
         # Pixels depend on the JPEG decoder's version, so crop boxes stand in for them.
         fields = {name: digest(field) for name, field in loader.batch(step).items() if name != "images"}
@@ -123,7 +129,8 @@ def test_first_batches_of_each_recipe(fixed_checkout, monkeypatch, recipe):
             for one in row
         ]
         fields["spans"] = hashlib.sha256(json.dumps(spans).encode()).hexdigest()[:16]
-        steps[f"step {step}"] = fields | ({"boxes": digest(np.array(boxes, np.float32))} if boxes else {})
+        in_order = np.array([boxes[slot] for slot in sorted(boxes)], np.float32)
+        steps[f"step {step}"] = fields | ({"boxes": digest(in_order)} if boxes else {})
         boxes.clear()
     assert_golden(f"recipes/{recipe}", steps)
 

@@ -12,7 +12,7 @@ from PIL import Image
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli import show, verify
 from jax_pretrain_data._src.loader.dataset import run_of
-from jax_pretrain_data._src.transforms import decode_image
+from jax_pretrain_data._src.transforms.image import batches
 from tests.corpus.support import as_if_large
 from tests.image_support import encoded, write_grey
 from tests.packing.references import (
@@ -222,10 +222,8 @@ def test_find_gives_the_rows_whose_traces_hold_a_record(load, method):
 
 
 def test_a_plan_reads_no_image_and_a_host_only_its_own(load, monkeypatch):
-    read, fetch = [], decode_image.stored_image
-    monkeypatch.setattr(
-        decode_image, "stored_image", lambda path, files: read.append(path) or fetch(path, files)
-    )
+    read, fetch = [], batches.stored_image
+    monkeypatch.setattr(batches, "stored_image", lambda path, files: read.append(path) or fetch(path, files))
     random = [NEXT, DECODE | {"crop": "random"}, {"kind": "augment_image", "color_jitter": 0.5}]
     loader = load(varied(), 128, shuffle=True, transforms=random)
     assert not read

@@ -1,11 +1,17 @@
-"""How many cores this process may keep busy."""
+"""How many cores this process may keep busy, and how the work of one batch is shared among them."""
 
+import concurrent.futures
 import contextlib
 import functools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+_SMALLEST_SHARE = 4  # items. Handing a share to a thread holds the GIL for longer than an image does.
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgroups v2 and v1
@@ -25,6 +31,30 @@ def share_cores_with_other_workers() -> None:
     """Makes `usable_cores` 1, in a process that is one of as many as there are cores."""
     global _is_worker
     _is_worker = True
+
+
+def in_shares(work: Callable[[Sequence[Item]], None], items: Sequence[Item], threads: int | None) -> None:
+    """Calls `work` with even shares of `items`, in a pool of `threads`, or of one for each usable core.
+
+    All callers use the same pool, which serves them in turn. So a few batches keep many cores busy, and the
+    oldest is finished first. `work` must let go of the GIL, and may not call this function.
+    """
+    threads = usable_cores() if threads is None else threads
+    count = min(threads, len(items) // _SMALLEST_SHARE)
+    if count < 2:
+        work(items)
+        return
+    for share in [_pool(threads).submit(work, items[first::count]) for first in range(count)]:
+        share.result()
+
+
+@functools.cache
+def _pool(threads: int) -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(threads, "jpd-cores")
+
+
+# A child has none of the pool's threads, though the pool would count them.
+os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 @functools.cache

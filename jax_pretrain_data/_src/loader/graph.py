@@ -190,6 +190,7 @@ class Pipeline:
             objective=run.objective,
             micro_batch_size=micro_batch.size if micro_batch else None,
             sequence_shards=self._placement.sequence_shards,
+            threads=self._run.settings.threads,
             encoder=run.encoder,
             files=run.files,
             bad_records=run.bad_records,

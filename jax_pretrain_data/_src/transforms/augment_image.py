@@ -8,17 +8,18 @@ import dataclasses
 import functools
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 
+from jax_pretrain_data._src.core.cores import in_shares
 from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.core.spec import Batch, Spec
 from jax_pretrain_data._src.transforms.base import Bound, RandomMapTransform, TransformContext
 from jax_pretrain_data._src.transforms.image import resample, slots
-from jax_pretrain_data._src.transforms.image.operations import operate
+from jax_pretrain_data._src.transforms.image.operations import prepared
 
 Level = Annotated[int, pydantic.Field(ge=0, le=255)]
 Strength = Annotated[float, pydantic.Field(ge=0, le=100)]
@@ -246,10 +247,20 @@ class AugmentImage(RandomMapTransform):
         used = slots.in_use(batch) if has_slots else batch["row_mask"][:, None]
         draws = 1 + jitter.draws + (policy.draws if policy else 0)
         numbers = context.uniform(batch, used.shape[1] * draws).reshape(-1, draws)
-        each = images.reshape(-1, *images.shape[-3:])
-        for slot in np.flatnonzero(used).tolist():
-            coin, *own = numbers[slot].tolist()
-            interpolation = resample.chosen_filter(self.interpolation, coin)
-            for name, amount in (policy.steps(own[jitter.draws :]) if policy else []) + jitter.steps(own):
-                operate(each[slot], name, float(amount), interpolation, self.fill)
+        each, filled = images.reshape(-1, *images.shape[-3:]), np.flatnonzero(used)
+        filters = resample.chosen_filters(self.interpolation, numbers[filled, 0]).tolist()
+        work = []
+        for slot, interpolation, own in zip(
+            filled.tolist(), filters, numbers[filled, 1:].tolist(), strict=True
+        ):
+            steps = policy.steps(own[jitter.draws :]) if policy else []
+            if steps := steps + jitter.steps(own) if self.color_jitter else steps:
+                work.append([prepared(each[slot], *step, interpolation, self.fill) for step in steps])
+        in_shares(_operate, work, context.threads)
         return {"images": images}
+
+
+def _operate(images: Sequence[list[Callable[[], object]]]) -> None:
+    for operations in images:
+        for operation in operations:
+            operation()

@@ -57,6 +57,7 @@ class TransformContext:
     raw_columns: frozenset[str] = frozenset()  # those that later transforms want as they are stored
     micro_batch_size: int | None = None
     sequence_shards: int | None = None  # how many ways the sharding splits token axes; None without one
+    threads: int | None = 0  # among which to share a batch's work; None for one on each core
     encoder: Encoder | None = None
     files: FileSystem = dataclasses.field(default_factory=FileSystem)
     bad_records: BadRecords = dataclasses.field(default_factory=BadRecords)

@@ -9,7 +9,7 @@ SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 
 
 def numbers(count):
-    return draws(np.arange(count, dtype=np.uint64), make_key("test"), RANDOM_BOX_DRAWS).tolist()
+    return draws(np.arange(count, dtype=np.uint64), make_key("test"), RANDOM_BOX_DRAWS)
 
 
 def test_random_boxes_are_pinned():

@@ -6,7 +6,7 @@ from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from jax_pretrain_data._src.transforms.image import resample
 from jax_pretrain_data._src.transforms.image.boxes import Box
-from jax_pretrain_data._src.transforms.image.operations import operate
+from jax_pretrain_data._src.transforms.image.operations import prepared
 from tests.image_support import picture, psnr
 
 IMAGE, FILL = picture(45, 62), (124, 116, 104)
@@ -20,7 +20,7 @@ FACTORS = (0.0, 0.1, 0.7, 1.0, 1.9)
 
 def ours(name, amount, image=IMAGE, interpolation=resample.BICUBIC):
     array = np.array(image)
-    operate(array, name, float(amount), interpolation, FILL)
+    prepared(array, name, amount, interpolation, FILL)()
     return array.astype(int)
 
 

@@ -4,8 +4,12 @@ These are pure functions, and what they give for a seed is permanent.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
+
+from jax_pretrain_data._src.core.compiling import brief_kernel
 
 _TRIES = 10
 RANDOM_BOX_DRAWS = 2 + 2 * _TRIES
@@ -21,22 +25,18 @@ class Box(NamedTuple):
     bottom: float
     right: float
 
-    def mirrored(self, *, vertically: bool, horizontally: bool) -> "Box":
-        top, bottom = (self.bottom, self.top) if vertically else (self.top, self.bottom)
-        left, right = (self.right, self.left) if horizontally else (self.left, self.right)
-        return Box(top, left, bottom, right)
 
-
+@brief_kernel
 def random_box(
-    height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float], draws: Sequence[float]
+    height: int, width: int, scale: tuple[float, float], ratio: tuple[float, float], draws: np.ndarray
 ) -> Box:
     """Inception's crop, given `RANDOM_BOX_DRAWS` numbers in [0, 1).
 
     Its share of the area is uniform in `scale`, and its width over its height is log-uniform in `ratio`.
     If ten tries do not fit, it is the largest central box with a ratio in range.
 
-    >>> random_box(100, 200, (0.32, 0.32), (1, 1), [0.0, 0.5] + [0.5] * 20)
-    Box(top=0, left=60, bottom=80, right=140)
+    >>> random_box(100, 200, (0.32, 0.32), (1.0, 1.0), np.array([0.0] + [0.5] * 21))
+    Box(top=0.0, left=60.0, bottom=80.0, right=140.0)
     """
     for i in range(2, RANDOM_BOX_DRAWS, 2):
         area = height * width * (scale[0] + (scale[1] - scale[0]) * draws[i])
@@ -44,14 +44,15 @@ def random_box(
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = int(draws[0] * (height - rows + 1)), int(draws[1] * (width - columns + 1))
-            return Box(top, left, top + rows, left + columns)
-    rows, columns = (
-        max(1, round(side)) for side in (min(height, width / ratio[0]), min(width, height * ratio[1]))
-    )
-    top, left = (height - rows) // 2, (width - columns) // 2
-    return Box(top, left, top + rows, left + columns)
+            break
+    else:
+        rows, columns = round(min(height, width / ratio[0])), round(min(width, height * ratio[1]))
+        rows, columns = max(1, rows), max(1, columns)
+        top, left = (height - rows) // 2, (width - columns) // 2
+    return Box(float(top), float(left), float(top + rows), float(left + columns))
 
 
+@brief_kernel
 def center_box(height: int, width: int, size: tuple[int, int], fraction: float) -> Box:
     """What is left by scaling the image until it covers `size / fraction`, then keeping the middle `size`.
 
@@ -79,19 +80,24 @@ def fitted(height: int, width: int, size: tuple[int, int]) -> tuple[slice, slice
     return slice(top, top + rows), slice(left, left + columns)
 
 
+@brief_kernel
 def transposes(orientation: int) -> bool:
     """Whether an EXIF orientation shows the stored rows as columns."""
     return orientation >= 5
 
 
+@brief_kernel
 def reverses(orientation: int, axis: int) -> bool:
     """Whether an EXIF orientation shows the stored rows (axis 0) or columns (axis 1) from last to first."""
     return orientation in ((3, 4, 6, 7), (2, 3, 7, 8))[axis]
 
 
-def as_stored(box: Box, orientation: int, height: int, width: int) -> Box:
+@brief_kernel
+def as_stored(box: np.ndarray, orientation: int, height: int, width: int) -> Box:
     """A box of the upright image, in an image that is stored `height` by `width` with an EXIF orientation."""
-    top, left, bottom, right = (box.left, box.top, box.right, box.bottom) if transposes(orientation) else box
+    top, left, bottom, right = box
+    if transposes(orientation):
+        top, left, bottom, right = left, top, right, bottom
     if reverses(orientation, 0):
         top, bottom = height - top, height - bottom
     if reverses(orientation, 1):

@@ -1,5 +1,6 @@
 """The operations of `augment_image`: Pillow's, on uint8 `[H, W, 3]`, in place and without the GIL."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -8,24 +9,24 @@ import numpy as np
 from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.transforms.image.resample import BILINEAR, NEAREST, blur
 
-_LEVELS = np.arange(256)
-_LEVELS.flags.writeable = False
-
 _PHASES = 256  # places between two pixels
 
 
-def operate(
+def prepared(
     image: np.ndarray, name: str, amount: float, interpolation: int, fill: tuple[int, int, int]
-) -> None:
-    """Applies one operation in place. `fill` colours what a rotation, shear or shift uncovers."""
-    if matrix := _matrix(name, amount, *image.shape[:2]):
-        _warp(image, np.array(matrix, np.float64), _WEIGHTS[interpolation], np.array(fill, np.uint8))
-    else:
-        _IN_PLACE[name](image, amount)
+) -> Callable[[], object]:
+    """A call that applies one operation in place. `fill` colours what a rotation, shear or shift uncovers.
+
+    Making all of a batch's calls first is quicker, since each empties the processor's cache.
+    """
+    if name in _IN_PLACE:
+        return functools.partial(_IN_PLACE[name], image, float(amount))
+    matrix = np.array(_matrix(name, amount, *image.shape[:2]), np.float64)
+    return functools.partial(_warp, image, matrix, _WEIGHTS[interpolation], fill)
 
 
-def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, ...] | None:
-    """The affine transform of an operation that moves pixels, or None for any other."""
+def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, ...]:
+    """The affine transform of an operation that moves pixels."""
     if name == "rotate":  # anticlockwise, about the centre
         cos, sin = math.cos(math.radians(amount)), math.sin(math.radians(amount))
         x, y = width / 2, height / 2
@@ -37,20 +38,29 @@ def _matrix(name: str, amount: float, height: int, width: int) -> tuple[float, .
         "shift_y": (1, 0, 0, 0, 1, amount),
         "slide_x": (1, 0, amount * width, 0, 1, 0),
         "slide_y": (1, 0, 0, 0, 1, amount * height),
-    }.get(name)
+    }[name]
 
 
 @kernel
-def _look_up(image: np.ndarray, red: np.ndarray, green: np.ndarray, blue: np.ndarray) -> None:
-    flat = image.reshape(-1, 3)
+def _look_up(image: np.ndarray, tables: np.ndarray) -> None:
+    """Replaces each level by its entry in uint8 `[3, 256]`."""
+    flat, (red, green, blue) = image.reshape(-1, 3), tables
     for i in range(len(flat)):
         flat[i, 0], flat[i, 1], flat[i, 2] = red[flat[i, 0]], green[flat[i, 1]], blue[flat[i, 2]]
 
 
-def _map_levels(image: np.ndarray, levels: np.ndarray) -> None:
-    """Replaces each level by its entry in `[256]` or, for each channel, `[3, 256]`."""
-    tables = np.clip(levels, 0, 255).astype(np.uint8)
-    _look_up(image, *(tables if tables.ndim == 2 else [tables] * 3))
+@kernel
+def _solarize(image: np.ndarray, limit: float) -> None:
+    flat, first = image.reshape(-1), math.ceil(limit)
+    for i in range(len(flat)):
+        flat[i] = flat[i] if flat[i] < first else 255 - flat[i]
+
+
+@kernel
+def _solarize_add(image: np.ndarray, added: float) -> None:
+    flat = image.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] = min(flat[i] + int(added), 255) if flat[i] < 128 else flat[i]
 
 
 @kernel
@@ -63,22 +73,39 @@ def _histograms(image: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _autocontrast(image: np.ndarray) -> None:
-    tables = []
-    for counts in _histograms(image):
-        low, high = np.flatnonzero(counts)[[0, -1]].tolist()
+@kernel
+def _extremes(counts: np.ndarray) -> tuple[int, int]:
+    """The lowest and highest level that a histogram counts."""
+    low, high = 0, 255
+    while not counts[low]:
+        low += 1
+    while not counts[high]:
+        high -= 1
+    return low, high
+
+
+@kernel
+def _autocontrast(image: np.ndarray, _: float) -> None:
+    tables = np.empty((3, 256), np.uint8)
+    for channel, counts in enumerate(_histograms(image)):
+        low, high = _extremes(counts)
         scale = 255 / max(high - low, 1)
-        tables.append(_LEVELS * scale - low * scale if high > low else _LEVELS)
-    _map_levels(image, np.array(tables))
+        for level in range(256):
+            tables[channel, level] = (
+                min(max(int(level * scale - low * scale), 0), 255) if high > low else level
+            )
+    _look_up(image, tables)
 
 
-def _equalize(image: np.ndarray) -> None:
-    tables = []
-    for counts in _histograms(image):
-        below = counts.cumsum() - counts
-        step = below[np.flatnonzero(counts)[-1]] // 255
-        tables.append((below + step // 2) // step if step else _LEVELS)
-    _map_levels(image, np.array(tables))
+@kernel
+def _equalize(image: np.ndarray, _: float) -> None:
+    tables = np.empty((3, 256), np.uint8)
+    for channel, counts in enumerate(_histograms(image)):
+        step, below = (image.size // 3 - counts[_extremes(counts)[1]]) // 255, 0
+        for level in range(256):
+            tables[channel, level] = min((below + step // 2) // step, 255) if step else level
+            below += counts[level]
+    _look_up(image, tables)
 
 
 @kernel
@@ -187,7 +214,7 @@ def _along(source: np.ndarray, at: np.uint64, step: np.uint64, weights: tuple[fl
 
 
 @kernel
-def _warp(image: np.ndarray, matrix: np.ndarray, weights: np.ndarray, fill: np.ndarray) -> None:
+def _warp(image: np.ndarray, matrix: np.ndarray, weights: np.ndarray, fill: tuple[int, int, int]) -> None:
     """With `matrix` (a, b, c, d, e, f), pixel (x, y) becomes the one at (ax + by + c, dx + ey + f)."""
     height, width = image.shape[:2]
     source, (a, b, c, d, e, f) = _with_border(image), matrix
@@ -220,10 +247,10 @@ _IN_PLACE: dict[str, Callable[[np.ndarray, float], object]] = {
     "identity": lambda image, _: None,
     "invert": lambda image, _: np.invert(image, out=image),
     "posterize": lambda image, bits: np.bitwise_and(image, 0xFF00 >> min(max(int(bits), 0), 8) & 0xFF, image),
-    "solarize": lambda image, limit: _map_levels(image, np.where(limit > _LEVELS, _LEVELS, 255 - _LEVELS)),
-    "solarize_add": lambda image, added: _map_levels(image, _LEVELS + int(added) * (_LEVELS < 128)),
-    "autocontrast": lambda image, _: _autocontrast(image),
-    "equalize": lambda image, _: _equalize(image),
+    "solarize": _solarize,
+    "solarize_add": _solarize_add,
+    "autocontrast": _autocontrast,
+    "equalize": _equalize,
     "brightness": _brightness,
     "contrast": _contrast,
     "saturation": _saturation,

@@ -9,6 +9,7 @@ intrinsics in LLVM's portable instructions, so they suit every CPU. They check n
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,6 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jax_pretrain_data._src.core.compiling import kernel
-from jax_pretrain_data._src.transforms.image.boxes import Box
 
 NEAREST, BILINEAR, BICUBIC, GAUSSIAN = range(4)
 _FILTERS = {"nearest": NEAREST, "bilinear": BILINEAR, "bicubic": BICUBIC}
@@ -41,23 +41,26 @@ class Taps(NamedTuple):
     weights: np.ndarray  # int16 [lines, at least counts]
 
 
-def chosen_filter(interpolation: str, draw: float) -> int:
-    return _FILTERS.get(interpolation, BILINEAR if draw < 0.5 else BICUBIC)
+def chosen_filters(interpolation: str, draws: np.ndarray) -> np.ndarray:
+    """A filter for each draw. Only `random` looks at the draws."""
+    if interpolation in _FILTERS:
+        return np.full(len(draws), _FILTERS[interpolation])
+    return np.where(draws < 0.5, BILINEAR, BICUBIC)
 
 
-def resize(pixels: np.ndarray, box: Box, interpolation: int, out: np.ndarray) -> None:
-    """Scales `box` of uint8 `[H, W, 4]` pixels to fill `out`, `[h, w, 3]`. A reversed side is mirrored."""
-    height, width = pixels.shape[:2]
+def resize(pixels: np.ndarray, box: Sequence[float], interpolation: int, out: np.ndarray) -> None:
+    """Scales a `Box` of contiguous uint8 `[H, W, 4]` pixels to fill `out`, which is uint8 `[h, w, 3]`."""
     top, left, bottom, right = box
-    inside = min(box) >= 0 and max(top, bottom) <= height and max(left, right) <= width
-    assert inside and top != bottom and left != right and out.flags.c_contiguous, "the kernel checks nothing"
-    _resample(_words(pixels), float(top), float(left), float(bottom), float(right), interpolation, 1.0, out)
+    target = out if out.flags.c_contiguous else np.empty(out.shape, np.uint8)
+    _resample(pixels, float(top), float(left), float(bottom), float(right), interpolation, 1.0, target)
+    if target is not out:
+        out[:] = target
 
 
 def blur(image: np.ndarray, deviation: float) -> None:
     """A Gaussian blur of uint8 `[H, W, 3]`, in place."""
     height, width = image.shape[:2]
-    _resample(_words(padded(image)), 0.0, 0.0, float(height), float(width), GAUSSIAN, deviation, image)
+    _resample(padded(image), 0.0, 0.0, float(height), float(width), GAUSSIAN, deviation, image)
 
 
 def padded(image: np.ndarray) -> np.ndarray:
@@ -68,10 +71,18 @@ def padded(image: np.ndarray) -> np.ndarray:
     return pixels
 
 
+@kernel
 def _words(pixels: np.ndarray) -> np.ndarray:
     """One uint32 a pixel, in lines that are long enough for `_weigh`."""
-    words = pixels.view(np.uint32)[..., 0]
-    return np.ascontiguousarray(words if words.shape[1] >= _RUN else np.pad(words, ((0, 0), (0, _RUN))))
+    height, width, _ = pixels.shape
+    words = pixels.reshape(-1).view(np.uint32).reshape(height, width)
+    if width >= _RUN:
+        return words
+    longer = np.zeros((height, width + _RUN), np.uint32)
+    for y in range(height):
+        for x in range(width):
+            longer[y, x] = words[y, x]
+    return longer
 
 
 @kernel
@@ -133,7 +144,7 @@ def _pack(words: np.ndarray, packed: np.ndarray) -> None:
 
 @kernel
 def _resample(
-    pixels: np.ndarray,
+    image: np.ndarray,
     top: float,
     left: float,
     bottom: float,
@@ -142,7 +153,9 @@ def _resample(
     least_width: float,
     out: np.ndarray,
 ) -> None:
-    """`pixels` is uint32 `[H, W]`, with a `W` of at least `_RUN`."""
+    assert min(top, bottom) >= 0 and max(top, bottom) <= image.shape[0] and top != bottom
+    assert min(left, right) >= 0 and max(left, right) <= image.shape[1] and left != right
+    pixels = _words(image)
     (height, width, _), last_run = out.shape, pixels.shape[1] - _RUN
     first, stop = math.floor(min(left, right)), math.ceil(max(left, right))
     down = _taps(top, bottom, height, shape, least_width)
