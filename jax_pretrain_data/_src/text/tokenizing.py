@@ -9,20 +9,19 @@ ranges of tokens.
 """
 
 import bisect
-import collections
 import dataclasses
 import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.spec import IGNORE
-from jax_pretrain_data._src.text.controls import ALIAS, alias
+from jax_pretrain_data._src.text.controls import ALIAS_START, alias
 from jax_pretrain_data._src.text.encoded import RecordTokens, Span
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
@@ -34,10 +33,10 @@ _CHUNKS_AT_ONCE = 16
 _CUT_CONTEXT = 1024  # characters on either side of a cut that the tokenizer is shown
 _CUT_TRIES = 8  # for each chunk
 _WORD_END = re.compile(r"\S(?=\s)|\w(?=\W)")
+_ANCHOR = re.compile(rf"({ALIAS_START}\d+>)")
 _LEAD_CONTEXT = 256  # characters after which a tokenizer rarely feels where its text began
 _DUMMY_START = "☺"  # Hardly any token goes on from this character.
 
-_Item = TypeVar("_Item", bound=tuple[Any, ...])
 _Encode = Callable[[str], list[int]]
 
 
@@ -47,6 +46,9 @@ class _Edge(NamedTuple):
     at: int
     tokens_before: int  # those that end at or before it
     rest: Sequence[int] = ()  # if a token spans the position: the ids of that token's text up to it
+
+
+_START = _Edge(0, 0)
 
 
 class RecordText(NamedTuple):
@@ -148,33 +150,39 @@ class _TokenFinder:
 
     def __init__(self, text: RecordText, ids: np.ndarray) -> None:
         self._text, self._ids, self._spans = text.text, ids, (text.trained or (), text.images)
-        self._cuts = text.cuts or [_Edge(0, 0)]
-        aliases = collections.defaultdict(list)
-        for found in ALIAS.finditer(text.text):
-            aliases[found[1]].append(found.span())
+        self._cuts = text.cuts or [_START]
+        runs = _ANCHOR.split(text.text)
+        aliases, bounds = runs[1::2], list(itertools.accumulate(map(len, runs)))
+        starts, stops = bounds[:-1:2], bounds[1::2]
+        is_anchor, placed = np.zeros(len(ids), bool), set()
+        for name in (names := set(aliases)):
+            is_token = ids == int(name[len(ALIAS_START) : -1])
+            if np.count_nonzero(is_token) == aliases.count(name):  # Text can give the unknown token too.
+                is_anchor |= is_token
+                placed.add(name)
+        if placed != names:
+            are_placed = [name in placed for name in aliases]
+            starts, stops = (list(itertools.compress(edges, are_placed)) for edges in (starts, stops))
         # Where each anchor starts and stops, and its index among the ids. The text's ends are two more.
-        self._anchors = [(0, 0, 0), (len(text.text), len(text.text), len(ids))]
-        for token, spans in aliases.items():
-            indices = (ids == int(token)).nonzero()[0].tolist()
-            if len(indices) == len(spans):  # Text can give the unknown token too.
-                self._anchors += [(*span, index) for span, index in zip(spans, indices, strict=True)]
-        self._anchors.sort()
+        self._starts, self._stops = [0, *starts, bounds[-1]], [0, *stops, bounds[-1]]
+        self._indices = [0, *is_anchor.nonzero()[0].tolist(), len(ids)]
 
     def leads(self) -> Iterator[str]:
         """The texts that `token_ranges` will encode, so that those of many records can be encoded at once."""
-        for spans in self._spans:
+        for spans in filter(None, self._spans):
             for previous, at in itertools.pairwise(itertools.chain([0], *spans)):
-                anchor_start, anchor_stop, _ = _last_up_to(self._anchors, at)
-                if at not in (anchor_start, anchor_stop):
-                    nearest = max(_last_up_to(self._cuts, at).at, previous)
-                    start = max(anchor_start, nearest - _LEAD_CONTEXT)
-                    yield self._text[start:at]
-                    if start > anchor_start:
-                        yield self._text[start:nearest]
+                anchor = bisect.bisect(self._starts, at) - 1
+                if at == (start := self._starts[anchor]) or at == self._stops[anchor]:
+                    continue
+                if at - start > _LEAD_CONTEXT:
+                    nearest = max(self._cut_before(at).at, previous)
+                    if nearest - _LEAD_CONTEXT > start:
+                        yield self._text[(start := nearest - _LEAD_CONTEXT) : nearest]
+                yield self._text[start:at]
 
     def token_ranges(self, spans: Sequence[Span], encode: _Encode) -> list[tuple[int, int]]:
         """The tokens of each span, with those that lie only partly in it."""
-        ranges, stop = [], _Edge(0, 0)
+        ranges, stop = [], _START
         for first, last in spans:
             start = self._edge(first, stop, encode)
             stop = self._edge(last, start, encode)
@@ -182,31 +190,30 @@ class _TokenFinder:
         return ranges
 
     def _edge(self, at: int, previous: _Edge, encode: _Encode) -> _Edge:
-        anchor_start, anchor_stop, index = _last_up_to(self._anchors, at)
-        if at in (anchor_start, anchor_stop):
+        anchor = bisect.bisect(self._starts, at) - 1
+        anchor_start, index = self._starts[anchor], self._indices[anchor]
+        if at == anchor_start or at == self._stops[anchor]:
             return _Edge(at, index + (at > anchor_start))
-        cut = _last_up_to(self._cuts, at)
-        nearest = cut if cut.at > previous.at else previous
         # Without control tokens, leads from the text's start would cost the square of its length. So a lead
         # may start a little before the nearest known edge, if its tokens agree with the text's there.
-        if (start := nearest.at - _LEAD_CONTEXT) > anchor_start and nearest.tokens_before:
-            lead, earlier = encode(self._text[start:at]), encode(self._text[start : nearest.at])
-            settled = len(earlier) - len(nearest.rest)
-            agrees = settled > 0 and earlier == [*lead[:settled], *nearest.rest]
-            if agrees and earlier[settled - 1] == self._ids[nearest.tokens_before - 1]:
-                return self._aligned(at, nearest.tokens_before, lead[settled:])
+        if at - anchor_start > _LEAD_CONTEXT:
+            nearest = cut if (cut := self._cut_before(at)).at > previous.at else previous
+            if (start := nearest.at - _LEAD_CONTEXT) > anchor_start and nearest.tokens_before:
+                lead, earlier = encode(self._text[start:at]), encode(self._text[start : nearest.at])
+                settled = len(earlier) - len(nearest.rest)
+                agrees = settled > 0 and earlier == [*lead[:settled], *nearest.rest]
+                if agrees and earlier[settled - 1] == self._ids[nearest.tokens_before - 1]:
+                    return self._aligned(at, nearest.tokens_before, lead[settled:])
         return self._aligned(at, index, encode(self._text[anchor_start:at]))
+
+    def _cut_before(self, at: int) -> _Edge:
+        return self._cuts[bisect.bisect(self._cuts, (at + 1,)) - 1]
 
     def _aligned(self, at: int, index: int, lead: list[int]) -> _Edge:
         """The edge at `at`, given the ids of the text from the token at `index` up to there."""
         whole = self._ids[index : index + len(lead)].tolist()
         same = len(lead) if lead == whole else len(os.path.commonprefix([lead, whole]))  # noqa: RUF071
         return _Edge(at, index + same, lead[same:])
-
-
-def _last_up_to(items: Sequence[_Item], at: int) -> _Item:
-    """The last of some sorted tuples whose first number is at most `at`."""
-    return items[bisect.bisect(items, (at + 1,)) - 1]
 
 
 # Long texts

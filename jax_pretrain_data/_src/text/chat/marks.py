@@ -118,6 +118,11 @@ class Marked:
         return value
 
 
+def is_marked_at_its_ends(core: str) -> bool:
+    """Whether a stripped content surely gets one mark before it, one after it, and no other."""
+    return core != "" and core[0] != "<" and core[-1] != ">" and "</think>" not in core
+
+
 def _core(text: str, *, inside_tags: bool) -> tuple[int, int]:
     """Where marks go: inside white space, after opening tags, and with `inside_tags` before a closing one."""
     stop = len(text.rstrip())

@@ -2,12 +2,12 @@
 
 A conversation is brought to the template's layout (`adapter`) and rendered (`sandbox`). A second rendering,
 with `marks`, shows where each message went. What the template writes between messages is known from samples
-(`boundaries`), which gives the trained `spans` without ever rendering a prefix of the conversation.
+(`boundaries`), which gives the trained `spans` without ever rendering a prefix of the conversation. Most
+conversations fit a known layout, and need no second rendering (`layouts`).
 """
 
 import difflib
 import functools
-import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -16,9 +16,10 @@ from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import BadContent, quoted
 from jax_pretrain_data._src.text.chat.adapter import Adapter
 from jax_pretrain_data._src.text.chat.boundaries import Gaps
+from jax_pretrain_data._src.text.chat.layouts import Layouts
 from jax_pretrain_data._src.text.chat.marks import Field, Marked, moved
 from jax_pretrain_data._src.text.chat.sandbox import GENERATION, Template
-from jax_pretrain_data._src.text.chat.spans import Rendering, SpanFinder, cannot_tell
+from jax_pretrain_data._src.text.chat.spans import Rendering, SpanFinder, cannot_tell, text_and_blocks
 from jax_pretrain_data._src.text.controls import ALIAS_START, SECRET, Controls
 from jax_pretrain_data._src.text.conversation import Conversation, Message
 from jax_pretrain_data._src.text.encoded import Span
@@ -76,10 +77,19 @@ class _Renderer:
     def __init__(self, adapter: Adapter, controls: Controls, eos_token: str, *, hide: bool) -> None:
         self._adapter, self._controls, self._hide = adapter, controls, hide
         self._spans = SpanFinder(Gaps(adapter, controls, eos_token))
+        self._layouts = Layouts(lambda sample: controls.aliased(adapter.render(sample, [])), self._spans)
 
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         conversation = self._prepared(conversation)
-        text, blocks = self._text_and_blocks(conversation)
+        rendered = self._run_template(conversation.messages, conversation)
+        text, blocks = text_and_blocks(rendered)
+        if text.count(SECRET) != text.count(ALIAS_START):  # These tokens would differ between hosts.
+            raise BadContent(
+                "the chat template escapes or cuts a text that spells a control token, or a generation "
+                "block. Remove that spelling, or change tokenizer.chat_template."
+            )
+        if found := self._layouts.trained(conversation, rendered, text):
+            return found
         try:
             return self._trained(conversation, text, blocks, mark_blanks=True)
         except BadContent:
@@ -112,18 +122,6 @@ class _Renderer:
         text = self._adapter.render(messages, conversation.tools, marker=conversation.image_marker)
         return self._controls.aliased(text)
 
-    def _text_and_blocks(self, conversation: Conversation) -> tuple[str, list[Span]]:
-        """The first rendering: the real text, and the template's generation blocks in it."""
-        runs = self._run_template(conversation.messages, conversation).split(GENERATION)
-        text = "".join(runs)
-        if text.count(SECRET) != text.count(ALIAS_START):  # These tokens would differ between hosts.
-            raise BadContent(
-                "the chat template escapes or cuts a text that spells a control token, or a generation "
-                "block. Remove that spelling, or change tokenizer.chat_template."
-            )
-        edges = list(itertools.accumulate(map(len, runs[:-1])))
-        return text, list(zip(edges[0::2], edges[1::2], strict=False))
-
     def _trained(
         self, conversation: Conversation, text: str, blocks: list[Span], *, mark_blanks: bool
     ) -> tuple[str, list[Span]]:
@@ -135,7 +133,9 @@ class _Renderer:
         if (points := found if unmarked == text else moved(found, unmarked, text)) is None:
             raise cannot_tell()
         roles = [message["role"] for message in conversation.messages]
-        return self._spans.trained(Rendering(text, roles, points, blocks), set(conversation.trained))
+        places = set(conversation.trained)
+        are_all = len(places) == roles.count("assistant")
+        return self._spans.trained(Rendering(text, roles, points, blocks), places, are_all=are_all)
 
     def _check_what_is_left_out(self, conversation: Conversation, missing: list[Field]) -> None:
         for place, kind, text in missing:

@@ -16,6 +16,7 @@ from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.text.chat.boundaries import Endings, Gaps, Openings, Start, ends_in_token
 from jax_pretrain_data._src.text.chat.marks import Point
+from jax_pretrain_data._src.text.chat.sandbox import GENERATION
 from jax_pretrain_data._src.text.encoded import Span
 
 
@@ -50,6 +51,13 @@ class _Answer(NamedTuple):
     next_role: str | None
 
 
+def text_and_blocks(rendered: str) -> tuple[str, list[Span]]:
+    """A rendering without `GENERATION`, and the template's generation blocks in it."""
+    runs = rendered.split(GENERATION)
+    edges = list(itertools.accumulate(map(len, runs[:-1])))
+    return "".join(runs), list(zip(edges[0::2], edges[1::2], strict=False))
+
+
 def cannot_tell() -> BadContent:
     return BadContent(
         "in what the chat template makes of it, the assistant's text cannot be told from the rest. "
@@ -64,16 +72,21 @@ class SpanFinder:
         self._gaps, self._openings = gaps, Openings(gaps)
         self.endings = Endings(gaps, self._openings)
 
-    def trained(self, rendering: Rendering, places: Collection[int]) -> tuple[str, list[Span]]:
-        """The text with the spans of the answers at `places`. The last gets the end token that it lacks."""
+    def trained(
+        self, rendering: Rendering, places: Collection[int], *, are_all: bool
+    ) -> tuple[str, list[Span]]:
+        """The text with the spans of the answers at `places`. The last gets the end token that it lacks.
+
+        Args:
+            are_all: Whether every answer of the conversation is trained. Generation blocks are written for
+                that. For fewer answers, they only stand in for the gaps.
+        """
         answers = [answer for answer in self._answers(rendering) if answer.run.place in places]
         if len({answer.run.place for answer in answers}) < len(places):
             raise cannot_tell()
-        # Blocks are written for training every answer. For fewer, they only stand in for the gaps.
-        prefers_blocks = len(places) == rendering.roles.count("assistant")
         text, spans = rendering.text, []
         for answer in answers:
-            *earlier, (start, stop) = self._of_answer(rendering, answer, prefers_blocks=prefers_blocks)
+            *earlier, (start, stop) = self._of_answer(rendering, answer, prefers_blocks=are_all)
             if answer.next_role is None and (token := self.endings.unwritten(is_call=answer.run.is_call)):
                 text, stop = text[:stop] + token + text[stop:], stop + len(token)
             has_ending = text[answer.run.points[-1].at : stop].strip() or ends_in_token(text, stop)
