@@ -198,7 +198,7 @@ NO_CONTROLS = each("{{ m.role }}: {{ m.content }}\n\n", "{{ 'assistant: ' if add
 
 
 @pytest.mark.parametrize("template", [None, NO_CONTROLS])
-def test_a_conversation_is_rendered_twice_and_encoded_in_linear_work(template, monkeypatch):
+def test_a_conversation_is_rendered_once_and_encoded_in_linear_work(template, monkeypatch):
     encoder = load_tokenizer(jpd.Tokenizer(path=SMOLLM, chat_template=template))
     answers = [f"The tide turns at {number} past noon, more or less." for number in range(1000)]
     record = chat(*[part for answer in answers for part in ("user", "And then?", "assistant", answer)])
@@ -210,7 +210,7 @@ def test_a_conversation_is_rendered_twice_and_encoded_in_linear_work(template, m
     )
     text = shown(record, encoder)
     assert [re.sub(r"<\|im_end\|>", "", run).strip() for run in trained(text)] == answers
-    assert len(renderings) == 2
+    assert len(renderings) == 2  # The other is of a sample with the same roles.
     assert sum(map(len, characters)) < 20 * len(sweep.plain(text))
 
 

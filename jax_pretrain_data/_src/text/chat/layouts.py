@@ -37,6 +37,7 @@ class _Turn(NamedTuple):
 
     spans: list[Span]
     ending: str | None  # all that follows the text, if the last answer had to be given its end token
+    findings: checks.Findings
 
 
 class Layouts:
@@ -67,7 +68,7 @@ class Layouts:
         if list(map(str.strip, gaps)) != layout.gaps:
             return None
 
-        spans, around = [], (None, *roles, None)
+        spans, findings, around = [], checks.Findings(), (None, *roles, None)
         are_all = len(conversation.trained) == roles.count("assistant")
         for place in conversation.trained:
             earlier = contents[place - 1] if place else ""
@@ -81,6 +82,9 @@ class Layouts:
                 spans.append((first + (last if first > 0 else start), stop + (last if stop > 0 else start)))
             if turn.ending:
                 text = text[: last + 1] + turn.ending
+            findings |= turn.findings
+        for check, problem in findings.items():
+            checks.report(check, problem)
         return text, spans
 
     def _learn_layout(self, roles: tuple[str, ...]) -> _Layout | None:
@@ -104,7 +108,7 @@ class Layouts:
     ) -> _Turn | None:
         """An answer between texts of the roles `before`, which ends in `space`, and `after`.
 
-        It is None if the finder objects, so that the record's second rendering brings that up.
+        It is None if the finder cannot tell, since the record may be refused for another cause first.
         """
         lead = ("." if before else "") + opening
         text, blocks = text_and_blocks(f"{lead}.{closing}{'.' if after else ''}")
@@ -121,4 +125,4 @@ class Layouts:
             except BadContent:
                 return None
         spans = [(first - start, stop - start) for first, stop in spans]
-        return None if findings else _Turn(spans, None if ended == text else ended[start + 1 :])
+        return _Turn(spans, None if ended == text else ended[start + 1 :], findings)
