@@ -117,7 +117,8 @@ def evaluate(model: Model, loader: jpd.Loader, task: Task) -> dict[str, dict[str
     """Each source's sums, over every example exactly once: rows that fill the last batch have no weight."""
     with contextlib.closing(iter(loader)) as batches:
         names = list(batches.metrics()["sources"])
-        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((3, len(names)), np.float64))
+        shape = (len(Tally._fields), len(names))
+        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(shape, np.float64))
         for batch in batches:
             task.check(batch)
             for head, sums in eval_step(model, batch, len(names)).items():

@@ -20,6 +20,7 @@ class Tally(NamedTuple):
     loss: jax.Array
     correct: jax.Array
     weight: jax.Array
+    bytes: jax.Array  # of the targets' text, with the count_bytes transform; 0 without
 
 
 def weights(head: str, batch: Batch) -> jax.Array:
@@ -51,7 +52,8 @@ def tally_rows(model: Model, batch: Batch) -> dict[str, Tally]:
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
             correct = logits.argmax(-1) == labels
         weight = weights(head, batch)
-        terms = (loss * weight, correct * weight, weight)
+        sizes = batch.get("target_bytes", 0) if head == "token" else 0
+        terms = (loss * weight, correct * weight, weight, sizes * weight)
         tallies[head] = Tally(*(term.sum(tuple(range(1, term.ndim))) for term in terms))
     return tallies
 

@@ -1,6 +1,7 @@
 """What the trainer prints and records. Every host has the same figures, so only the first one speaks."""
 
 import json
+import math
 import time
 from collections.abc import Mapping
 
@@ -15,14 +16,16 @@ def say(message: str) -> None:
 
 
 def summarize(tallies: Mapping[str, Tally]) -> dict[str, float]:
-    """The total `loss`, then each head's mean loss, accuracy and count of targets."""
+    """The total `loss`, then each head's mean loss, accuracy and count of targets, and any bits per byte."""
     figures = {"loss": 0.0}
-    for head, (loss, correct, weight) in tallies.items():
+    for head, (loss, correct, weight, size) in tallies.items():
         divisor = float(weight) or 1
         figures["loss"] += float(loss) / divisor
         figures[f"{head}_loss"] = float(loss) / divisor
         figures[f"{head}_accuracy"] = float(correct) / divisor
         figures[f"{head}_count"] = float(weight)
+        if size:
+            figures["bits_per_byte"] = float(loss) / (float(size) * math.log(2))
     return figures
 
 
@@ -59,7 +62,7 @@ class Report:
         counts = ", ".join(f"{tally.weight:,.0f} {head}" for head, tally in tallies.items())
         say(f"{_line('eval', step, figures)}  over {counts} targets")
         for name, own in each.items() if len(sources) > 1 else ():
-            say(f"{'':13}loss {own['loss']:.4f}  on {name!r}")
+            say(f"{'':13}loss {own['loss']:.4f}{_bits(own)}  on {name!r}")
 
     def finish(self) -> None:
         if self._computed:
@@ -81,4 +84,8 @@ class Report:
 
 def _line(kind: str, step: int, figures: Mapping[str, float]) -> str:
     accuracies = [f"{name} {value:.2%}" for name, value in figures.items() if name.endswith("_accuracy")]
-    return "  ".join([f"{kind} {step:>6}", f"loss {figures['loss']:.4f}", *accuracies])
+    return "  ".join([f"{kind} {step:>6}", f"loss {figures['loss']:.4f}{_bits(figures)}", *accuracies])
+
+
+def _bits(figures: Mapping[str, float]) -> str:
+    return f"  bits per byte {figures['bits_per_byte']:.4f}" if "bits_per_byte" in figures else ""

@@ -1,5 +1,7 @@
 """The whole script, in this process. tests/multihost runs it on several."""
 
+import math
+
 import pytest
 
 import train
@@ -85,6 +87,19 @@ def test_each_source_gets_the_loss_that_it_has_alone(run, tmp_path, capsys):
     assert both["sources"]["text"]["loss"] == pytest.approx(one["loss"], rel=1e-5)
     assert [figures["token_count"] for figures in (*both["sources"].values(), both)] == [16, 8, 24]
     assert f"loss {both['sources']['more']['loss']:.4f}  on 'more'" in capsys.readouterr().out
+
+
+def test_each_held_out_source_gets_its_bits_per_byte(run, tmp_path, capsys):
+    keys = {"batch_size": 4, "holdout": 0.5, "tokenizer": {"path": "bytes", "bos_id": 257}}
+    keys["transforms"] = [{"kind": "next_token"}, {"kind": "count_bytes"}]
+    config = write_config(tmp_path, "bits", [f"猫{number:02}" for number in range(20)], **keys)
+    (tmp_path / "more.txt").write_text("".join(f"{number:02}\n" for number in range(20)))
+    more = f"sources.more={{format: text, path: {tmp_path / 'more.txt'}}}"
+    sources = read_metrics(run(config=config, steps=1, set=[more]), "eval")[1]["sources"]
+    for name, size in (("text", 5), ("more", 2)):  # The end token has a loss too, and no bytes.
+        expected = sources[name]["loss"] * (size + 1) / size / math.log(2)
+        assert sources[name]["bits_per_byte"] == pytest.approx(expected, rel=1e-5)
+    assert f"bits per byte {sources['more']['bits_per_byte']:.4f}  on 'more'" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ Check = Literal[
     "endless_answers",
     "images_in_answers",
     "templated_text",
+    "normalized_bytes",
     "restart_epoch",
     "skipped_rows",
     "unchecked_hosts",

@@ -71,6 +71,7 @@ STANDARD = {
     "positions": Field(np.int32, ("token",), cleared=True),
     "targets": Field(np.int32, ("token",), cleared=True),
     "loss_weights": Field(np.float32, ("token",), cleared=True),
+    "target_bytes": Field(np.int32, ("token",), cleared=True),
     "token_type_ids": Field(np.int32, ("token",), optional=True),
     "next_sentence_labels": Field(np.int32, ("segment",), -1, optional=True, cleared=True),
     "pair_mask": Field(bool, (-1,), False, cleared=True),

@@ -21,6 +21,7 @@ from jax_pretrain_data._src.loader.placement import placement_of
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.validation import ValidationSettings, check_held_out, validation_keys
 from jax_pretrain_data._src.packing.rows import Span
+from jax_pretrain_data._src.text.tokenizers.encoder import LoadedTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,6 +161,12 @@ class Loader(Batches):
         """A loader from a YAML file or a mapping, with overrides of the form `dotted.key=value`."""
         with prefixed("" if isinstance(config, Mapping) else f"{config}: "):
             return cls(sharding=sharding, host=host, **make_settings(read_keys(config, overrides))._keys())
+
+    @property
+    def tokenizer(self) -> LoadedTokenizer | None:
+        """The run's tokenizer: `encode`, `decode`, `vocab_size`, `bos_id` and `eos_id`. None without one."""
+        encoder = self._graph.run.context.encoder
+        return LoadedTokenizer(encoder) if encoder else None
 
     def validation(self, overrides: Sequence[str] = ()) -> "Loader":
         """A loader of the records that `holdout` keeps from training: each once, in stored order.

@@ -27,6 +27,7 @@ class Tokenizer(Options):
             this name overrides them.
         bos_id: A token to start every document with, if the tokenizer does not add it.
         eos_id: The token that ends every document, if it is not the tokenizer's own.
+        append_eos: Whether documents get that token. A chat template writes its own either way.
         parse_special_tokens: Whether text such as `<|im_end|>` in the data becomes that control token.
             Unset, it stays text, but a record that starts or ends in such text is refused.
     """
@@ -39,6 +40,7 @@ class Tokenizer(Options):
     eos_id: TokenId | None = None
     parse_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, pydantic.JsonValue] | None = None
+    append_eos: bool = True
 
     def _validate(self) -> None:
         for name in RESERVED_VARIABLES:

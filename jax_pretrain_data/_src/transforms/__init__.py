@@ -2,6 +2,7 @@
 
 from jax_pretrain_data._src.transforms.augment_image import AugmentImage
 from jax_pretrain_data._src.transforms.convention import Convention
+from jax_pretrain_data._src.transforms.count_bytes import CountBytes
 from jax_pretrain_data._src.transforms.decode_image import DecodeImage
 from jax_pretrain_data._src.transforms.fill_in_middle import FillInMiddle
 from jax_pretrain_data._src.transforms.mask_tokens import MaskTokens
@@ -13,6 +14,7 @@ from jax_pretrain_data._src.transforms.tokenize_text import TokenizeText
 __all__ = [
     "AugmentImage",
     "Convention",
+    "CountBytes",
     "DecodeImage",
     "FillInMiddle",
     "MaskTokens",

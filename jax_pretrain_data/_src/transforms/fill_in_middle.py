@@ -57,6 +57,11 @@ class FillInMiddle(ext.RecordTransform):
         return self.bind(None)(record, rng)
 
     def bind(self, vocabulary: ext.Vocabulary | None) -> Callable[..., dict[str, Any]]:
+        if vocabulary and not vocabulary.document_ends[1]:
+            raise ext.ConfigError(
+                "kind: fill_in_middle needs the end token, which is all that says where a middle stops. "
+                "Remove `append_eos: false`."
+            )
         return _BoundFillInMiddle(self, self._sentinels(vocabulary), vocabulary).apply
 
     def _sentinels(self, vocabulary: ext.Vocabulary | None) -> list[int]:

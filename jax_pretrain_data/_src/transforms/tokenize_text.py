@@ -66,6 +66,8 @@ class TokenizeText(RandomMapTransform):
             raise ConfigError(
                 f"length: {self.length} leaves no room beside {added} start and end tokens. Raise it."
             )
+        if self.pad_id is None and not encoder.options.append_eos:
+            raise ConfigError("pad_id: with `append_eos: false` there is no end token to pad with. Set it.")
         require_text_order(spec, "tokenize_text")
         spec.require(self.column, fix="Name the source's column in `column`, and leave out `packing`.")
 

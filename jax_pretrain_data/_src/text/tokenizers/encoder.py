@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from jax_pretrain_data._src.core.errors import quoted, run_error
 from jax_pretrain_data._src.storage.decoding import is_valid, open_text
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from jax_pretrain_data._src.text.chat.rendering import ChatTemplate
 
 ROLES = ("bos", "eos", "pad", "unk")  # of the tokens that a template can name, as in `eos_token`
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 _TEMPLATE_IN_JSON = re.compile(r'"chat_template"\s*:')
 
 
@@ -70,6 +72,10 @@ class Encoder(abc.ABC):
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included."""
 
+    @abc.abstractmethod
+    def spellings(self) -> list[bytes]:
+        """For each id, the UTF-8 that its token stands for. A special token stands for none."""
+
     @functools.cached_property
     def identity(self) -> str:
         """A hash of all that decides the ids, wherever the files are stored."""
@@ -111,19 +117,31 @@ class Encoder(abc.ABC):
     def added(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer itself puts before and after a text."""
 
+    @property
+    def bos_id(self) -> int | None:
+        """The token that starts every document, if one does."""
+        return next(iter(self.added[0]), None) if self.options.bos_id is None else self.options.bos_id
+
+    @property
+    def eos_id(self) -> int | None:
+        """The token that ends a document, if one is known."""
+        if self.options.eos_id is not None:
+            return self.options.eos_id
+        return self.added[1][-1] if self.added[1] else self.special_id("eos")
+
     @functools.cached_property
     def document_ends(self) -> tuple[list[int], list[int]]:
         """The tokens before and after every document."""
         before, after = self.added
-        bos_id, eos_id = self.options.bos_id, self.options.eos_id
-        if eos_id is None:
-            eos_id = after[-1] if after else self.special_id("eos")
-        if eos_id is None:
+        before = [] if self.bos_id is None else [self.bos_id, *before[1:]]
+        if not self.options.append_eos:
+            return before, after[:-1]
+        if self.eos_id is None:
             raise run_error(
                 f"tokenizer.eos_id: {self.options.path} does not say which token ends a document. "
                 "Set it to that token's id."
             )
-        return (before if bos_id is None else [bos_id, *before[1:]]), [*after[:-1], eos_id]
+        return before, [*after[:-1], self.eos_id]
 
     @functools.cached_property
     def end_tokens(self) -> tuple[int, int] | None:
@@ -172,6 +190,47 @@ class Encoder(abc.ABC):
         return ChatTemplate(
             self._templates[name], tokens | variables, self.controls, hide=hide, must_read=must_read
         )
+
+
+class LoadedTokenizer:
+    """`loader.tokenizer`: the run's tokenizer, for prompts and samples.
+
+    Attributes:
+        vocab_size: One more than its largest id.
+        bos_id: The token that starts every document, or None if they get none.
+        eos_id: The token that ends a document, also with `append_eos: false`. None if it is not known.
+    """
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self.vocab_size, self.bos_id, self.eos_id = encoder.vocab_size, encoder.bos_id, encoder.eos_id
+
+    def encode(self, text: str) -> list[int]:
+        """The ids that `text` gets in the data, without start and end tokens."""
+        if not isinstance(text, str) or not is_valid(text):
+            raise ValueError(f"encode takes one string of valid Unicode, but got {quoted(text)}.")
+        return self._encoder.encode([text])[0].tolist()
+
+    def decode(self, ids: npt.ArrayLike) -> str:
+        """The text of one row of ids, with its control tokens spelt out."""
+        row = np.atleast_1d(ids)
+        if row.ndim > 1 or (row.size and (row.dtype.kind not in "iu" or row.min() < 0)):
+            raise ValueError(
+                f"decode takes one row of ids, none of them negative, but got {quoted(ids)}. Pick a row, and "
+                "leave out labels such as -100."
+            )
+        return self._encoder.decode(row.tolist())
+
+
+def piece_bytes(piece: str, *, byte_fallback: bool) -> bytes:
+    r"""The UTF-8 of a vocabulary's entry in SentencePiece's notation.
+
+    >>> piece_bytes("▁so", byte_fallback=True), piece_bytes("<0x0A>", byte_fallback=True)
+    (b' so', b'\n')
+    """
+    if byte_fallback and (found := _BYTE_PIECE.fullmatch(piece)):
+        return bytes.fromhex(found[1])
+    return piece.replace("▁", " ").encode()
 
 
 def _read_template(value: str, files: FileSystem) -> str:

@@ -17,8 +17,13 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import ConfigError, logger, run_error
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.text.controls import Controls, alias
+from jax_pretrain_data._src.text.tokenizers.encoder import piece_bytes
 from jax_pretrain_data._src.text.tokenizers.files import DEFINITION
 from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
+
+# A byte-level vocabulary writes each printable byte as itself, and the others as the characters from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = dict(enumerate(sorted(set(range(256)) - set(_PRINTABLE)), 0x100))
 
 
 class _Model(msgspec.Struct):
@@ -122,6 +127,24 @@ class HuggingFaceEncoder(SavedEncoder):
         text = self._original.decode(list(ids), skip_special_tokens=False)
         suffix = self._definition["model"].get("end_of_word_suffix")  # CLIP's own decoder leaves it in.
         return text.replace(suffix, " ") if suffix else text
+
+    def spellings(self) -> list[bytes]:
+        definition, spellings = self._definition, [b""] * self.vocab_size
+        steps = msgspec.json.encode([definition.get("normalizer"), definition.get("pre_tokenizer")])
+        is_byte_level, model = b'"type":"ByteLevel"' in steps, definition["model"]
+        if not isinstance(vocabulary := model.get("vocab") or {}, dict):
+            vocabulary = {piece: token for token, (piece, _) in enumerate(vocabulary)}
+        for piece, token in vocabulary.items():
+            if is_byte_level:  # An entry with other characters is an added token, or never used.
+                spellings[token] = piece.translate(_UNPRINTABLE).encode("latin-1", errors="ignore")
+            else:
+                spellings[token] = piece_bytes(piece, byte_fallback=bool(model.get("byte_fallback")))
+        for added in definition["added_tokens"]:
+            text = "" if added.get("special") else added["content"]
+            spellings[added["id"]] = (
+                text.encode() if is_byte_level else piece_bytes(text, byte_fallback=False)
+            )
+        return spellings
 
     @functools.cached_property
     def _model(self) -> list[Any]:

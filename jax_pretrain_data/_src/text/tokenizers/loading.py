@@ -63,6 +63,9 @@ class ByteEncoder(Encoder):
         runs = (bytes([i]) if i < 256 else self.controls.names.get(i, f"<{i}>").encode() for i in ids)
         return b"".join(runs).decode(errors="replace")
 
+    def spellings(self) -> list[bytes]:
+        return [bytes([token]) if token < 256 else b"" for token in range(self.vocab_size)]
+
     @property
     def _contents(self) -> list[Any]:
         return ["bytes"]

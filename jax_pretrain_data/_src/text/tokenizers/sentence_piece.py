@@ -20,7 +20,7 @@ from jax_pretrain_data._src.core.errors import ConfigError, import_extra, quoted
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.controls import ALIAS, Controls, alias
 from jax_pretrain_data._src.text.options import Tokenizer
-from jax_pretrain_data._src.text.tokenizers.encoder import ROLES
+from jax_pretrain_data._src.text.tokenizers.encoder import ROLES, piece_bytes
 from jax_pretrain_data._src.text.tokenizers.saved import AddedToken, SavedEncoder
 
 # These classes of transformers add a start token unless their settings say otherwise.
@@ -123,6 +123,13 @@ class SentencePieceEncoder(SavedEncoder):
             else self._processor.decode([*run])
             for is_named, run in runs
         )
+
+    def spellings(self) -> list[bytes]:
+        processor, special = self._processor, self.special_ids
+        return [
+            b"" if token in special else piece_bytes(piece, byte_fallback=processor.is_byte(token))
+            for token, piece in enumerate(processor.id_to_piece(list(range(self.vocab_size))))
+        ]
 
     @functools.cached_property
     def _model(self) -> list[Any]:
