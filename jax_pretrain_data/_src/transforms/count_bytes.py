@@ -14,12 +14,12 @@ from jax_pretrain_data._src.text.controls import alias
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext, require_tokens
 
-# A tokenizer's tokens must spell each of these exactly. Normalisers change case, spaces, quotes or look-alikes.
+# Tokens must spell each of these exactly. Normalisers change case, spaces, quotes or look-alikes.
 _PROBES = (
     "The Tide, ``twice'' a day: 12.5%",
     "a  b \n\n\tc \r\n",
     "Größe, Ωμέγα, Привет, مرحبا, हिन्दी, 日本語, 한국어",
-    "ﬁ ① Ａ ’\u00a0\u200b…",
+    "ﬁ ① \uff21 \u2019\u00a0\u200b…",
     "🙂 👩\u200d🔬 𓀀",
 )
 _DECOMPOSED = unicodedata.normalize("NFD", "café")
