@@ -234,6 +234,8 @@ def test_bench_times_each_stage(run, config):
     layout = "--set=transforms.1={kind: sequence_layout, layout: zigzag, shards: 1}"
     result = run("bench", config, layout, "--set=epochs=1", "--seconds=0.1", "--json")
     assert list(result["stage_seconds"]) == [
+        "network",
+        "disk",
         "scheduling",
         "reading and packing",
         "SequenceLayout",

@@ -75,19 +75,23 @@ def test_an_exhausted_iterator_can_go_back(loader):
     assert list(batches) == first
 
 
-def test_grains_statistics_show_each_stage():
+def test_metrics_and_grains_statistics_show_each_stage():
     transforms = [{"kind": "next_token"}, {"kind": "sequence_layout", "layout": "zigzag", "shards": 2}]
-    loader = causal_loader(numbered_documents([50]), 8, transforms=transforms, threads=0)
-    timing = grain.experimental.ExecutionTrackingMode.STAGE_TIMING
-    options = grain.experimental.DatasetOptions(execution_tracking_mode=timing)
-    batches = iter(grain.experimental.WithOptionsIterDataset(loader, options))
-    for _ in range(3):
-        next(batches)
+    grain.config.update("py_debug_mode", True)
+    try:
+        loader = causal_loader(numbered_documents([50]), 8, transforms=transforms, threads=0)
+        batches = iter(loader)
+        for _ in range(3):
+            next(batches)
+    finally:
+        grain.config.update("py_debug_mode", False)
     # Grain offers the table only in its log, a minute later.
-    nodes = batches._parents[0]._stats._get_execution_summary().nodes.values()
-    for stage in ("HostSharding", "reading and packing", "SequenceLayout", "placement"):
+    nodes = loader._graph._on_host._stats._get_execution_summary().nodes.values()
+    for stage in ("HostSharding", "reading and packing", "SequenceLayout"):
         (node,) = (node for node in nodes if stage in node.name)
         assert node.total_processing_time_ns > 0
+    for stage in ("scheduling", "reading and packing", "SequenceLayout", "placement"):
+        assert batches.metrics()["seconds"][stage] > 0
 
 
 def test_editors_see_exactly_the_loaders_keys():

@@ -6,6 +6,7 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+import time
 
 import grain
 import jax
@@ -15,6 +16,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
 from tests.support import ROOT, assert_same_batch, causal_loader, numbered_rows, write_corpus
+
+
+def two_devices():
+    return NamedSharding(Mesh(np.array(jax.devices()[:2]), ("data",)), PartitionSpec("data"))
 
 
 class FailsOnce(list):
@@ -71,7 +76,7 @@ def test_batches_that_are_kept_are_never_overwritten(tmp_path, placed):
     """Buffers are pooled, and JAX aliases them. After https://github.com/NVIDIA/Megatron-LM/issues/1269."""
     corpus = write_corpus(tmp_path / "corpus", np.random.default_rng(0).integers(1, 60_000, (300, 700)))
     source = jpd.sources.Megatron(path=corpus)
-    sharding = NamedSharding(Mesh(np.array(jax.devices()[:2]), ("data",)), PartitionSpec("data"))
+    sharding = two_devices()
     loader = causal_loader(source, 1024, batch_size=32, threads=4, sharding=sharding if placed else None)
     kept = {}
     for step, batch in enumerate(itertools.islice(loader, 60)):
@@ -82,6 +87,40 @@ def test_batches_that_are_kept_are_never_overwritten(tmp_path, placed):
                 field[:] = 7
     for step, batch in kept.items():
         assert_same_batch(batch, causal_loader(source, 1024, batch_size=32, threads=0).batch(step))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize(
+    ("keys", "megabytes", "depth"),
+    [
+        ({}, 1000, 100),
+        ({}, 1, 10),
+        ({"stages": [{"step": 5000, "batch_size": 4}]}, 1, 5),
+        ({}, 0.01, 2),
+        ({"threads": 3}, 0.01, 5),
+        ({"prefetch": 15}, 1, 15),
+    ],
+)
+def test_batches_wait_on_the_host_within_a_bound_and_two_on_the_devices(limits, keys, megabytes, depth):
+    limits(prefetch_bytes=int(megabytes * 1e6))
+    rows = [{"id": np.int32(number), "wide": np.zeros(49_000, np.uint8)} for number in range(8)]
+    loader = jpd.Loader(sources={"data": rows}, batch_size=2, sharding=two_devices(), **keys)
+    graph, built, placed = loader._graph, [], []
+    build, place = graph.build, graph.place
+    graph.build = lambda step: built.append(step) or build(step)
+    graph.place = lambda element: placed.append(element.step) or place(element)
+    batches = iter(loader)
+    for step in range(1, 50):
+        next(batches)
+        wait_until(lambda step=step: batches.metrics()["queue_depth"] == len(built) - step > 0)
+    wait_until(lambda: batches.metrics()["queue_depth"] >= depth and len(placed) >= step + 2)
+    assert sorted(built) == list(range(step + depth)) and placed == list(range(step + 2))
 
 
 def test_it_is_a_grain_dataset():
@@ -146,11 +185,15 @@ def test_a_plain_script_starts_no_backend_defines_no_flags_and_exits_with_an_ope
     assert (done.returncode, done.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("threads", [0, 2])
-def test_an_interrupt_at_any_line_of_next_loses_no_step(threads):
+@pytest.mark.parametrize(("threads", "sharding"), [(0, None), (2, None), (2, two_devices)])
+def test_an_interrupt_at_any_line_of_next_loses_no_step(threads, sharding):
     """Python delivers Ctrl-C between lines, so this raises it at each line of ours in turn."""
-    loader = jpd.Loader(sources={"data": numbered_rows(5000)}, batch_size=1, shuffle=False, threads=threads)
-    batches, seen = iter(loader), []
+    keys = {"batch_size": 2, "shuffle": False, "threads": threads, "sharding": sharding and sharding()}
+    batches, seen = iter(jpd.Loader(sources={"data": numbered_rows(5000)}, **keys)), []
+
+    def step_of(batch):
+        assert isinstance(batch["id"], jax.Array if sharding else np.ndarray)
+        return int(np.asarray(batch["id"])[0]) // 2
 
     def interrupt_at(line):
         lines = itertools.count()
@@ -163,19 +206,20 @@ def test_an_interrupt_at_any_line_of_next_loses_no_step(threads):
                 raise KeyboardInterrupt
             return trace
 
-        return lambda frame, *_: trace if frame.f_code.co_filename.endswith("loader/iterator.py") else None
+        ours = ("loader/iterator.py", "loader/prefetch.py")
+        return lambda frame, *_: trace if frame.f_code.co_filename.endswith(ours) else None
 
     interrupts = 0
-    for line in range(60):
+    for line in range(120):
         sys.settrace(interrupt_at(line))
         try:
-            seen.append(next(batches)["id"].item())
+            seen.append(step_of(next(batches)))
         except KeyboardInterrupt:
             interrupts += 1
         finally:
             sys.settrace(None)
         assert batches.get_state()["step"] == len(seen)
-        seen.append(next(batches)["id"].item())
+        seen.append(step_of(next(batches)))
     assert interrupts > 10
     assert seen == list(range(len(seen)))
 

@@ -32,7 +32,8 @@ def no_default_credentials(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_pauses(limits):
-    limits(first_retry_pause=0.001, watchdog_interval=0.02)
+    """No request is sent twice because the machine is busy, so tests can count them."""
+    limits(first_retry_pause=0.001, watchdog_interval=0.02, least_seconds_to_resend=1000)
 
 
 @pytest.fixture(scope="session")

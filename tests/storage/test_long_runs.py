@@ -89,9 +89,14 @@ def test_metrics(tmp_path):
     while (metrics := iterator.metrics())["queue_depth"] < 3 and time.monotonic() < deadline:
         time.sleep(0.01)
     assert metrics.pop("wait_seconds") > 0 and metrics.pop("bytes_read") > before["bytes_read"] > 0
+    seconds = metrics.pop("seconds")
+    assert seconds.pop("network") == 0 and min(seconds.values()) > 0
+    assert {"disk", "scheduling", "reading and packing", "placement"} <= seconds.keys()
     assert metrics == {
         "step": 2,
         "queue_depth": 3,
+        "requests": 0,
+        "requests_resent": 0,
         "bad_records": 1,
         "sources": {
             "web": {"rows": 6, "epochs": 1.5, "fill": 0.5},

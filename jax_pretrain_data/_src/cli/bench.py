@@ -1,6 +1,5 @@
 """`bench`: how fast this host makes a config's batches, and which stage is the slowest."""
 
-import collections
 import contextlib
 import itertools
 import math
@@ -14,11 +13,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 
 from jax_pretrain_data._src.cli.output import cell, percent, print_table
+from jax_pretrain_data._src.core import timing
 from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import MeshPlacement, Placement
+from jax_pretrain_data._src.loader.prefetch import threads_and_depth
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.transforms import SequenceLayout
@@ -43,7 +44,7 @@ def run(settings: Settings, seconds: float) -> dict[str, Any]:
             tokens += count * (graph.at(step).spec.length or 0)
             steps += 1
             report(int(100 * elapsed / seconds))
-    stages = _time_stages(graph, steps, seconds / 4)
+    stages = _time_stages(graph, steps + threads_and_depth(graph)[1], seconds / 4)
     return {
         "first_batch_seconds": first_batch,
         "steps_per_second": steps / elapsed,
@@ -84,27 +85,18 @@ def _repeat_run(graph: Graph) -> Generator[dict[str, Any], None, None]:
 
 
 def _time_stages(graph: Graph, first_step: int, seconds: float) -> dict[str, float]:
-    """The mean seconds that one thread spends on each stage of a batch."""
-    totals: dict[str, float] = collections.defaultdict(float)
-    started = last = time.perf_counter()
-
-    def lap(stage: str) -> None:
-        nonlocal last
-        before, last = last, time.perf_counter()
-        totals[stage] += last - before
-
+    """The mean seconds that one thread spends on each stage of a batch, and waiting for storage."""
+    graph = Graph(graph.run, graph.placement)  # Prefetch threads may still be adding to the other's times.
+    jax.block_until_ready(graph.batch(0))
+    before, started = dict(graph.seconds), time.perf_counter()
     for count in itertools.count(1):
         # Steps that have not been read yet, or the page cache would hide the cost of storage.
-        element = graph.source[(first_step + count) % len(graph.source)]
-        lap("scheduling")
-        for node in graph.nodes:
-            element = node.map(element)
-            lap(node.name)
-        jax.block_until_ready(graph.finish_on_devices(element))
-        lap("placement")
-        if last - started > seconds:
+        element = graph.element((first_step + count) % len(graph.source))
+        with timing.stage("placement", graph.seconds):
+            jax.block_until_ready(graph.finish_on_devices(element))
+        if time.perf_counter() - started > seconds:
             break
-    return {stage: total / count for stage, total in totals.items()}
+    return {stage: (total - before[stage]) / count for stage, total in graph.seconds.items()}
 
 
 def show(result: dict[str, Any], console: Console) -> None:

@@ -10,6 +10,7 @@ class Limits:
     # Storage
     requests_in_flight: int = 128  # at most, for the whole process, which also bounds its connections
     first_retry_pause: float = 0.1  # seconds
+    least_seconds_to_resend: float = 0.1  # A request that is younger is never sent again.
     watchdog_interval: float = 0.25  # seconds between looks for stalled reads
     keys_per_page: int = 1000  # of a bucket's listing
     upload_part_bytes: int = 8 << 20
@@ -62,6 +63,8 @@ class Limits:
     export_copy_bytes: int = 16 << 20  # of tokens that are copied at once, to leave out excluded records
 
     # The loader
+    prefetch_batches: int = 100  # by default, if they fit in `prefetch_bytes`
+    prefetch_bytes: int = 2 << 30
     history_numbers: int = 2000  # A state spells out this much of its history, and hashes what came before.
 
 

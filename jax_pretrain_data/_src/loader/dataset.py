@@ -16,8 +16,9 @@ from jax_pretrain_data._src.core.errors import prefixed
 from jax_pretrain_data._src.loader.config import Config, Keys, make_settings, read_keys
 from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
-from jax_pretrain_data._src.loader.iterator import LoaderIterator, default_read_options
+from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import placement_of
+from jax_pretrain_data._src.loader.prefetch import threads_and_depth
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.validation import ValidationSettings, check_held_out, validation_keys
 from jax_pretrain_data._src.packing.rows import Span
@@ -111,10 +112,12 @@ class _BatchesByStep(grain.MapDataset[dict[str, Any]]):
         return self._graph.batch_spec(0)
 
     def to_iter_dataset(self, read_options: Any = None, *, allow_nones: bool = False) -> Any:
-        """By default with the loader's `threads` and `prefetch`. Grain would build 500 batches ahead."""
-        return super().to_iter_dataset(
-            read_options or default_read_options(self._graph), allow_nones=allow_nones
+        """By default with the loader's `threads`. Grain would keep 500 batches on the devices."""
+        threads, depth = threads_and_depth(self._graph)
+        read_options = read_options or grain.ReadOptions(
+            threads, depth if self._graph.run.settings.prefetch else min(depth, threads + 2)
         )
+        return super().to_iter_dataset(read_options, allow_nones=allow_nones)
 
 
 class Loader(Batches):

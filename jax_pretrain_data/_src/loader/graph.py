@@ -7,6 +7,7 @@ them. A transform is bound to the shape of its rows, so each length of row has a
 import collections
 import dataclasses
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ import grain
 import jax
 import numpy as np
 
+from jax_pretrain_data._src.core import timing
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
 from jax_pretrain_data._src.core.named_classes import stored_name
 from jax_pretrain_data._src.core.random import make_key
@@ -45,10 +47,15 @@ from jax_pretrain_data._src.transforms.varlen import Varlen
 # Release 1's name for `GrainMap`. Like the names of the other classes, it decides random choices.
 _GRAIN_MAP_SALT = "ForeignTransform"
 _STEPS_SEARCHED = 1000
+_SCHEDULING = "scheduling"
 
 
 class Graph:
-    """Making one binds the transforms for every length, so that what does not fit shows at the start."""
+    """Making one binds the transforms for every length, so that what does not fit shows at the start.
+
+    Attributes:
+        seconds: The time that all threads have spent in each stage, and waiting for the network and the disk.
+    """
 
     def __init__(self, run: Run, placement: Placement) -> None:
         self.run, self.placement = run, placement
@@ -57,12 +64,17 @@ class Graph:
             if not run.unopened.drawn_in(period):  # Binding may read a row.
                 self.at(period.step)
         self.checkpoints, self.hosts = Checkpoints(run), Hosts(run, placement)
-        self.source = HostSharding(run, placement, self._pipelines)
-        self.nodes: list[Node] = []
+        nodes: list[Node] = []
         for alike in zip(*(pipeline.nodes for pipeline in self._pipelines.values()), strict=True):
             by_length = dict(zip(self._pipelines, alike, strict=True))
-            self.nodes.append(_ByLength(run.schedule, by_length) if len(alike) > 1 else alike[0])
-        self._dataset = self.dataset()
+            nodes.append(_ByLength(run.schedule, by_length) if len(alike) > 1 else alike[0])
+        stages = [timing.NETWORK, timing.DISK, _SCHEDULING, *(node.name for node in nodes)]
+        self.seconds = dict.fromkeys(stages, 0.0)
+        self.source = HostSharding(run, placement, self._pipelines, self.seconds)
+        *building, self._placing = (_Timed(node, self.seconds) for node in nodes)
+        self._on_host: grain.MapDataset[Any] = grain.MapDataset.source(self.source)
+        for node in building:
+            self._on_host = self._on_host.map(node)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self.run, self.placement)
@@ -75,16 +87,29 @@ class Graph:
                 self._pipelines[period.length] = Pipeline(self.run, self.placement, period)
         return self._pipelines[period.length]
 
-    def dataset(self, *more: grain.transforms.Map) -> grain.MapDataset[Any]:
-        """The graph with `more` nodes at its end. Its elements still need `finish_on_devices`."""
-        dataset: grain.MapDataset[Any] = grain.MapDataset.source(self.source)
-        for node in (*self.nodes, *more):
-            dataset = dataset.map(node)
-        return dataset
+    @functools.cached_property
+    def largest_batch_bytes(self) -> int:
+        """The most host memory that this host's part of a batch takes in any stage."""
+        periods = [period for period in self.run.schedule.periods if period.length in self._pipelines]
+        sizes = (
+            len(self.placement.rows(period.shape)) * self.at(period.step).row_bytes for period in periods
+        )
+        return max(sizes, default=0)
+
+    def dataset(self) -> grain.MapDataset[Any]:
+        """The whole graph. Its elements still need `finish_on_devices`."""
+        return self._on_host.map(self._placing)
+
+    def build(self, step: int) -> Element:
+        """This host's rows of a step, in host memory."""
+        self.run.schedule.check(step)  # Grain would wrap it round.
+        return self._on_host[step]
+
+    def place(self, built: Element) -> Element:
+        return self._placing.map(built)
 
     def element(self, step: int) -> Element:
-        self.run.schedule.check(step)  # Grain would wrap it round.
-        return self._dataset[step]
+        return self.place(self.build(step))
 
     def batch(self, step: int) -> dict[str, Any]:
         return self.finish_on_devices(self.element(step))
@@ -99,8 +124,10 @@ class Graph:
 class HostSharding:
     """The graph's source: for each step, the rows that this host has to build."""
 
-    def __init__(self, run: Run, placement: Placement, pipelines: Mapping[int, "Pipeline"]) -> None:
-        self._run, self._placement, self._pipelines = run, placement, pipelines
+    def __init__(
+        self, run: Run, placement: Placement, pipelines: Mapping[int, "Pipeline"], seconds: timing.Seconds
+    ) -> None:
+        self._run, self._placement, self._pipelines, self._seconds = run, placement, pipelines, seconds
 
     def __len__(self) -> int:
         return self._run.schedule.steps or sys.maxsize
@@ -109,9 +136,18 @@ class HostSharding:
         rows = self._placement.rows(self._run.shape(step))
         self._run.unopened.check_step(step)
         length = self._run.schedule.period(step).length
-        return Element(
-            step, self._pipelines[length].packing.picks(self._run.streams[length].draw(step, rows))
-        )
+        with timing.stage(_SCHEDULING, self._seconds):
+            drawn = self._run.streams[length].draw(step, rows)
+            return Element(step, self._pipelines[length].packing.picks(drawn))
+
+
+class _Timed(Node):
+    def __init__(self, node: Node, totals: timing.Seconds) -> None:
+        self.name, self._node, self._totals = node.name, node, totals
+
+    def apply(self, step: int, value: Any) -> Any:
+        with timing.stage(self.name, self._totals):
+            return self._node.apply(step, value)
 
 
 class _ByLength(Node):
@@ -162,6 +198,7 @@ class Pipeline:
     Attributes:
         spec: The fields that it delivers.
         finished_spec: The fields of `finished_rows`.
+        row_bytes: The size of a row as it is placed.
     """
 
     def __init__(self, run: Run, placement: Placement, first: Period) -> None:
@@ -176,7 +213,14 @@ class Pipeline:
         on_devices = [node for node in self._transforms if node.bound.on_devices and placement.sharding]
         self._on_host = [node for node in self._transforms if node not in on_devices]
         self._programs = [DeviceProgram(node, placement) for node in on_devices]
-        self._placing = PlacementNode(run, placement, on_devices[0].before if on_devices else self.spec)
+        placed = on_devices[0].before if on_devices else self.spec
+        self._placing = PlacementNode(run, placement, placed)
+        self.row_bytes = sum(
+            math.prod(placed.shape(name))
+            * np.dtype(field.dtype).itemsize
+            // (run.settings.micro_batch_size if field.per_micro_batch else 1)
+            for name, field in placed.fields.items()
+        )
         self.nodes: list[Node] = [self.packing, *self._on_host, self._placing]
 
     @property

@@ -1,7 +1,6 @@
 """The iterator, which delivers batches in order and saves and restores its place.
 
-Grain's thread pool builds batches ahead. The iterator itself holds only the next step: after an error or a
-restore, it moves the pool to that step.
+A `Prefetcher` builds batches ahead. The iterator itself holds only the next step.
 """
 
 import asyncio
@@ -15,32 +14,12 @@ from typing import Any
 import grain
 import jax
 
-from jax_pretrain_data._src.core.cores import usable_cores
 from jax_pretrain_data._src.loader.graph import Graph
-from jax_pretrain_data._src.loader.nodes import Element
+from jax_pretrain_data._src.loader.prefetch import Prefetcher, ThreadPrefetcher
 
 AfterBatch = Callable[[Any, int], Any]  # a user's function of a finished batch and its step
 
 _STATE_FILE = "state.json"
-_MAX_DEFAULT_THREADS = 8
-
-
-class _NoteReady(grain.transforms.Map):
-    """Notes the steps that are built. It must not refer to the iterator, or that would never be freed."""
-
-    def __init__(self) -> None:
-        self.steps: set[int] = set()
-
-    def map(self, element: Element) -> Element:
-        self.steps.add(element.step)
-        return element
-
-
-def default_read_options(graph: Graph) -> grain.ReadOptions:
-    settings = graph.run.settings
-    threads = min(usable_cores(), _MAX_DEFAULT_THREADS) if settings.threads is None else settings.threads
-    prefetch = threads + 2 if settings.prefetch is None else settings.prefetch
-    return grain.ReadOptions(min(threads, prefetch), prefetch if threads else 0)
 
 
 class LoaderIterator(grain.DatasetIterator[Any]):
@@ -49,15 +28,17 @@ class LoaderIterator(grain.DatasetIterator[Any]):
     Threads may share it, and each step then goes to one of them.
     """
 
-    def __init__(self, graph: Graph, after: Sequence[AfterBatch] = (), step: int = 0) -> None:
-        self._graph, self._after, self._ready = graph, after, _NoteReady()
-        self._dataset = graph.dataset(self._ready).to_iter_dataset(default_read_options(graph))
-        pool = iter(self._dataset)
-        super().__init__(pool)
-        self._pool: grain.DatasetIterator[Element] | None = pool  # None once the last step is delivered
+    def __init__(
+        self,
+        graph: Graph,
+        after: Sequence[AfterBatch] = (),
+        step: int = 0,
+        prefetcher: Prefetcher | None = None,
+    ) -> None:
+        super().__init__()
+        self._graph, self._after, self._prefetcher = graph, after, prefetcher or ThreadPrefetcher(graph)
         self._step = step  # the next to deliver
-        self._pool_step: int | None = None  # the next that the pool gives, if that is known
-        self._started_in: int | None = None  # the process that has the pool's threads
+        self._started_in: int | None = None  # the process that has the prefetcher's threads
         self._lock, self._waited, self._is_closed = threading.RLock(), 0.0, False
 
     def __next__(self) -> Any:
@@ -83,42 +64,13 @@ class LoaderIterator(grain.DatasetIterator[Any]):
             raise ValueError("The iterator is closed. Call iter(loader) for a new one.")
         self._graph.hosts.check_once(step)  # Even at the end, since other hosts may have more steps.
         if step >= len(self._graph.source):
-            self._free_threads()
+            self._prefetcher.close()
             raise StopIteration
-        element = self._first_element(step) if self._started_in is None else self._next_element(step)
-        self._ready.steps.discard(step)
-        batch = self._graph.finish_on_devices(element)
+        self._started_in = os.getpid()
+        batch = self._graph.finish_on_devices(self._prefetcher.take(step))
         for function in self._after:
             batch = function(batch, step)
         return batch
-
-    def _first_element(self, step: int) -> Element:
-        """The first batch is built alone, so that it does not share the network with later ones."""
-        element = self._graph.element(step)
-        if step + 1 < len(self._graph.source):
-            self._pool_at(step + 1).start_prefetch()
-        return element
-
-    def _next_element(self, step: int) -> Element:
-        pool = self._pool_at(step)
-        self._pool_step = None  # After a failure, Grain would carry on with the next step.
-        element = next(pool)
-        self._pool_step = step + 1
-        return element
-
-    def _pool_at(self, step: int) -> grain.DatasetIterator[Element]:
-        self._started_in = os.getpid()
-        if self._pool is None:
-            self._pool = iter(self._dataset)
-        if self._pool_step != step:
-            grain.experimental.set_next_index(self._pool, step)
-            self._ready.steps, self._pool_step = set(), step
-        return self._pool
-
-    def _free_threads(self) -> None:
-        pool, self._pool, self._pool_step = self._pool, None, None
-        if pool is not None:
-            pool.close()
 
     def _refuse_after_fork(self) -> None:
         if self._started_in not in (None, os.getpid()):
@@ -132,13 +84,14 @@ class LoaderIterator(grain.DatasetIterator[Any]):
         self._refuse_after_fork()
         with self._lock:
             if not self._is_closed and self._step < len(self._graph.source):
-                self._pool_at(self._step).start_prefetch()
+                self._started_in = os.getpid()
+                self._prefetcher.start(self._step)
 
     def close(self) -> None:
         """Frees the threads. An iterator that is dropped closes itself."""
         self._is_closed = True
         if self._started_in in (None, os.getpid()):
-            self._free_threads()
+            self._prefetcher.close()
 
     def get_state(self) -> dict[str, Any]:
         """JSON values that are the same on every host: the next step, and a fingerprint of the run."""
@@ -156,13 +109,10 @@ class LoaderIterator(grain.DatasetIterator[Any]):
     def metrics(self) -> dict[str, Any]:
         """How this host's loading is going; `docs/fields.md` lists the keys."""
         run, step = self._graph.run, self._step
-        ready = self._ready.steps.copy() if self._pool_step == step else ()
-        prefetch = default_read_options(self._graph).prefetch_buffer_size
         return {
             "step": step,
             "wait_seconds": self._waited,
-            "queue_depth": sum(step <= built < step + prefetch for built in ready),
-            "bytes_read": run.context.files.traffic.bytes_read,
+            **self._prefetcher.metrics(step),
             "bad_records": run.context.bad_records.count,
             "sources": run.source_metrics(step),
         }

@@ -36,6 +36,8 @@ class Traffic:
     """How much the files of one loader have read."""
 
     bytes_read = 0
+    requests = 0  # for ranges of bytes, to buckets and the Hub, without retries and copies
+    requests_resent = 0  # copies of slow requests
 
     def add(self, count: int) -> None:
         self.bytes_read += count

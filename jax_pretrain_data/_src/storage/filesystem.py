@@ -34,6 +34,11 @@ class FileSystem:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_listed": {}}
 
+    @property
+    def _is_remote(self) -> bool:
+        """Whether any path so far was in a bucket or on the Hub."""
+        return bool(self._remote_volumes)
+
     def file(self, path: str) -> File | None:
         """The file at `path`, or None if there is none."""
         return self._volume(path).file(path)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core import ranges
+from jax_pretrain_data._src.core import ranges, timing
 from jax_pretrain_data._src.core.compiling import brief_kernel
 from jax_pretrain_data._src.core.counting import groups
 from jax_pretrain_data._src.storage import buffers
@@ -100,7 +100,8 @@ class Gather:
         """Reads the consecutive spans `own`, which are those of one file."""
         file, out = self._files[number], buffer[spans.bounds[own[0]] : spans.bounds[own[-1] + 1]]
         if self._chunks and not file._native():
-            self._chunks.fetch(file, spans.offsets[own], spans.sizes[own], out)
+            with timing.reading(file.path):  # It may wait for a chunk that another batch has asked for.
+                self._chunks.fetch(file, spans.offsets[own], spans.sizes[own], out)
         else:
             file._fetch(spans.offsets[own], spans.sizes[own], out)
             self._native.register(number, file)  # The file may have accepted a new stamp, as after a `chmod`.

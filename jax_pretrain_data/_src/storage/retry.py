@@ -16,6 +16,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from jax_pretrain_data._src.core import timing
 from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.storage.settings import Storage
@@ -44,7 +45,7 @@ def retrying(action: Callable[[], Result], path: str, options: Storage, grace: f
     Args:
         grace: How many seconds longer than a read it may take before it counts as stalled.
     """
-    with watched(path, options.timeout / 2 + grace):
+    with watched(path, options.timeout / 2 + grace), timing.reading(path):
         failures, refusals, started = 0, 0, time.monotonic()
         while True:
             try:

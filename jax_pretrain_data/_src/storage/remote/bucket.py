@@ -1,7 +1,7 @@
 """Lists, reads and writes objects in gs://, s3:// and az:// buckets.
 
 A *key* is an object's path within its bucket. Each request is a function of an obstore store, which
-`Client.send` runs.
+the `Client` runs.
 """
 
 import contextlib
@@ -49,14 +49,18 @@ class Bucket(Volume):
         self.url, self._traffic, self._local_cache = url, traffic, local_cache
         scheme, _, name = url.partition("://")
         self.has_leading_slashes = False  # as far as listings have shown
-        self._client = Client(scheme, name, options)
+        self._client = Client(scheme, name, options, traffic)
         self._downloads = downloads
 
     def file(self, path: str) -> File | None:
         if not (key := self._key(path)) or path.endswith("/"):
             return None
+
+        async def head(store: Any) -> Any:
+            return await store.head_async(key)
+
         try:
-            file = _BucketFile(self, self._client.send(lambda store: store.head(key), path))
+            file = _BucketFile(self, self._client.read(head, path))
         except FileNotFoundError:
             return None
         except PermissionError as refusal:
@@ -211,16 +215,16 @@ class _BucketFile(NetworkFile):
         return (meta["size"], _version(meta)) == (self.size, self.version)
 
     def _get(self, offset: int, size: int) -> memoryview:
-        def request(store: Any) -> memoryview:
-            answer = store.get(self._key, options={"range": (offset, offset + size)})
+        async def request(store: Any) -> memoryview:
+            answer = await store.get_async(self._key, options={"range": (offset, offset + size)})
             # Each answer is checked here, since not every store honours If-Match.
             if not self._matches(answer.meta):
                 raise self._changed()
-            if len(body := memoryview(answer.bytes()).cast("B")) != size:
+            if len(body := memoryview(await answer.bytes_async()).cast("B")) != size:
                 raise OSError(errno.EIO, f"The store sent {len(body):,} of {size:,} bytes")
             return body
 
         try:
-            return self._client.send(request, self.path)
+            return self._client.read(request, self.path, size)
         except OSError as error:
             raise (self._changed() if error.errno == errno.ERANGE else error) from None

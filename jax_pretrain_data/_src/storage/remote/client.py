@@ -8,13 +8,15 @@ import errno
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra, printable, run_error
 from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.storage.file import Traffic
 from jax_pretrain_data._src.storage.overlap import call_helpers
 from jax_pretrain_data._src.storage.remote import credentials, failures
+from jax_pretrain_data._src.storage.remote.hedging import Hedger
 from jax_pretrain_data._src.storage.retry import Throttled, retrying
 from jax_pretrain_data._src.storage.settings import Storage
 
@@ -32,15 +34,20 @@ class Client:
     obstore fixes timeouts and retries when a store is made, so there is a store for each `Patience`.
     """
 
-    def __init__(self, scheme: str, bucket: str, options: Storage) -> None:
-        self._scheme, self._bucket, self._options = scheme, bucket, options
+    def __init__(self, scheme: str, bucket: str, options: Storage, traffic: Traffic) -> None:
+        self._scheme, self._bucket, self._options, self._traffic = scheme, bucket, options, traffic
         self._token_file = credentials.sas_token_file(options) if scheme == "az" else None
         self._token = self._token_file and credentials.read_sas_token(self._token_file)
         self._stores: dict[credentials.Patience, Any] = {}
         self._lock, self._throttle = threading.Lock(), _Throttle(options.timeout)
+        self._hedger = Hedger(traffic, self._throttle.is_on)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._scheme, self._bucket, self._options)
+        return Client, (self._scheme, self._bucket, self._options, self._traffic)
+
+    def read(self, request: Callable[[Any], Coroutine[Any, Any, Result]], path: str, size: int = 0) -> Result:
+        """`send` for an asynchronous request of `size` bytes, which is sent again if it is slow."""
+        return self.send(lambda store: self._hedger.run(lambda: request(store), size), path)
 
     def send(
         self,
@@ -65,7 +72,7 @@ class Client:
         def once() -> Result:
             retries = self._options.retries if in_parts else 0
             # While many are refused, a long listing gets through only if each of its pages persists.
-            retries = retries if self._throttle.is_on else min(retries, _RETRIES_OF_A_PART)
+            retries = retries if self._throttle.is_on() else min(retries, _RETRIES_OF_A_PART)
             return self._once(request, credentials.Patience(retries, self._seconds_to_send(body)))
 
         def attempt() -> Result:
@@ -145,12 +152,11 @@ class _Throttle:
         self._limit, self._in_flight, self._round = float(LIMITS.requests_in_flight), 0, 0
         self._longest_wait, self._has_room = longest_wait, threading.Condition()
 
-    @property
     def is_on(self) -> bool:
         return self._limit < LIMITS.requests_in_flight
 
     def run(self, request: Callable[[], Result]) -> Result:
-        is_counted = self.is_on  # Otherwise a request takes no lock.
+        is_counted = self.is_on()  # Otherwise a request takes no lock.
         if is_counted:
             with self._has_room:
                 # A request that hangs must not hold up the others for ever.
@@ -173,4 +179,4 @@ class _Throttle:
                 with self._has_room:
                     self._limit += growth / self._limit
                     self._in_flight -= 1
-                    self._has_room.notify(2 if self.is_on else LIMITS.requests_in_flight)
+                    self._has_room.notify(2 if self.is_on() else LIMITS.requests_in_flight)

@@ -66,6 +66,7 @@ class NetworkFile(File):
             out[:] = self._get(offset, len(out))
         except FileNotFoundError:
             raise self._gone() from None
+        self.traffic.requests += 1
         self.traffic.add(len(out))
 
     @abc.abstractmethod
