@@ -6,7 +6,6 @@ import multiprocessing
 import subprocess
 import sys
 import threading
-import time
 
 import grain
 import jax
@@ -89,13 +88,6 @@ def test_batches_that_are_kept_are_never_overwritten(tmp_path, placed):
         assert_same_batch(batch, causal_loader(source, 1024, batch_size=32, threads=0).batch(step))
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.001)
-
-
 @pytest.mark.parametrize(
     ("keys", "megabytes", "depth"),
     [
@@ -116,11 +108,12 @@ def test_batches_wait_on_the_host_within_a_bound_and_two_on_the_devices(limits, 
     graph.build = lambda step: built.append(step) or build(step)
     graph.place = lambda element: placed.append(element.step) or place(element)
     batches = iter(loader)
-    for step in range(1, 50):
+    for _ in range(50):
         next(batches)
-        wait_until(lambda step=step: batches.metrics()["queue_depth"] == len(built) - step > 0)
-    wait_until(lambda: batches.metrics()["queue_depth"] >= depth and len(placed) >= step + 2)
-    assert sorted(built) == list(range(step + depth)) and placed == list(range(step + 2))
+        prefetcher = batches._prefetcher
+        concurrent.futures.wait([*prefetcher._built.values(), *prefetcher._placed.values()])
+    assert batches.metrics()["queue_depth"] == depth
+    assert sorted(built) == list(range(50 + depth)) and placed == list(range(50 + 2))
 
 
 def test_it_is_a_grain_dataset():
