@@ -75,18 +75,17 @@ def test_an_exhausted_iterator_can_go_back(loader):
     assert list(batches) == first
 
 
-def test_metrics_and_grains_statistics_show_each_stage():
+def test_metrics_and_grains_statistics_show_each_stage(monkeypatch):
     transforms = [{"kind": "next_token"}, {"kind": "sequence_layout", "layout": "zigzag", "shards": 2}]
-    grain.config.update("py_debug_mode", True)
-    try:
-        loader = causal_loader(numbered_documents([50]), 8, transforms=transforms, threads=0)
-        batches = iter(loader)
-        for _ in range(3):
-            next(batches)
-    finally:
-        grain.config.update("py_debug_mode", False)
+    # Grain reads its flags only once they are parsed, which would outlast this test.
+    monkeypatch.setattr(type(grain.config), "get_or_default", lambda _, name: name == "py_debug_mode")
+    loader = causal_loader(numbered_documents([50]), 8, transforms=transforms, threads=0)
+    batches = iter(loader)
+    for _ in range(3):
+        next(batches)
     # Grain offers the table only in its log, a minute later.
-    nodes = loader._graph._on_host._stats._get_execution_summary().nodes.values()
+    (statistics := loader._graph._on_host._stats).report()
+    nodes = statistics._get_execution_summary().nodes.values()
     for stage in ("HostSharding", "reading and packing", "SequenceLayout"):
         (node,) = (node for node in nodes if stage in node.name)
         assert node.total_processing_time_ns > 0

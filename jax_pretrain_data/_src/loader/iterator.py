@@ -112,9 +112,9 @@ class LoaderIterator(grain.DatasetIterator[Any]):
         return {
             "step": step,
             "wait_seconds": self._waited,
-            **self._prefetcher.metrics(step),
             "bad_records": run.context.bad_records.count,
             "sources": run.source_metrics(step),
+            **self._prefetcher.metrics(step),
         }
 
     # Orbax's interface. Grain's own writes a file for each process, which ties it to the process count.

@@ -8,27 +8,27 @@ The kernels can only succeed or fail. After a failure Python reads the same span
 cause.
 """
 
-from jax_pretrain_data._src.core import timing
-from jax_pretrain_data._src.core.addresses import array_at
-from jax_pretrain_data._src.core.compiling import brief_kernel
-from jax_pretrain_data._src.core.compiling import kernel
-from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.core.ranges import copy
-from jax_pretrain_data._src.storage.file import File
-from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.overlap import call_helpers
-from jax_pretrain_data._src.storage.overlap import map_overlapping
-from jax_pretrain_data._src.storage.retry import watched
-from jax_pretrain_data._src.storage.spans import Spans
 import contextlib
 import ctypes
 import fcntl
-import numba
-import numpy as np
 import os
 import resource
 import sys
 import weakref
+
+import numba
+import numpy as np
+
+from jax_pretrain_data._src.core import timing
+from jax_pretrain_data._src.core.addresses import array_at
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.core.ranges import copy
+from jax_pretrain_data._src.storage.file import File
+from jax_pretrain_data._src.storage.filesystem import FileSystem
+from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
+from jax_pretrain_data._src.storage.retry import watched
+from jax_pretrain_data._src.storage.spans import Spans
 
 # Of the calls that give a file's size and time, only `statx` has one layout on every processor.
 IS_AVAILABLE = sys.platform == "linux" and all(
