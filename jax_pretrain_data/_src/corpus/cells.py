@@ -4,6 +4,7 @@ A *cell* is a record's value in one column. Cells are dictionary-encoded in chun
 each distinct text once. They are cached apart from the tokens, so that a new `where` tokenises nothing.
 """
 
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 ABSENT, BAD = -1, -2  # the codes of a record without a value, and of one that cannot be read
 PASSES, FAILS = -3, -4  # the codes of a record whose cell an export withholds, by what `where` made of it
 _RECORDS_A_CHUNK, _BYTES_A_CHUNK = 1 << 16, 16 << 20
+_RECORDS_SEARCHED_FOR_NAMES = 64
 
 _NUMBER_TYPES = ("?", "<i8", "<u8", "<f2", "<f4", "<f8")  # An entry stores an index into this, or _JSON.
 _JSON = -1
@@ -68,6 +70,19 @@ def filled(cells: Cells, value: Any) -> Cells:
     return Cells(np.where(is_absent, np.int32(len(values)), cells.codes), [*values, value])
 
 
+def rows_of(scan: Scan) -> Iterator[tuple[Any, ...] | None]:
+    """The values of each record of a scan, or None for one that cannot be read."""
+    for columns in scan:
+        # The codes BAD and ABSENT are -2 and -1, so they index the values that are appended.
+        rows = zip(
+            *(map([*values, None, None].__getitem__, codes.tolist()) for codes, values in columns),
+            strict=True,
+        )
+        yield from (
+            None if code == BAD else row for code, row in zip(columns[0].codes.tolist(), rows, strict=True)
+        )
+
+
 def split_name(name: str, has: Callable[[str], bool]) -> tuple[str, str] | None:
     """The longest start of a dotted name that is a column, and the rest.
 
@@ -91,7 +106,14 @@ def _value_at(value: Any, name: str) -> Any:
 
 
 def _comparable(value: Any) -> Any:
-    """None, a text, a number, a boolean, or the name of another type in a tuple."""
+    """None, a text, a number, a boolean, or the name of another type in a tuple.
+
+    For `attributes`, the tuple of a list of at most one `[start, end, score]` also has that score, or None.
+    """
+    if type(value) is list and len(value) < 2:
+        span = value[0] if value else (0, 0, None)
+        if isinstance(span, list | tuple) and len(span) == 3 and isinstance(span[2], int | float | None):
+            return "list", _comparable(span[2])
     if isinstance(value, np.ndarray) and value.size == 1:  # as a tf.train.Example holds a number
         value = value.reshape(-1)[0]
     if isinstance(value, float | np.floating):
@@ -172,17 +194,28 @@ def _nested(cell: "pyarrow.Scalar", name: str) -> Any:
         return None
 
 
-def dotted_names(record: Any, depth: int = 4) -> Iterator[str]:
-    """The names by which `where` reaches a record's values."""
+def first_names(records: Iterable[Any]) -> dict[str, None]:
+    """The names by which `where` reaches the values of the first records."""
+    first = itertools.islice(records, _RECORDS_SEARCHED_FOR_NAMES)
+    return dict.fromkeys(name for record in first for name in _dotted_names(record))
+
+
+def _dotted_names(record: Any, depth: int = 4) -> Iterator[str]:
     for name, value in record.items() if isinstance(record, Mapping) else ():
         if isinstance(value, Mapping) and depth:
-            yield from (f"{name}.{inner}" for inner in dotted_names(value, depth - 1))
+            yield from (f"{name}.{inner}" for inner in _dotted_names(value, depth - 1))
         else:
             yield str(name)
 
 
+class NoColumns(ConfigError):
+    """Files of bare token ids were asked for a column."""
+
+
 def no_columns() -> ConfigError:
-    return ConfigError("where: these files hold only token ids, and no columns. Use `sample` or `lengths`.")
+    return NoColumns(
+        "where: these files hold only token ids, and no columns. Use `attributes`, `sample` or `lengths`."
+    )
 
 
 class CachedColumns:

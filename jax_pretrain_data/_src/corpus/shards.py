@@ -98,6 +98,7 @@ class Shard(abc.ABC):
     is_read_whole = False  # whether opening it reads all of its files, which are then hashed whole
     has_a_file_a_record = False  # whether each record is a file of its own, which `locate` names
     partition_values: Mapping[str, Any] = MappingProxyType({})  # what folders `key=value` give `where`
+    attributes: Any = None  # its `ShardAttributes`, if the source has that key
     line_count = 0  # In a part from `divide`: the lines that its scan has passed, blank ones included.
 
     def __init__(self, file: File) -> None:
@@ -133,7 +134,7 @@ class Shard(abc.ABC):
         return (self.file,)
 
     def watch_every_file(self) -> None:  # noqa: B027
-        """Called before anything is derived from the records, for a shard whose `files` are only a sample."""
+        """Makes `files` complete before data is derived. For a folder of images it is a sample at first."""
 
     @property
     def identity(self) -> Any:
@@ -208,7 +209,10 @@ class Shard(abc.ABC):
         return None
 
     def cached_columns(self, names: Sequence[str], cache: Cache) -> CachedColumns:
+        """The columns that `where` compares: the shard's own, and those of any attribute files."""
+        return self.attributes.columns(names) if self.attributes else self.own_columns(names, cache)
 
+    def own_columns(self, names: Sequence[str], cache: Cache) -> CachedColumns:
         def scan(listed: Sequence[str]) -> Scan:
             defaults = [self.partition_values.get(name) for name in listed]
             return (list(map(filled, chunk, defaults)) for chunk in self.scan_cells(listed))
@@ -217,7 +221,7 @@ class Shard(abc.ABC):
         return CachedColumns.of(scan, names, key, self.file.path, cache)
 
     def content_hashes(self, rule: ContentRule, cache: Cache) -> Entry:
-        """The entry whose table "hashes" holds the result of `scan_hashes`."""
+        """The entry whose paged array "hashes" holds the result of `scan_hashes`."""
 
         def build(writer: EntryWriter) -> None:
             hashes = self.scan_hashes(rule)
@@ -287,6 +291,6 @@ def _ids_in_bulk(batch: "pyarrow.RecordBatch", columns: Columns, reading: Conten
 
 
 def split_bytes(joined: np.ndarray, sizes: np.ndarray) -> list[bytes]:
-    """The ranges that `read_ranges` joined, one by one."""
+    """The byte ranges that `File.read_ranges` joined, one by one."""
     bounds = running_total(sizes).tolist()
     return [joined[start:stop].tobytes() for start, stop in itertools.pairwise(bounds)]

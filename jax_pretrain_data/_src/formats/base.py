@@ -1,16 +1,24 @@
-"""`Format`: from the shards that a subclass lists to records or documents, and on to rows."""
+"""`Format`, the base of formats: the keys that they share, and the way from their shards to a `Listing`.
+
+A subclass only lists its shards. A `Listing` is a source that can be opened, or asked what it would build,
+and `RecordSource._open` asks for one: with `_listing` for a run without `packing`, whose records stay as they
+are stored, and with `_packed_listing` for documents. Their tokens are read in place if the files hold ids in
+ranges, and otherwise from the token cache.
+"""
 
 import dataclasses
 import functools
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any, ClassVar, cast
 
 from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.core.errors import ConfigError, quoted
+from jax_pretrain_data._src.core.errors import ConfigError, prefixed, quoted
 from jax_pretrain_data._src.core.named_classes import code_of, make_named
-from jax_pretrain_data._src.core.options import LOCATION, OPAQUE
+from jax_pretrain_data._src.core.options import LOCATION, OPAQUE, Paths
 from jax_pretrain_data._src.corpus import preprocess
+from jax_pretrain_data._src.corpus.attributes import Attributes
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
@@ -33,7 +41,7 @@ from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage import splits
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
-from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
+from jax_pretrain_data._src.storage.paths import find_files, has_suffix, has_text_suffix
 from jax_pretrain_data._src.text.columns import check_names
 from jax_pretrain_data._src.text.keep_columns import check_kept_names
 from jax_pretrain_data._src.text.options import ContentOptions, TrainOn
@@ -52,6 +60,7 @@ class Format(FileSource):
         preprocess: Transforms of records, which run once, when the token cache is built.
         train_on: Whether each of the assistant's turns is trained, or only the last.
         keep_columns: Columns of numbers or booleans to carry into packed rows.
+        attributes: JSON Lines or Parquet files with further columns, which pair with the source's files.
         pairs: Whether each record has a `chosen` and a `rejected` answer.
         image_root: The folder that the paths of images start from and may not leave. By default, their
             record's file's own.
@@ -62,6 +71,7 @@ class Format(FileSource):
     preprocess: Sequence[Any] | None = dataclasses.field(default=None, metadata=OPAQUE)
     train_on: TrainOn = "assistant"
     keep_columns: tuple[str, ...] = ()
+    attributes: Paths | None = dataclasses.field(default=None, metadata=LOCATION)
     pairs: bool = False
     image_root: str | os.PathLike[str] | None = dataclasses.field(default=None, metadata=LOCATION)
 
@@ -96,6 +106,11 @@ class Format(FileSource):
         own = self._own_keys()
         return [*super()._place(), {key: value for key, value in self._fingerprint().items() if key in own}]
 
+    def _own_context(self, context: Context) -> Context:
+        context = super()._own_context(context)
+        keeps_attributes = bool(self.attributes and self.keep_columns)
+        return dataclasses.replace(context, scans_records=context.scans_records or keeps_attributes)
+
     def _shards(self, context: Context) -> Sequence[Shard]:
         compared = self._filters().names
         with splits.chosen_by(compared):
@@ -109,14 +124,29 @@ class Format(FileSource):
                 shard.settings = [*shard.settings, self.version]
         if self.where:
             context.files.map(lambda shard: shard.watch_every_file(), shards)
-        return with_partitions(shards, compared, {*self.keep_columns, *(self.columns or {}).values()})
+        shards = with_partitions(shards, compared, {*self.keep_columns, *(self.columns or {}).values()})
+        if self.attributes and (self.where or self.keep_columns):
+            with splits.chosen_by(compared), prefixed("attributes: "):
+                sets = _attribute_sets(self.attributes, len(shards), context.files)
+            Attributes(shards, sets, self.keep_columns, context)
+        return shards
 
-    @property
-    def _reading(self) -> ContentOptions:
-        return ContentOptions(self.train_on, self.keep_columns, self.pairs)
+    def _options_in_state(self, rows: Any) -> dict[str, Any]:
+        options = super()._options_in_state(rows)
+        records = self.attributes and (getattr(rows, "documents", None) or getattr(rows, "records", None))
+        if records and (attributes := records.shard_list[0].attributes):
+            options["attributes"] = attributes.source.content_hash
+        return options
+
+    def _content_options(self, shards: Sequence[Shard] = ()) -> ContentOptions:
+        """What to take from the records themselves, and not from their attribute files."""
+        apart = shards[0].attributes.source.kept if shards and shards[0].attributes else ()
+        return ContentOptions(
+            self.train_on, tuple(name for name in self.keep_columns if name not in apart), self.pairs
+        )
 
     def _listing(self, context: Context) -> Listing:
-        if key := next(iter(self._reading.keys_set), None):
+        if key := next(iter(self._content_options().keys_set), None):
             raise ConfigError(f"{key}: it says how records are packed, which needs `packing`. Set that.")
         if self.preprocess:
             raise ConfigError(
@@ -128,13 +158,16 @@ class Format(FileSource):
             return self._list_tokens(stored, shards, context)
         before_reading = functools.cache(lambda: self._before_reading_records(shards, context))
 
-        def open_records(own: Context) -> Records:
+        def open_records(context: Context) -> Records:
             before_reading()
-            return ShardRecords(shards, self.columns, own, image_root=str(self.image_root or ""))
+            records = ShardRecords(shards, self.columns, context, image_root=str(self.image_root or ""))
+            if shards[0].attributes:
+                shards[0].attributes.source.open(context)
+            return records
 
         stored_names = frozenset((self.columns or {}).get(name, name) for name in context.raw_columns)
-        reading = dataclasses.replace(context, raw_columns=stored_names)
-        return list_records(shards, open_records, reading, self.columns, before_reading)
+        context = dataclasses.replace(context, raw_columns=stored_names)
+        return _with_attributes(list_records(shards, open_records, context, self.columns, before_reading))
 
     def _stored_tokens(
         self, shards: Sequence[Shard], context: Context, *, is_packed: bool
@@ -148,7 +181,7 @@ class Format(FileSource):
             self.columns != {"input_ids": getattr(shard, "column", None)} for shard in shards
         ):
             raise ConfigError("columns: these files hold only token ids, and no columns. Remove it.")
-        if key := next(iter(self._reading.keys_set), None):
+        if key := next(iter(self._content_options(shards).keys_set), None):
             raise ConfigError(f"{key}: these files are read in place, as token ids alone. Remove it.")
         return [
             IndexedTokens(shard, context) if isinstance(shard, TokenRangeShard) else cast(TokenShard, shard)
@@ -158,13 +191,12 @@ class Format(FileSource):
     def _before_reading_records(self, shards: Sequence[Shard], context: Context) -> None:
         """Gives the shards whatever only all of them together decide."""
 
-    def _reading_context(self, context: Context) -> Context:
-        return dataclasses.replace(
-            context, reading=self._reading._replace(image_tokens=context.reading.image_tokens)
-        )
+    def _with_content_options(self, shards: Sequence[Shard], context: Context) -> Context:
+        options = self._content_options(shards)._replace(image_tokens=context.reading.image_tokens)
+        return dataclasses.replace(context, reading=options)
 
     def _token_caches(self, shards: Sequence[Shard], context: Context) -> list[CachedTokens]:
-        context = self._reading_context(context)
+        context = self._with_content_options(shards, context)
         context.files.map(lambda shard: shard.watch_every_file(), shards)
         if not self.preprocess:
             check_names(self.columns, context.reading)
@@ -188,24 +220,47 @@ class Format(FileSource):
         """`shards` has the format's own for each of `tokens`."""
         rule = ContentRule(self.columns, has_images=bool(context.reading.image_tokens))
 
-        def open_documents(own: Context) -> Documents:
-            root, reading = str(self.image_root or ""), self._reading_context(own)
+        def open_documents(context: Context) -> Documents:
+            root, for_content = str(self.image_root or ""), self._with_content_options(shards, context)
             images = functools.partial(
-                StoredImages, shards, self.columns, self.preprocess or (), root, reading
+                StoredImages, shards, self.columns, self.preprocess or (), root, for_content
             )
-            return ShardDocuments(tokens, shards, own, open_originals=images)
+            return ShardDocuments(tokens, shards, context, open_originals=images)
 
         def inputs() -> list[Artifact]:
             artifacts = token_artifacts(tokens, context)
             if context.reading.image_tokens:
-                artifacts.append(records_with_images(tokens, shards, self._reading_context(context)))
+                artifacts.append(
+                    records_with_images(tokens, shards, self._with_content_options(shards, context))
+                )
             return artifacts
 
         size = sum(shard.file.size for shard in shards)
-        return Listing(context, open_documents, size, inputs, shards, content_rule=rule)
+        return _with_attributes(Listing(context, open_documents, size, inputs, shards, content_rule=rule))
 
     def _packing(self, run: MaybePacking, context: Context) -> MaybePacking:
         return (self.packing or Packing())._over(run) if self.packing or run else None
+
+
+def _attribute_sets(paths: Any, count: int, files: FileSystem) -> list[list[Shard]]:
+    """One set of attribute files, or one for each item of a list whose items all have `count` files."""
+    from jax_pretrain_data._src.formats import Arrow, Json  # They are subclasses of `Format`.
+
+    is_table, is_json = has_suffix(".parquet"), has_text_suffix(*Json.suffixes)
+
+    def shards(path: Any) -> list[Shard]:
+        first = find_files(files, path, lambda file: is_table(file) or is_json(file))[0]
+        return list((Arrow if is_table(first) else Json)(path=path).shards(files))
+
+    sets = [shards(path) for path in (paths if isinstance(paths, tuple) else [paths])]
+    return sets if all(len(found) == count for found in sets) else [list(itertools.chain(*sets))]
+
+
+def _with_attributes(listing: Listing) -> Listing:
+    """Adds the artifacts of the shards' attribute files, if they have any."""
+    if not (first := listing.shards[0].attributes):
+        return listing
+    return dataclasses.replace(listing, inputs=lambda: cast(Any, listing.inputs)() + first.source.artifacts())
 
 
 def _record_transforms(listed: Any) -> tuple[Any, ...]:

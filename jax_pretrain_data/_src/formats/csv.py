@@ -119,13 +119,13 @@ class _CsvShard(ext.Shard):
                         column.add(cells[place], self.file, line)
         return {table.names[place]: column for place, column in columns.items()}
 
-    def cached_columns(self, names: Sequence[str], cache: Any) -> Any:
+    def own_columns(self, names: Sequence[str], cache: Any) -> Any:
         """A condition gives its column one type in all files. The tokens do not depend on that."""
         kinds: dict[str, _Kind] = {name: "text" for name, is_text in self._compared.items() if is_text}
         numeric = [name for name in self._compared if name not in kinds]
         twin = _CsvShard(self.file, _Types(kinds, self.types.required, numeric), {})
         twin.partition_values = self.partition_values
-        return ext.Shard.cached_columns(twin, names, cache)
+        return ext.Shard.own_columns(twin, names, cache)
 
 
 def _record(

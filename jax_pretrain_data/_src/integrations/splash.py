@@ -100,7 +100,8 @@ def _attend_rows(
     """One device's share. Its queries stay as they lie, and all keys and values are put in natural order."""
     from jax.experimental.pallas.ops.tpu.splash_attention import SegmentIds
 
-    first, count = 0, query.shape[1]
+    first: Any = 0
+    count = query.shape[1]
     if sequence_axis is not None:
         first = jax.lax.axis_index(sequence_axis) * count
         key, value, segment_ids, positions = jax.lax.all_gather(
@@ -131,9 +132,10 @@ def _kernel(live: jax.Array, columns: jax.Array, tile: int, interpret: bool) -> 
 
     # The fused backward pass would keep a copy of the queries' gradient for each tile of keys.
     names = ("block_q", "block_kv", "block_q_dq", "block_kv_dq", "block_q_dkv", "block_kv_dkv")
+    sizes: dict[str, Any] = dict.fromkeys(names, tile)
     causal = library.make_splash_mha_single_device(
         library.MultiHeadMask([library.CausalMask((tile, tile))]),
-        block_sizes=library.BlockSizes(**dict.fromkeys(names, tile)),
+        block_sizes=library.BlockSizes(**sizes),
         interpret=interpret,
     )
     dtype = jnp.int8 if max(live.shape) <= 128 else jnp.int16  # The tables lie in scarce scalar memory.

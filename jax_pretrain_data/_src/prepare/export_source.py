@@ -17,6 +17,7 @@ from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.options import LOCATION, OPAQUE
 from jax_pretrain_data._src.core.spec import is_private
+from jax_pretrain_data._src.corpus.attributes import ShardAttributes
 from jax_pretrain_data._src.corpus.cells import FAILS, PASSES, CachedColumns, Cells
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard, Listing
@@ -26,7 +27,7 @@ from jax_pretrain_data._src.corpus.selecting.filters import Filters
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.cached import table_of
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
-from jax_pretrain_data._src.corpus.tokens.shards import BadList, BadListWriter, TokenShard
+from jax_pretrain_data._src.corpus.tokens.shards import BadList, BadListWriter, TokenLayout, TokenShard
 from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 from jax_pretrain_data._src.derived.export_schema import (
     FORM_KEYS,
@@ -100,6 +101,7 @@ class Draft(_InExport, Prepared):
 def made_from(source: Format, shards: Sequence[Shard], context: Context) -> str:
     """A hash of what a source's config does not show, and a listing does."""
     files = [file for shard in shards for file in shard.files]
+    files += [paired.file for shard in shards if shard.attributes for paired in shard.attributes.paired]
     if isinstance(source.exclude, str):
         files += filter(None, [context.files.file(os.path.expanduser(source.exclude))])
     listing = [(file.path, file.size, file.version, file.touched) for file in files]
@@ -115,7 +117,12 @@ def describe(source: Format, rows: PackedRows) -> Description:
     def describe_shard(number: int) -> dict[str, Any]:
         stored, shard = documents.stored_shards[number], documents.shards[number]
         own = withheld[slice(*withheld.searchsorted(bounds[number : number + 2]))] - bounds[number]
-        tokens = _tokens_without(shard, own, context) if len(own) else cast(Entry, shard.entry)
+        layout, tokens = shard.summary.layout, cast(Entry, shard.entry)
+        attributes = stored.attributes if stored.attributes and stored.attributes.source.kept else None
+        if attributes:
+            layout = _with_record_fields(layout, attributes.source.types)
+        if attributes or len(own):
+            tokens = _copy_of_tokens(shard, own, attributes, context)
         cells = filters.columns(documents, number, context).entry if filters.names else None
         if cells and len(own):
             cells = _cells_without(documents, number, own, filters, context)
@@ -133,7 +140,7 @@ def describe(source: Format, rows: PackedRows) -> Description:
             "largest_id": 0 if len(own) else shard.summary.largest_id,  # It may be a withheld record's.
             "bad_records": shard.summary.bad_count,
             "withheld": own.tolist(),
-        } | {key: getattr(shard.summary.layout, key) for key in FORM_KEYS}
+        } | {key: getattr(layout, key) for key in FORM_KEYS}
         return {key: value for key, value in keys.items() if value or key not in SHARD_DEFAULTS}
 
     shards = context.files.map(describe_shard, range(len(documents.shards)))
@@ -160,15 +167,27 @@ def describe(source: Format, rows: PackedRows) -> Description:
     return Description(*json.loads(json.dumps(description)))  # as it will be read
 
 
+def _with_record_fields(layout: TokenLayout, types: dict[str, np.dtype]) -> TokenLayout:
+    floats, booleans = ([name for name, dtype in types.items() if dtype.kind == kind] for kind in "fb")
+    return layout._replace(
+        record_fields=(*layout.record_fields, *types),
+        float_fields=(*layout.float_fields, *floats),
+        bool_fields=(*layout.bool_fields, *booleans),
+    )
+
+
 def _stored_path(entry: Entry, kind: str, context: Context) -> str:
     """Builds the entry unless it is there."""
     entry.ensure()
     return context.cache.path_of(kind, entry.key).removeprefix(f"{context.cache.folder}/")
 
 
-def _tokens_without(shard: TokenShard, records: np.ndarray, context: Context) -> Entry:
-    """The shard's tokens, with zeros for every value of `records`."""
+def _copy_of_tokens(
+    shard: TokenShard, records: np.ndarray, attributes: ShardAttributes | None, context: Context
+) -> Entry:
+    """The shard's tokens and kept attributes, with zeros for every value of `records`."""
     entry, form = shard.entry, shard.summary.layout
+    types = attributes.source.types if attributes else {}
     assert entry is not None
 
     def build(writer: EntryWriter) -> dict[str, Any]:
@@ -182,8 +201,9 @@ def _tokens_without(shard: TokenShard, records: np.ndarray, context: Context) ->
             writer.write(stored)
         writer.append("lengths", lengths)
         writer.append_paged("lines", entry.array("lines"))
-        for name in form.record_fields:
-            values = entry.array(table_of(name)).copy()
+        for name in (*form.record_fields, *types):
+            holder = attributes.kept if attributes and name in types else entry
+            values = np.array(holder.array(table_of(name)), types.get(name))
             if not is_private(name):  # A private field says where a record is cut, which plans need.
                 values[records] = 0
             writer.append_paged(table_of(name), values)
@@ -193,7 +213,8 @@ def _tokens_without(shard: TokenShard, records: np.ndarray, context: Context) ->
         bad.flush()
         return {"bad": bad.count}
 
-    return context.cache.entry("tokens", [entry.key, records.tolist()], build, of=shard.file.path)
+    key = [entry.key, records.tolist(), *([attributes.kept.key, repr(types)] if attributes else ())]
+    return context.cache.entry("tokens", key, build, of=shard.file.path)
 
 
 def _cells_without(

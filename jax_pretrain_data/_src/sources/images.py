@@ -1,8 +1,13 @@
 """The images of packed conversations, as an attachment.
 
-The token cache holds only each record's number of images, and a mark for each token
-(`text/images.py`). So a row reads its records again, and carries their images as they are
-stored until `decode_image`.
+In the tokens, an image is a run of *placeholders*. A row has a fixed number of *slots* for images. The model
+turns each slot into a run of feature vectors, and `image_indices` says which vector replaces each
+placeholder.
+
+The token cache holds no image. So a row reads its records again, and carries their images as they are stored
+until `decode_image`. What the cache does hold is each record's number of images, and a *mark* for each token.
+A mark is `2 * n + glued`, where n numbers the record's placeholders from 1 and is 0 in text, and `glued` is 1
+if a cut before the token would split an image or its framing.
 """
 
 import dataclasses
@@ -73,34 +78,35 @@ class Images(SizedAttachment):
         return documents.record_values(IMAGE_COUNT, records)
 
     def locate(self, per_token: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """The index of each image's first placeholder, and whether a cut may precede each token."""
         marks = per_token[IMAGE_MARKS]
         (places,) = np.nonzero(marks > 1)
         is_first = ((marks[places] >> 1) - 1) % self.placeholders == 0
         return places[is_first], marks & 1 == 0
 
     def write(self, rows: RowContents, out: Batch) -> None:
-        documents, tokens, slots = rows.documents, rows.tokens, rows.slots
-        found = np.full((len(slots), self.slots, 3), -1)
+        documents, tokens, batch_rows = rows.documents, rows.tokens, rows.slots
+        found = np.full((len(batch_rows), self.slots, 3), -1)
         marks, layout = tokens.per_token[IMAGE_MARKS], (tokens.bounds, rows.lengths, rows.segments.bounds)
-        if not _write_indices(marks, *layout, slots, self.placeholders, out["image_indices"], found):
+        if not _write_indices(marks, *layout, batch_rows, self.placeholders, out["image_indices"], found):
             raise DataError(f"Source {rows.source!r} {_CHANGED}")
         used = found[:, :, _PIECE] >= 0
         if tokens.excluded is not None:  # Their slots stay empty, so that no other image moves.
             used &= ~np.isin(found[:, :, _PIECE], tokens.excluded)
-        out["image_mask"][slots] = used
-        for slot in slots.tolist():
-            out["image"][slot], out[IMAGE_OWNERS][slot] = [None] * self.slots, [None] * self.slots
+        out["image_mask"][batch_rows] = used
+        for row in batch_rows.tolist():
+            out["image"][row], out[IMAGE_OWNERS][row] = [None] * self.slots, [None] * self.slots
         pieces, segment_ids, numbers = found[used].T
         records = rows.segments.pieces.records[pieces]
         distinct = np.unique(records)
         stored = dict(zip(distinct.tolist(), documents.attached(self.name, distinct), strict=True))
-        owners, places = used.nonzero()
-        images = np.stack([slots[owners], places, records, numbers, segment_ids], axis=1)
-        for slot, place, record, number, segment_id in images.tolist():
+        owners, slots = used.nonzero()
+        images = np.stack([batch_rows[owners], slots, records, numbers, segment_ids], axis=1)
+        for row, slot, record, number, segment_id in images.tolist():
             if number >= len(stored[record]):
                 raise DataError(f"{documents.locate(record)}: it {_CHANGED}")
-            out["image"][slot][place] = stored[record][number]
-            out[IMAGE_OWNERS][slot][place] = segment_id, functools.partial(documents.locate, record)
+            out["image"][row][slot] = stored[record][number]
+            out[IMAGE_OWNERS][row][slot] = segment_id, functools.partial(documents.locate, record)
 
     def warmup(self, out: Batch) -> None:
         if self.placeholders:
@@ -115,14 +121,14 @@ def _write_indices(
     firsts: np.ndarray,
     lengths: np.ndarray,
     bounds: np.ndarray,
-    slots: np.ndarray,
+    batch_rows: np.ndarray,
     count: int,
     out: np.ndarray,
     found: np.ndarray,
 ) -> bool:
     """Writes `image_indices`, and lists each row's images in `found`. False if a row has too many."""
-    for row in range(len(slots)):
-        target, at, segment_id, image = out[slots[row]], 0, 0, -1
+    for row in range(len(batch_rows)):
+        target, at, segment_id, image = out[batch_rows[row]], 0, 0, -1
         target[:] = -1
         for segment in range(bounds[row], bounds[row + 1]):
             segment_id += lengths[segment] > 0

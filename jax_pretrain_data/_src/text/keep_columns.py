@@ -39,7 +39,7 @@ def widest(types: Iterable[np.dtype]) -> np.dtype:
 
 
 def without_kept(record: Mapping[str, Any], names: Sequence[str]) -> Mapping[str, Any]:
-    """The record without its kept columns, so that a kept weight or label is not refused.
+    """The record without its kept columns, so that no check takes a kept weight or label for an ignored one.
 
     Columns of stored ids stay, since a kept mask still decides what is trained.
     """
@@ -53,7 +53,7 @@ def kept_of_record(record: Mapping[str, Any], names: Sequence[str], tokens: int)
     for name in names:
         if record.get(name) is None:
             raise BadContent(f"it has no {quoted(name)}, which keep_columns names. Fill it in.")
-        values = _narrowed(name, record[name])
+        values = kept_values(name, record[name])
         if not values.ndim:
             per_record[name] = values[None]
             continue
@@ -84,14 +84,15 @@ def with_kept_of_table(
             if column.null_count:
                 return None
         try:
-            values = _narrowed(name, column.to_numpy(zero_copy_only=False))
+            values = kept_values(name, column.to_numpy(zero_copy_only=False))
         except BadContent:
             return None
         (per_token if is_list else per_record)[name] = values
     return encoded._replace(per_token=per_token, per_record=per_record)
 
 
-def _narrowed(name: str, cell: Any) -> np.ndarray:
+def kept_values(name: str, cell: Any) -> np.ndarray:
+    """A cell of a kept column, in the narrowest type that holds it."""
     try:
         stored = np.asarray(cell)
     except ValueError:  # ragged

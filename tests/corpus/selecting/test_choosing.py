@@ -274,7 +274,7 @@ def test_a_changed_python_source_never_gives_a_record_that_fails():
         ({"where": {"score": {"mni": 3}}}, "where.score: .* Did you mean 'min'"),
         ({"where": {"score": {"min": 3, "max": 2}}}, "where.score: min is above max"),
         ({"where": {"score": {"min": 3, "not": 4}}}, "where.score: `not` cannot stand beside"),
-        ({"where": {"score": None}}, "where.score: got None, .* A null fails every condition"),
+        ({"where": {"score": None}}, "where.score: got None, .* For a null, write"),
         ({"where": {"score": datetime.date(2020, 1, 1)}}, "where.score: .* put quotes around it"),
         ({"where": {"score": []}}, "where.score: it is empty"),
         ({"where": "score > 3"}, "where: got 'score > 3', but it must map"),

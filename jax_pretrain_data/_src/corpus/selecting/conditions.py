@@ -12,6 +12,8 @@ from jax_pretrain_data._src.corpus.records import Collection, Records
 from jax_pretrain_data._src.corpus.shards import Location
 
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
+ABSENCE = "absence"  # the kind of `{absent: true}`
+_WORDS = ("min", "max", "not", "absent")
 _DEEPEST = 100  # as in a config file
 _QUOTES = "YAML reads no, yes, on and off as booleans, so put quotes around text."
 
@@ -29,10 +31,13 @@ class Condition(NamedTuple):
     def holds(self, cells: Cells, source: Collection, records: Sequence[int]) -> np.ndarray:
         """Whether the condition holds for each of `cells`, which are those of the source's `records`."""
         codes, values = cells
-        if isinstance(values, list):
+        passes: Any
+        if self.kind == ABSENCE:
+            is_alike, passes = np.ones(len(values), bool), np.zeros(len(values), bool)
+        elif isinstance(values, list):
             is_alike = np.array([_KINDS.get(type(value)) == self.kind for value in values], bool)
             choices = frozenset(self.choices)
-            passes: Any = [
+            passes = [
                 alike and self._admits(value, choices) for alike, value in zip(is_alike, values, strict=True)
             ]
         else:
@@ -45,7 +50,8 @@ class Condition(NamedTuple):
         if not is_alike.all() and not (compared := np.append(is_alike, [True] * 4)[codes]).all():
             place = int(compared.argmin())
             raise self._mismatch(values[codes[place]], source.locate(records[place]))
-        return np.append(np.not_equal(passes, self.is_negated), [False, True, keeps_bad, False])[codes]
+        keeps_absent = self.kind == ABSENCE and not self.is_negated
+        return np.append(np.not_equal(passes, self.is_negated), [False, True, keeps_bad, keeps_absent])[codes]
 
     def _admits(self, value: Any, choices: frozenset[Any]) -> bool:
         if choices:
@@ -111,11 +117,15 @@ def parse(key: str, given: Any) -> Condition:
         choices = tuple(given) if isinstance(given, list) else (given,)
         return Condition(key, _kind(key, choices), choices)
     for word in given:
-        if word not in ("min", "max", "not"):
+        if word not in _WORDS:
             raise ConfigError(
-                f"{key}: {quoted(word)} is not a condition. {suggest(word, ('min', 'max', 'not'))} A nested "
+                f"{key}: {quoted(word)} is not a condition. {suggest(word, _WORDS)} A nested "
                 "column is written with dots."
             )
+    if "absent" in given:
+        if len(given) > 1 or not isinstance(given["absent"], bool):
+            raise ConfigError(f"{key}: `absent` stands alone. Write {{absent: true}} or {{absent: false}}.")
+        return Condition(key, ABSENCE, is_negated=not given["absent"])
     if "not" in given:
         if len(given) > 1:
             raise ConfigError(f"{key}: `not` cannot stand beside a bound. Keep one of the two.")
@@ -138,7 +148,7 @@ def _kind(key: str, values: tuple[Any, ...]) -> str:
         if type(value) not in _KINDS or not (isinstance(value, str) or abs(value) < 1e300):
             raise ConfigError(
                 f"{key}: got {quoted(value)}, but only finite numbers, text and booleans can be compared. "
-                "A null fails every condition. If it is text, put quotes around it."
+                "For a null, write {absent: true}. If it is text, put quotes around it."
             )
     first, *others = kinds = sorted({_KINDS[type(value)] for value in values})
     if others:

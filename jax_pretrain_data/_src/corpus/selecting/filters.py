@@ -5,7 +5,6 @@ No filter reads a record twice. `holdout` tests each shard's cached content hash
 """
 
 import dataclasses
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, quoted, suggest
 from jax_pretrain_data._src.core.options import Count, Options
 from jax_pretrain_data._src.core.random import make_key, uniform
-from jax_pretrain_data._src.corpus.cells import ABSENT, BAD, CachedColumns, dotted_names, split_name
+from jax_pretrain_data._src.corpus.cells import ABSENT, BAD, CachedColumns, first_names, split_name
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
@@ -26,8 +25,6 @@ from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.derived import Entry
 from jax_pretrain_data._src.storage.file import digest
 from jax_pretrain_data._src.text.columns import Columns
-
-_RECORDS_SEARCHED_FOR_NAMES = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +72,8 @@ class Filters:
         if self.lengths and not isinstance(stored, Documents):
             raise ConfigError("lengths: it counts tokens, which needs `packing`. Set that, or use `where`.")
         columns = [shard.columns_key(self.names) for shard in stored.shard_list] if self.where else None
+        if columns and (attributes := stored.shard_list[0].attributes):
+            columns.append(attributes.source.content_hash)
         where = sorted(([name, *condition[1:]] for name, condition in self.where), key=repr)
         key: list[Any] = [self.sample, where, columns, self.lengths and self.lengths._keys()]
         if context.holdout:
@@ -107,7 +106,8 @@ class Filters:
         lacking = {}
         for name, condition in self.where:
             for shard, keys in zip(shards, with_values, strict=True):
-                if condition.key not in keys and self._lacks(stored, shard, name, context):
+                is_needed = condition.kind != conditions.ABSENCE
+                if is_needed and condition.key not in keys and self._lacks(stored, shard, name, context):
                     lacking[condition.key] = stored.shard_list[shard].file.path
                     break
         kept = np.flatnonzero(np.logical_and.reduce(list(passes.values())))
@@ -202,9 +202,9 @@ def are_given(hashes: np.ndarray, context: Context) -> np.ndarray:
 
 def _first_names(shard: Shard) -> dict[str, None]:
     """The dotted names of the columns of a shard's first records."""
-    records = itertools.islice(shard.scan_records(), _RECORDS_SEARCHED_FOR_NAMES)
-    whole = ({**shard.partition_values, **record} for record in records if isinstance(record, Mapping))
-    return dict.fromkeys(name for record in whole for name in dotted_names(record))
+    names = first_names(shard.scan_records())
+    others = {**shard.partition_values, **(shard.attributes.names() if shard.attributes else {})}
+    return names and dict.fromkeys([*others, *names])
 
 
 def _stored_name(name: str, renamed: Mapping[str, str]) -> str:

@@ -59,14 +59,17 @@ class ShardDocuments(Documents):
         record_fields = sorted({name for layout in store.layouts for name in layout.record_fields})
         if mixed := {*store.token_fields} & {*record_fields}:
             raise _list_and_number(min(mixed), shards)
+        if attributes := None if summary else stored[0].attributes:
+            attributes.source.open(context)
+        self._attribute_types = attributes.source.types if attributes else {}
         holds_documents = all(layout.holds_documents for layout in store.layouts)
         self.spec = DocumentSpec(
             has_labels=store.has_labels,
             has_own_targets=any(layout.has_own_targets for layout in store.layouts),
             token_fields={name: store.field_types[name] for name in store.token_fields},
-            record_fields={name: store.field_types[name] for name in record_fields},
+            record_fields={name: store.field_types[name] for name in record_fields} | self._attribute_types,
             end_tokens=context.encoder.end_tokens if context.encoder and holds_documents else None,
-            is_in_place=store.is_in_place,
+            is_in_place=store.is_in_place and not self._attribute_types,
         )
         # A record that `preprocess` dropped has no tokens, and a subset leaves it out.
         self.has_dropped_records = any(layout.has_dropped_records for layout in store.layouts)
@@ -175,7 +178,10 @@ class ShardDocuments(Documents):
     def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
         values = np.empty(len(records), self.spec.record_fields[name])
         for file, where, within in self.parts.split(records):
-            values[where] = self.shards[file].record_field(name, within)
+            if name in self._attribute_types:
+                values[where] = self.stored_shards[file].attributes.values(name, within)
+            else:
+                values[where] = self.shards[file].record_field(name, within)
         return values
 
     def _bad(self, records: np.ndarray, bounds: np.ndarray) -> np.ndarray | None:

@@ -3,6 +3,17 @@
 Whatever the template, the spans hold all that it wrote of each trained answer, and no text or header of any
 other message. An answer's ends are found in the gaps around it (see `boundaries`). A template's own
 `{% generation %}` blocks decide only what that rule leaves open.
+
+A *point* is a position at either end of one text of a message: its content, its reasoning, or a call's name
+or argument. A *gap* is what the template wrote between the points of two messages. Here `^` marks the points:
+
+    Hi<|end|><|assistant|><think>Hello<|end|><|user|>Bye
+      ^                          ^    ^              ^
+      |                   |      |           |       |
+      room.start   header_end    start.answer stop   room.stop
+
+`Gaps` knows the template's gaps and special tokens from samples. From those, `Openings` finds `header_end`
+and `start.answer`, which follows any text that the generation prompt supplies, and `Endings` finds `stop`.
 """
 
 import bisect
