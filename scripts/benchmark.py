@@ -45,7 +45,8 @@ def main(argv: list[str]) -> None:
         print(f"\n== {name}", flush=True)
         started = time.perf_counter()
         if earlier:
-            results[name] = [beside.compare(task, earlier, size) for task in section.tasks(data, size)]
+            tasks = [task for task in section.tasks(data, size) if not task.ours.package]
+            results[name] = [beside.compare(task, earlier, size) for task in tasks]
         else:
             results[name] = peer_run.measure(section, data, size)
         print(f"\n{name} took {time.perf_counter() - started:.0f} s.", flush=True)

@@ -18,6 +18,7 @@ SECTIONS = (
     "sft",
     "objectives",
     "prepare",
+    "chat",
     "bert",
     "image",
     "formats",

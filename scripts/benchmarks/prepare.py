@@ -6,13 +6,9 @@ Ours is timed as making a `Loader` with an empty cache, which runs `prepare`'s t
 record, and writes tokens with checksums, lengths, line numbers and a manifest. The plain loop uses the same
 `tokenizers`: it takes 1,000 records from `json` or pyarrow, calls `encode_batch` and appends the ids to a
 file. It checks nothing and keeps no lengths, and each run checks that it gives our ids. datatrove runs its
-reader and `DocumentTokenizer` without shuffling. These three load the tokenizer afresh each time. They encode
-on all cores, so rates are for each second of processor time.
-
-Conversations have 8 exchanges of 200 characters a message, under SmolLM2's tokenizer and a ChatML template
-with `generation` marks. transformers' `apply_chat_template` gets them in batches of 1,000, and returns ids
-and masks. Each side has the newest `tokenizers` that it allows. Loading the tokenizer is timed only for ours,
-of whose time it takes about an eighth.
+reader and `DocumentTokenizer` without shuffling. It fails with `tokenizers` 1.0, so against it we run on its
+own 0.x. These three load the tokenizer afresh each time. They encode on all cores, so rates are for each
+second of processor time.
 
 The `prepare` command is timed whole, imports included, on 50 links to the file of long documents, with one
 core and with two. The limit is what the machine gives the plain loop from a process on each core, with no
@@ -21,6 +17,7 @@ copies of that text.
 """
 
 import concurrent.futures
+import dataclasses
 import functools
 import itertools
 import json
@@ -36,22 +33,16 @@ import pyarrow.parquet
 import tokenizers
 
 import jax_pretrain_data as jpd
-from benchmarks import texts
+from benchmarks import texts, venvs
 from benchmarks.corpora import written
 from benchmarks.harness import call
 from benchmarks.tasks import Figure, Rate, Size, Task
 from benchmarks.timing import CORES, cpu_seconds, measure_python, repeated
 
-CHARACTERS, DOCUMENT_LENGTHS, CONVERSATIONS, COPIES = 30_000_000, (2700, 200), 2000, 50
+CHARACTERS, DOCUMENT_LENGTHS, COPIES = 30_000_000, (2700, 200), 50
 TOKENIZER, END = "openai-community/gpt2", 50_256
-CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
-    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
-    "{% else %}{{ m.content }}<|im_end|>{% endif %}"
-    "{{ '\n' }}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _FORMATS = {"jsonl": "JSON Lines", "parquet": "Parquet"}
+_UNIT = "MB/CPU-second"
 
 
 def tasks(data: Path, size: Size) -> list[Task]:
@@ -64,26 +55,22 @@ def tasks(data: Path, size: Size) -> list[Task]:
             "tokenizer": tokenizer,
             "amount": _text_megabytes(folder / f"{length}.jsonl"),
         }
-        peers = [Rate("prepare.plain_rate", arguments, "A plain loop with no checks", target=0.8)]
-        if suffix == "jsonl":
-            peers.append(Rate("datatrove_peer.rate", arguments, "datatrove", "datatrove"))
-        task = Task(
-            f"Tokenising documents of {length:,} characters from {format_name}",
-            "MB/CPU-second",
-            Rate("prepare.our_rate", arguments),
-            peers,
-            check=functools.partial(_check_ids, path, tokenizer),
-            headline=suffix == "jsonl",
+        name = f"Tokenising documents of {length:,} characters from {format_name}"
+        ours = Rate("prepare.our_rate", arguments, gives="checked ids and lengths, on disk")
+        plain = Rate(
+            "prepare.plain_rate", arguments, "A plain loop with no checks", target=0.8, gives="ids, on disk"
         )
-        found.append(task)
-    chat = {"path": str(folder / "chat.jsonl"), "tokenizer": CHAT_TOKENIZER, "template": TEMPLATE}
-    chat["amount"] = size.of(CONVERSATIONS)
-    peer = Rate("transformers_peer.conversation_rate", chat, "transformers", "trl", target=5)
-    ours = Rate("prepare.our_rate", chat)
-    return [
-        *found,
-        Task("Tokenising conversations, with masks", "records/CPU-second", ours, [peer], headline=True),
-    ]
+        check = functools.partial(_check_ids, path, tokenizer)
+        found.append(
+            Task(name, _UNIT, ours, [plain], check=check, headline=suffix == "jsonl", tokenises=True)
+        )
+        if (suffix, length) == ("jsonl", DOCUMENT_LENGTHS[0]):
+            ours = dataclasses.replace(ours, package=venvs.with_tokenizers_of("datatrove", data))
+            peer = Rate(
+                "datatrove_peer.rate", arguments, "datatrove", "datatrove", gives="ids and lengths, on disk"
+            )
+            found.append(Task(f"{name}, on `tokenizers` 0.x", _UNIT, ours, [peer], tokenises=True))
+    return found
 
 
 def figures(data: Path, size: Size) -> Iterator[Figure]:
@@ -134,9 +121,9 @@ def plain_seconds(path: str, tokenizer: str, core: int) -> float:
     return time.perf_counter() - started
 
 
-def our_rate(seconds: float, path: str, tokenizer: str, amount: float, template: str | None = None) -> float:
+def our_rate(seconds: float, path: str, tokenizer: str, amount: float) -> float:
     def tokenise() -> float:
-        jpd.Loader(**_config(path, tokenizer, tempfile.mkdtemp(dir=caches), template))
+        jpd.Loader(**_config(path, tokenizer, tempfile.mkdtemp(dir=caches)))
         return amount
 
     with tempfile.TemporaryDirectory() as caches:
@@ -152,10 +139,10 @@ def plain_rate(seconds: float, path: str, tokenizer: str, amount: float) -> floa
         return repeated(tokenise, seconds, cpu_seconds)
 
 
-def _config(path: str, tokenizer: str, cache_dir: str, template: str | None = None) -> dict[str, object]:
+def _config(path: str, tokenizer: str, cache_dir: str) -> dict[str, object]:
     return {
         "sources": {"text": {"format": "arrow" if path.endswith(".parquet") else "json", "path": path}},
-        "tokenizer": {"path": tokenizer} | ({"chat_template": template} if template else {"eos_id": END}),
+        "tokenizer": {"path": tokenizer, "eos_id": END},
         "packing": {"method": "concat", "length": 2048},
         "batch_size": 256,
         "shuffle": False,
@@ -211,17 +198,9 @@ def _inputs(data: Path, size: Size) -> tuple[Path, str]:
 
 
 def _write_texts(folder: Path, size: Size) -> None:
-    def write_lines(name: str, records: list[dict[str, object]]) -> None:
-        lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
-
     for length, documents in zip(
         DOCUMENT_LENGTHS, texts.documents(size.of(CHARACTERS), DOCUMENT_LENGTHS), strict=True
     ):
-        write_lines(str(length), [{"text": text} for text in documents])
+        lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents)
+        (folder / f"{length}.jsonl").write_text("".join(lines), encoding="utf-8")
         pyarrow.parquet.write_table(pyarrow.table({"text": documents}), folder / f"{length}.parquet")
-    messages = [
-        {"role": role, "content": text}
-        for role, text in zip(itertools.cycle(["user", "assistant"]), documents)
-    ]
-    write_lines("chat", [{"messages": messages[16 * n : 16 * n + 16]} for n in range(size.of(CONVERSATIONS))])

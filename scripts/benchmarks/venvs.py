@@ -6,11 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from releases import ROOT
 
 _NUMPY, _TORCH, _H5PY = "numpy==2.4.6", "torch==2.13.0", "h5py==3.16.0"
+_OLD_TOKENIZERS = "tokenizers==0.23.3"  # transformers refuses 1.0, and datatrove fails with it.
 _MOSAIC_NEEDS = ("brotli", "catalogue", "psutil", "python-snappy", "xxhash", "zstd")
 # What training imports of MaxText's `tpu` extra, which would also bring libtpu and NVIDIA's packages.
 _MAXTEXT_NEEDS = (
@@ -32,9 +34,8 @@ PEERS = {
         ["--no-deps", "litdata==0.2.76"],  # It would bring torchvision.
     ],
     "trl": [["trl==1.20.0", "transformers==5.27.1", "datasets==5.2.0", _TORCH, _H5PY, _NUMPY]],
-    "datatrove": [
-        ["datatrove==0.10.1", "orjson==3.13.0", "tokenizers==0.23.3", _NUMPY]
-    ],  # It fails with 1.0.
+    "transformers": [["transformers==5.27.1", _OLD_TOKENIZERS, "jinja2==3.1.6", _NUMPY]],
+    "datatrove": [["datatrove==0.10.1", "orjson==3.13.0", _OLD_TOKENIZERS, _NUMPY]],
     "lightbinpack": [["lightbinpack==0.1.1", _NUMPY]],  # It is built from source, with g++ and OpenMP.
     "h5py": [[_H5PY, _TORCH, _NUMPY]],
     "torchvision": [
@@ -79,6 +80,17 @@ def _base_python(peer: str) -> str:
 def command(peer: str) -> list[str | Path]:
     """What starts Python in a peer's venv."""
     return [*_LAUNCHERS.get(peer, ()), python(peer)]
+
+
+def with_tokenizers_of(peer: str, data: Path) -> Path:
+    """A folder in `data` for `Rate.package`, from which our package runs on a peer's own `tokenizers`."""
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder() / peer}))
+    names = ("tokenizers", _OLD_TOKENIZERS.replace("==", "-") + ".dist-info")
+    (links := data / f"tokenizers_of_{peer}").mkdir(exist_ok=True)
+    for target in (ROOT / "jax_pretrain_data", *(packages / name for name in names)):
+        (links / target.name).unlink(missing_ok=True)
+        (links / target.name).symlink_to(target)  # The peer may be installed later.
+    return links
 
 
 def versions(peer: str) -> dict[str, str]:
