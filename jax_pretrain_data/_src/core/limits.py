@@ -62,6 +62,10 @@ class Limits:
     pieces_per_part: int = 1 << 23  # of a plan's table. The parts' keys hold it.
     export_copy_bytes: int = 16 << 20  # of tokens that are copied at once, to leave out excluded records
 
+    # Row costs, for `balance`. All are powers of two.
+    cost_chunk_draws: int = 1 << 11  # that a host computes or reads at once
+    cost_part_draws: tuple[int, int] = (1 << 14, 1 << 22)  # in the first and the largest part of a table
+
     # The loader
     prefetch_batches: int = 100  # by default, if they fit in `prefetch_bytes`
     prefetch_bytes: int = 2 << 30

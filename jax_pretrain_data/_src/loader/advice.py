@@ -24,7 +24,8 @@ from jax_pretrain_data._src.order.weights import Weights, members, one_line, sha
 from jax_pretrain_data._src.sources.source import Source
 
 # The `step` from which a `batch_size` and `weights` hold, and its `skip`. The weights are a list of names
-# where sources are read one after another. There is a `length` only once a stage has changed it.
+# where sources are read one after another. There is a `length` only once a stage has changed it, and a
+# `regroup` only above 1.
 Change = dict[str, Any]
 
 _LARGEST_DENOMINATOR = 10**6  # of the shares that people write
@@ -34,6 +35,7 @@ class Advice:
     """Restates a config so that a state resumes.
 
     Args:
+        step: The first step that may differ from the saved run's.
         changed: The sources that are not as the saved run read them. Their sizes must decide no past share.
             Each hands any weight that it has from `step` on to a successor, a new source with its keys.
         saved_sizes: The sizes that sources had in the saved run, where the state shows them.
@@ -64,11 +66,13 @@ class Advice:
         periods = [(change["step"], change) for change in past] + [(self._step, None)]
         top = {"batch_size": past[0]["batch_size"], "weights": self._past_weights(past[0])}
         before = top | {"length": schedule.packing_length, "accumulation_steps": settings.accumulation_steps}
-        stages = []
+        before["regroup"] = settings.regroup
+        stages: list[dict[str, Any]] = []
         for step, change in periods:
             values, skip = self._values(step, change)
             new = {key: value for key, value in values.items() if value != before[key]}
-            if new or skip:
+            cuts_a_window = (step - (stages[-1]["step"] if stages else 0)) % before["regroup"]
+            if new or skip or cuts_a_window:
                 stages.append({"step": step} | new | ({"skip": skip} if skip else {}))
             before = values
         for period in schedule.periods:
@@ -106,6 +110,7 @@ class Advice:
             "batch_size": change["batch_size"] if change else period.shape.rows,
             "length": change.get("length", self._schedule.packing_length) if change else period.length,
             "accumulation_steps": period.shape.accumulation_steps,
+            "regroup": (change.get("regroup") or 1) if change else period.stage.regroup,
             "weights": self._past_weights(change) if change else self._future_weights(step),
         }
         return values, change["skip"] if change else period.skip * (period.step == step)

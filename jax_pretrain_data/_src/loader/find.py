@@ -43,7 +43,8 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
     for planned in records:  # There are several only where a list of files or lines names a record twice.
         holders_at = {}  # by length of row
         for period, end in zip(periods, [*(period.step for period in periods[1:]), stop], strict=False):
-            last = min(period.position_of(end), run.schedule.end or MAX_POSITION)
+            dealt = run.schedule.regrouped_with(end - 1).stop  # A row may come before its own step.
+            last = min(period.position_of(dealt), run.schedule.end or MAX_POSITION)
             first_draw = int(period.mixture.before(period.position).draws[number])
             stop_draw = int(period.mixture.before(max(period.position, last)).draws[number])
             if first_draw < stop_draw:
@@ -54,7 +55,7 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
                 draws = run.streams[period.length].orders[number].draws_of(*holders_at[period.length](epochs))
                 in_period = draws[(first_draw <= draws) & (draws < stop_draw)]
                 places.update(_places(run, period, number, in_period, last))
-    return Found(path, stored, bool(records), stop, sorted(places))
+    return Found(path, stored, bool(records), stop, sorted(place for place in places if place[0] < stop))
 
 
 def record_hash(rows: Rows, stored: int) -> int:
@@ -106,9 +107,8 @@ def _stop(run: Run, source: int, given: int | None) -> int:
 
 def _places(run: Run, period: Period, source: int, draws: np.ndarray, last: int) -> Iterator[tuple[int, int]]:
     positions = period.mixture.positions_of(source, draws, last)
-    steps, rows = np.divmod(positions - period.position, period.shape.rows)
-    steps += period.step
     stream = run.streams[period.length]
+    steps, rows = stream.steps_of(period, positions), (positions - period.position) % period.shape.rows
     for step, own in groups(steps) if stream.is_rearranged else ():
         drawn = stream.draw(step)
         slots = np.flatnonzero(drawn.sources == source)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from jax_pretrain_data._src.core.checks import Checks
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger
+from jax_pretrain_data._src.core.random import make_key
 from jax_pretrain_data._src.core.spec import Batch
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
@@ -246,7 +247,7 @@ class Run:
             return None
         for rows in self.sources:
             rows.measure()
-        return Balance(micro_batch.size, micro_batch.balance)
+        return Balance(micro_batch.size, micro_batch.balance, make_key(self.settings.seed, "regroup"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy opens the sources again, from what this one has built, and checks that they are the same."""

@@ -23,7 +23,7 @@ from jax_pretrain_data._src.core.options import (
 )
 from jax_pretrain_data._src.corpus.preprocess import RecordTransform
 from jax_pretrain_data._src.derived import CacheMode
-from jax_pretrain_data._src.order.schedule import BatchShape, ResolvedStage, Stage
+from jax_pretrain_data._src.order.schedule import BatchShape, Regroup, ResolvedStage, Stage
 from jax_pretrain_data._src.order.weights import (
     Weights,
     groups_in_use,
@@ -37,6 +37,9 @@ from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 Threads = Annotated[int, pydantic.Field(ge=0, le=1024)]
+_REGROUP_NEEDS_BALANCE = (
+    "regroup: it sorts rows by their cost. Set micro_batch.balance to attention or tokens."
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,20 +50,25 @@ class MicroBatch(Options):
         size: Rows in a micro-batch.
         balance: Reorders each batch so that micro-batches have equal `tokens`, or equal `attention`
             work (the sum of their segments' squared lengths).
+        regroup: With `balance`, deals the rows of every so many steps again, so that each step's rows cost
+            alike. Those steps come in random order.
         varlen: Adds the fields for kernels that skip padding.
-        max_segments: The most segments in a row, for `varlen` where packing sets no limit.
+        max_segments: The segments a row that `cu_seqlens` has room for; by default the most that one can have.
         max_tokens: The capacity of `token_indices`; by default every token.
         max_targets: The capacity of `target_indices` and `target_ids`; by default that of the tokens.
     """
 
     size: Size
     balance: Literal["none", "tokens", "attention"] = "none"
+    regroup: Regroup | None = None
     varlen: bool = False
     max_segments: Size | None = None
     max_tokens: Positive | None = None
     max_targets: Positive | None = None
 
     def _validate(self) -> None:
+        if self.regroup and self.balance == "none":
+            raise ConfigError(_REGROUP_NEEDS_BALANCE)
         for key in ("max_segments", "max_tokens", "max_targets"):
             if getattr(self, key) and not self.varlen:
                 raise ConfigError(f"{key}: it sizes the varlen fields. Set varlen to true, or remove it.")
@@ -99,11 +107,20 @@ class Settings(RowKeys):
     def micro_batch_size(self) -> int:
         return self.micro_batch.size if self.micro_batch else 1
 
+    @property
+    def balance(self) -> Literal["none", "tokens", "attention"]:
+        return self.micro_batch.balance if self.micro_batch else "none"
+
+    @property
+    def regroup(self) -> int:
+        """The steps in a window, before any stage changes that."""
+        return (self.micro_batch and self.micro_batch.regroup) or 1
+
     @functools.cached_property
     def _all_stages(self) -> list[ResolvedStage]:
         """The run's own keys as a stage at step 0, and then `stages`."""
         shape = BatchShape(self.batch_size, self.accumulation_steps)
-        stages = [ResolvedStage(None, Stage(step=0), shape, None, self.weights, None)]
+        stages = [ResolvedStage(None, Stage(step=0), shape, None, self.weights, None, self.regroup)]
         for number, stage in enumerate(self.stages):
             stages.append(stages[-1].followed_by(number, stage))
         return stages
@@ -204,6 +221,8 @@ class Settings(RowKeys):
             with prefixed(f"stages.{number}."):
                 self._validate_weights(stage.weights)
                 self._validate_length(stage.length)
+                if stage.regroup and self.balance == "none":
+                    raise ConfigError(_REGROUP_NEEDS_BALANCE)
                 self._validate_order(stage, self.stages[number - 1] if number else None)
         self._validate_all_are_named()
         self._validate_repeats()

@@ -3,6 +3,8 @@
 The fingerprint has the run's settings, each source that has been drawn from, and the *history*: the batch
 sizes, lengths, weights and skips of the steps so far. A config resumes a state if it has the same past,
 whatever its future. Otherwise the refusal says what differs, and `loader/advice.py` writes the lines to use.
+
+Under `regroup` the past reaches to the *boundary*, where the last window that has begun ends.
 """
 
 import bisect
@@ -39,7 +41,9 @@ _CHANGE = {
     "skip": numbers.Integral,
     "weights": Mapping | list,
 }
+_COUNTS_OF_A_CHANGE = ("step", "batch_size", "length", "skip", "regroup")
 _EARLIER_CHANGES = {"changes": numbers.Integral, "hash": str}
+_REGROUP = {"balance": str, "boundary": numbers.Integral}
 _SOURCE = {"options": Mapping, "data": str, "counts": Mapping | None}
 _ORIGINAL_DATA = (
     "Point it at the original files. If the data has grown, add the new files as a new source in a stage."
@@ -48,7 +52,7 @@ _SELECTION_KEY = re.compile(r"sources\..*\.(where|sample|lengths|records|fractio
 _PACKING_DEFAULTS = {"pad_id": 0, "overlong": "error", "shuffle_documents": False}
 _LONGEST_ADVICE = 10_000  # characters
 _LARGEST_WEIGHT = 10**9  # Nobody would know a larger one for a weight that they wrote.
-_KEYS = ("batch_size", "length", "weights")
+_KEYS = ("batch_size", "length", "weights", "regroup")
 
 
 class Checkpoints:
@@ -60,11 +64,13 @@ class Checkpoints:
         self._as_read: dict[str, Mapping[str, Any]] = {}
 
     def state(self, step: int) -> dict[str, Any]:
-        given = self._schedule.cursors_after(step).given
+        regroup = self._regroup(step)
+        given = self._schedule.cursors_after(regroup["boundary"] if regroup else step).given
         drawn_from = [self._run.names[number] for number in np.flatnonzero(given)]
         fingerprint = {
             "settings": self._run.fingerprint.settings,
             **self._history.saved(step),
+            **({"regroup": regroup} if regroup else {}),
             "sources": {name: self._as_read.get(name) or self._source(name) for name in drawn_from},
         }
         rows = self._schedule.position_after(step)
@@ -78,12 +84,19 @@ class Checkpoints:
         if encoder and encoder.gives_tokens_of(saved["settings"].get("tokenizer")):
             saved["settings"]["tokenizer"] = encoder.identity
         _check_same_options("", saved["settings"], self._run.fingerprint.settings, ({}, {}))
-        faults = self._faults(saved)
+        regroup = saved.get("regroup") or {"balance": self._run.settings.balance, "boundary": step}
+        _check_same("micro_batch.", {"balance": regroup["balance"]}, {"balance": self._run.settings.balance})
+        faults, boundary = self._faults(saved), regroup["boundary"]
         in_use = self._schedule.sources_from(step)
         for name, fault in faults.items():
             self._check_can_retire(name, saved["sources"][name], fault, is_in_use=name in in_use)
+            if name in in_use and boundary > step:
+                raise ConfigError(
+                    f"{fault} Step {step:,} is within a window of `regroup`, which needs the source until "
+                    f"step {boundary:,}. To retire it, resume a state that was saved between two windows."
+                )
         changed = list(faults | dict.fromkeys(sorted(self._run.unopened.errors.keys() - in_use)))
-        advice = Advice(self._run, step, changed, self._saved_sizes(saved["sources"]))
+        advice = Advice(self._run, boundary, changed, self._saved_sizes(saved["sources"]))
         cause = None
         if needed := [name for name in faults if name in in_use]:
             cause = (
@@ -95,7 +108,8 @@ class Checkpoints:
                 f"weights: the sizes of {quoted(list(self._run.unopened.errors))}, which did not open, "
                 "decided shares in the saved run. To go on without them, replace these keys:"
             )
-        self._history.check(saved, step, advice, cause)
+        self._history.check(saved, step, boundary, advice, cause)
+        self._check_boundary(step, boundary)
         if (lost := self._schedule.position_after(step) - state["rows"]) > 0:
             self._run.context.checks.report(
                 "skipped_rows",
@@ -105,6 +119,23 @@ class Checkpoints:
             )
         self._as_read = {name: saved["sources"][name] for name in faults}
         return step
+
+    def _regroup(self, step: int) -> dict[str, Any] | None:
+        """What a state holds besides its history, once any window of `regroup` has begun."""
+        if step <= self._history.first_regrouped:
+            return None
+        boundary = self._schedule.regrouped_with(step - 1).stop
+        return {"balance": self._run.settings.balance, "boundary": boundary}
+
+    def _check_boundary(self, step: int, saved: int) -> None:
+        """The history is the same, so only a later stage or the run's end can move the boundary."""
+        if (regroup := self._regroup(step)) and (now := regroup["boundary"]) != saved:
+            fix = "Start no stage, and do not end the run, before it."
+            raise ConfigError(
+                f"stages: this config would deal a window of `regroup` that has begun up to step {now:,}, so "
+                f"rows would be repeated or lost. In the saved run the next boundary is step {saved:,}. "
+                + (fix if now < saved else f"To end the window there, add the stage {{step: {saved}}}.")
+            )
 
     def _source(self, name: str) -> dict[str, Any]:
         self._run.unopened.check_source(name)
@@ -181,9 +212,11 @@ def _check_is_a_state(state: Any) -> None:
         key = f"state.fingerprint.history.{number}"
         _check_shape(change, _CHANGE, key)
         _check_counts(change["weights"] if isinstance(change["weights"], Mapping) else {}, f"{key}.weights")
-        _check_counts({name: change.get(name, 0) for name in ("step", "batch_size", "length", "skip")}, key)
+        _check_counts({name: change.get(name, 0) for name in _COUNTS_OF_A_CHANGE}, key)
         if not change["weights"]:
             raise _not_of_a_state(change["weights"], f"{key}.weights")
+    if "regroup" in fingerprint:
+        _check_shape(fingerprint["regroup"], _REGROUP, "state.fingerprint.regroup")
     if "earlier" in fingerprint:
         _check_shape(fingerprint["earlier"], _EARLIER_CHANGES, "state.fingerprint.earlier")
     for name, source in fingerprint["sources"].items():
@@ -258,24 +291,28 @@ def _advice_on_stages(key: str) -> str:
 
 
 class _History:
-    """The changes of batch size, length and weights that a schedule makes, and its skips."""
+    """The changes of batch size, length, weights and `regroup` that a schedule makes, and its skips."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._sizes = schedule, schedule.sizes[schedule.periods[0].length]
         new_lengths = (period.step for period in schedule.periods if period.length != schedule.packing_length)
         self._first_new_length = next(new_lengths, math.inf)
+        regrouped = (period.step for period in schedule.periods if period.stage.regroup > 1)
+        self.first_regrouped = next(regrouped, math.inf)
         self._changes: list[Change] = []
         for period in schedule.periods:
             change = {"step": period.step, "skip": period.skip} | self._in_force(period.step)
             before = self._changes[-1] if self._changes else {}
-            if period.skip or any(change.get(key) != before.get(key) for key in _KEYS):
+            cuts_a_window = (period.step - before.get("step", 0)) % before.get("regroup", 1)
+            if period.skip or cuts_a_window or any(change.get(key) != before.get(key) for key in _KEYS):
                 self._changes.append(change)
         self._hash_of_first = functools.cache(functools.partial(_hash_of_first, self._changes))
 
     def _in_force(self, step: int) -> dict[str, Any]:
         period = self._schedule.period(step)
         length = {"length": period.length} if step >= self._first_new_length else {}
-        return {"batch_size": period.shape.rows, "weights": period.mixture.rule.shares} | length
+        regroup = {"regroup": period.stage.regroup} if period.stage.regroup > 1 else {}
+        return {"batch_size": period.shape.rows, "weights": period.mixture.rule.shares} | length | regroup
 
     def _before(self, step: int) -> list[Change]:
         return self._changes[: bisect.bisect_left(self._changes, step, key=lambda change: change["step"])]
@@ -290,7 +327,9 @@ class _History:
         earlier = {"earlier": {"changes": hashed, "hash": self._hash_of_first(hashed)}} if hashed else {}
         return {"history": changes[hashed:]} | earlier
 
-    def check(self, fingerprint: Mapping[str, Any], step: int, advice: Advice, cause: str | None) -> None:
+    def check(
+        self, fingerprint: Mapping[str, Any], step: int, boundary: int, advice: Advice, cause: str | None
+    ) -> None:
         """A `ConfigError` unless this config takes the same steps before `step`.
 
         Args:
@@ -299,7 +338,7 @@ class _History:
         latest, earlier = fingerprint["history"], fingerprint.get("earlier")
         hashed = earlier["changes"] if earlier else 0
         now = self._before(step)
-        if latest and self._has_only_gained_sources(latest[0]["weights"], step):
+        if latest and self._has_only_gained_sources(latest[0]["weights"], boundary):
             names, saved_names = list(self._sizes), latest[0]["weights"]
             now = [
                 change | {"weights": saved_names} if change["weights"] == names else change for change in now

@@ -56,7 +56,7 @@ def validation_keys(settings: Settings) -> dict[str, Any]:
     one_pass = {"sources": sources, "shuffle": False, "epochs": 1, "remainder": "pad", "stages": ()}
     one_pass["packing"] = _unshuffled(settings.packing)
     if settings.micro_batch:  # Balancing would reorder a batch's rows.
-        one_pass["micro_batch"] = dataclasses.replace(settings.micro_batch, balance="none")
+        one_pass["micro_batch"] = dataclasses.replace(settings.micro_batch, balance="none", regroup=None)
     keys = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Settings)}
     return keys | one_pass | dict.fromkeys(("steps", "tokens", "weights"))
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, NamedTuple, Self
 
 import numpy as np
+import pydantic
 
 from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.core.errors import ConfigError
@@ -20,6 +21,7 @@ from jax_pretrain_data._src.order.shuffle import Geometry
 from jax_pretrain_data._src.order.weights import Weights, shared_out
 
 MAX_POSITION = 2**53
+Regroup = Annotated[int, pydantic.Field(gt=0, le=1024)]  # steps, whose rows' costs every host holds at once
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Stage(Options):
         accumulation_steps: The new leading axis of every field.
         weights: The new shares, which must cover every source that had one. Each carries on where it was.
         skip: How many batches, of the new size, to jump over once.
+        regroup: The new `micro_batch.regroup`. With 1, no row changes its step.
     """
 
     step: Count | None = None
@@ -43,6 +46,7 @@ class Stage(Options):
     accumulation_steps: Size | None = None
     weights: Weights | None = None
     skip: Count = 0
+    regroup: Regroup | None = None
 
     def _validate(self) -> None:
         if self.step is None and self.tokens is None:
@@ -65,12 +69,14 @@ class ResolvedStage(NamedTuple):
     length: int | None  # None until a stage sets one
     weights: Weights | None
     weights_stage: int | None  # the `number` of the stage that gave `weights`
+    regroup: int = 1
 
     def followed_by(self, number: int, stage: Stage) -> "ResolvedStage":
         rows, steps = self.shape
         shape = BatchShape(stage.batch_size or rows, stage.accumulation_steps or steps)
         weights = (stage.weights, number) if stage.weights else (self.weights, self.weights_stage)
-        return ResolvedStage(number, stage, shape, stage.length or self.length, *weights)
+        length, regroup = stage.length or self.length, stage.regroup or self.regroup
+        return ResolvedStage(number, stage, shape, length, *weights, regroup)
 
 
 class Cursors(NamedTuple):
@@ -258,6 +264,20 @@ class Schedule:
     def period(self, step: int) -> Period:
         """The period that `step` falls in, whether or not the run lasts that long."""
         return self.periods[bisect.bisect_right(self._first_steps, step) - 1]
+
+    def regrouped_with(self, step: int) -> range:
+        """The window of steps whose rows `regroup` deals together with those of `step`.
+
+        A stage or the run's end cuts a window short. A padded batch is alone, so that it stays the last.
+        """
+        after = bisect.bisect_right(self._first_steps, step)
+        period = self.periods[after - 1]
+        start = step - (step - period.step) % period.stage.regroup
+        stops = [start + period.stage.regroup, *self._first_steps[after : after + 1], self.steps]
+        if self.end:
+            stops.append(period.step + (self.end - period.position) // period.shape.rows)
+        stop = min(stop for stop in stops if stop is not None)
+        return range(start, stop) if step < stop else range(step, step + 1)
 
     def sources_from(self, step: int) -> set[str]:
         """The sources that have weight at `step` or later, whether or not the run lasts that long."""

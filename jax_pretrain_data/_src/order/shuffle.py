@@ -7,12 +7,13 @@ slow to read at random. Both work out any draw without the ones before it, and b
 
 import collections
 import functools
-from typing import NamedTuple
+import zlib
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up, groups, running_total
-from jax_pretrain_data._src.core.random import permutation
+from jax_pretrain_data._src.core.random import ORDER_VERSION, permutation
 from jax_pretrain_data._src.corpus.selection import Locality
 from jax_pretrain_data._src.order import shuffle_kernels as kernels
 from jax_pretrain_data._src.packing.rows import Picks, Rows
@@ -52,6 +53,11 @@ class Order:
         self._keys = np.array([[rows.context.key("order"), rows.context.key("blocks")] for rows in members])
         self._shuffles = members[0].context.shuffle and not members[0].own_order
 
+    @property
+    def cache_key(self) -> list[Any]:
+        """All that decides the order. Its random keys stand for the seed and the source's name."""
+        return [ORDER_VERSION, self._geometries.tolist(), self._keys.tolist(), self._shuffles]
+
     def pick(self, slots: np.ndarray, draws: np.ndarray, members: np.ndarray) -> Picks:
         """The epoch and row of each draw. `members` says whose draw it is."""
         epochs, rows = kernels.rows_in_blocks(draws, members, self._geometries, self._keys, self._shuffles)
@@ -90,6 +96,10 @@ class WindowedOrder(Order):
         )
         # Each lane's latest windows. Threads near a boundary ask about both of its sides in any order.
         self._entered = [collections.deque[int](maxlen=2) for _ in range(self.lanes)]
+
+    @property
+    def cache_key(self) -> list[Any]:
+        return [*super().cache_key, self._sizes, zlib.crc32(self._blocks)]
 
     def pick(self, slots: np.ndarray, draws: np.ndarray, members: np.ndarray) -> Picks:
         if not self._shuffles:

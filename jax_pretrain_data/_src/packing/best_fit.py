@@ -144,11 +144,11 @@ class BestFit(PiecePlan):
 
     @property
     def work_needs_reads(self) -> bool:
-        """A row's shape is in the plan, but not how its pairs divide into sides."""
-        return self.documents.spec.has_pairs
+        """The plan has every row's shape, but a host holds only the windows that it is reading."""
+        return self.documents.spec.has_pairs or len(self._window_rows) > 2
 
     def work(self, picks: Picks, power: int) -> np.ndarray:
-        if self.work_needs_reads:
+        if self.documents.spec.has_pairs:  # The plan does not say how a pair divides into sides.
             return super().work(picks, power)
         return kernels.work_of_rows(*self._window_plans(picks), picks.rows, power)
 

@@ -149,6 +149,10 @@ class PackedRows(Rows):
     def work(self, picks: Picks, power: int) -> np.ndarray:
         return self.plan.work(picks, power)
 
+    @property
+    def work_key(self) -> Any:
+        return self.plan.cache_key(self.keys._fingerprint()) if self.plan.work_needs_reads else None
+
     def most_segments(self) -> int:
         return self.plan.max_segments or self.plan.most_segments()
 

@@ -153,6 +153,11 @@ class Rows(Reader):
         """For each row, the sum of its segments' lengths to this power, without reading tokens."""
         return np.ones(len(picks.rows), np.int64)
 
+    @property
+    def work_key(self) -> Any:
+        """Where `work` reads for each row: JSON values for all that it depends on, but the seed and name."""
+        return None
+
     def most_segments(self) -> int:
         """A bound on the segments in a row, for every epoch."""
         return self.spec.max_segments or self.spec.length or 1

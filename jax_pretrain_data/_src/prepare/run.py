@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger
@@ -15,6 +15,7 @@ from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run, run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.validation import holds_out, validation_settings
+from jax_pretrain_data._src.prepare.row_costs import row_costs
 from jax_pretrain_data._src.prepare.tasks import Runner, Workers, in_tasks, sharing
 from jax_pretrain_data._src.storage.writing import CacheError
 
@@ -68,6 +69,10 @@ def list_pending(settings: Settings, context: Context, workers: int) -> list[Pen
             for artifact in source_artifacts(settings, context, name):
                 with only_reading():
                     pending.append(_pending(name, artifact, workers))
+    if settings.balance != "none":
+        with contextlib.suppress(NotBuilt), only_reading():  # Their number follows from all the rest.
+            run = Run(settings, context)
+            pending += [_pending(name, row_costs(run, name), workers) for name in run.names]
     return [work for work in pending if work.parts or work.bytes]
 
 
@@ -82,22 +87,28 @@ def _pending(source: str, artifact: Artifact, workers: int) -> Pending:
 
 
 def _build_and_open(settings: Settings, context: Context, workers: Workers | None) -> Run:
-    def build_source(name: str) -> None:
-        with _surviving_if_retired(settings, name):
-            for artifact in source_artifacts(settings, context, name):
-                if workers:
-                    workers.build(name, artifact, artifact.missing())
-                else:
-                    artifact.build(artifact.missing())
+    def build(artifacts_of: Callable[[str], Iterable[Artifact]]) -> None:
+        def build_source(name: str) -> None:
+            with _surviving_if_retired(settings, name):
+                for artifact in artifacts_of(name):
+                    if workers:
+                        workers.build(name, artifact, artifact.missing())
+                    else:
+                        artifact.build(artifact.missing())
 
-    if workers:
-        workers.for_each_source(build_source, settings.sources)
-    elif settings.cache != "rebuild":  # Otherwise opening the run builds everything anew.
-        for name in settings.sources:
-            build_source(name)
+        if workers:
+            workers.for_each_source(build_source, settings.sources)
+        else:
+            for name in settings.sources:
+                build_source(name)
+
+    if workers or settings.cache != "rebuild":  # Otherwise opening the run builds everything anew.
+        build(lambda name: source_artifacts(settings, context, name))
     run = Run(settings, context)  # It adds the few small entries that no list has, as for `exclude`.
     for rows in run.sources:
         rows.measure()
+    if settings.balance != "none":
+        build(lambda name: [row_costs(run, name)])
     return run
 
 

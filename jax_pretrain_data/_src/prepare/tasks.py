@@ -27,8 +27,9 @@ from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger, r
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.derived import Artifact, Cache, Part, other_data
-from jax_pretrain_data._src.loader.run import run_context, source_artifacts
+from jax_pretrain_data._src.loader.run import Run, run_context, source_artifacts
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.prepare.row_costs import ROW_COSTS, row_costs
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.writing import explaining_write_failures
 
@@ -55,6 +56,8 @@ class Task(NamedTuple):
 def run_task(task: Task) -> int | Exception:
     """Returns the tokens that it made. An error for the user is returned too, to arrive unchanged."""
     try:
+        if task.artifact == ROW_COSTS:
+            return row_costs(_run(task.briefing), task.source).build(task.parts)
         artifacts = _artifacts_by_name(task.briefing, task.source)
         if task.artifact not in artifacts:
             raise other_data(f"source {task.source!r}")
@@ -86,6 +89,11 @@ def _set_up(briefing: Briefing) -> tuple[Settings, Context]:
                 f"to {os.path.dirname(marker)}. Name a bucket, or a folder that every machine mounts."
             )
     return settings, run_context(settings)
+
+
+@functools.lru_cache(maxsize=1)
+def _run(briefing: Briefing) -> Run:
+    return Run(*_set_up(briefing))
 
 
 @functools.lru_cache(maxsize=8)

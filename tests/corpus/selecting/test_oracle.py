@@ -154,6 +154,42 @@ def random_recipe(rng, folder):
     return sources, keys
 
 
+def add_regroup(rng, keys):
+    keys["micro_batch"] = {"size": 2, "balance": rng.choice(["tokens", "attention"])}
+    for owner in (keys["micro_batch"], *keys["stages"]):
+        owner |= rng.choice([{}, {"regroup": 1}, {"regroup": 2}, {"regroup": 4}, {"regroup": 7}])
+
+
+def windows_of(keys, batches):
+    """The steps that `regroup` deals together, going by the batches of the run."""
+    windows, stages, tokens = [], list(keys["stages"]), 0
+    size = keys.get("micro_batch", {}).get("regroup", 1)
+    for step, batch in enumerate(batches):
+        starts = stages and step >= stages[0].get("step", 0) and tokens >= stages[0].get("tokens", 0)
+        if starts:
+            size = stages.pop(0).get("regroup", size)
+        if starts or not windows or len(windows[-1]) == size or not batch["row_mask"].all():
+            windows.append([])
+        windows[-1].append(step)
+        tokens += batch["input_ids"].size
+    return windows
+
+
+def check_windows(sources, keys, traces, windows):
+    """A window has the rows that it has without `regroup`, and its steps' costs do not overlap."""
+    stages = [{key: value for key, value in stage.items() if key != "regroup"} for stage in keys["stages"]]
+    plain = jpd.Loader(sources=sources, **keys | {"stages": stages, "micro_batch": None})
+    power = 1 if keys["micro_batch"]["balance"] == "tokens" else 2
+    for window in windows:
+        rows = collections.Counter(tuple(row) for step in window for row in traces[step])
+        assert rows == collections.Counter(tuple(row) for step in window for row in plain.trace(step))
+        costs = sorted(
+            sorted(sum((span.stop - span.start) ** power for span in row) for row in traces[step])
+            for step in window
+        )
+        assert all(light[-1] <= heavy[0] for light, heavy in itertools.pairwise(costs))
+
+
 def with_zeros(weights, names):
     """A source that is left out has to be named."""
     return {name: 0 for name in names if not any(fnmatch.fnmatch(name, key) for key in weights)} | weights
@@ -185,7 +221,7 @@ def naive_batch(sources, trace, length, excluded):
     return batch | {"source_ids": np.array(numbers, np.int32), "row_mask": np.array(numbers) >= 0}
 
 
-def check_epochs(sources, keys, traces, epochs):
+def check_epochs(sources, keys, traces, epochs, last_steps):
     """Nothing comes again before all has come, unless a skip or a change of length passes over some."""
     length, stages = keys["packing"]["length"], keys["stages"]
     passes_over = any(stage.keys() & {"skip", "length"} for stage in stages)
@@ -195,8 +231,9 @@ def check_epochs(sources, keys, traces, epochs):
             for span in (span for spans in trace for span in spans if span.source == name):
                 for token in range(span.start, span.stop):
                     counts[span.file, span.record, token] += 1
-            assert max(counts.values()) <= math.ceil(epochs[step][name])
-            assert passes_over or min(counts.values()) == math.floor(epochs[step][name])
+            if step in last_steps:  # of their windows
+                assert max(counts.values()) <= math.ceil(epochs[step][name])
+                assert passes_over or min(counts.values()) == math.floor(epochs[step][name])
         if "epochs" in keys and not passes_over:
             assert set(counts.values()) == {2 * source.keys.get("repeat", 1)}
 
@@ -206,6 +243,8 @@ def test_a_random_recipe(tmp_path, seed):
     rng = random.Random(seed)
     with as_if_large(rng.choice([1, 4]), rng.choice([16, 99])) if seed % 2 else contextlib.nullcontext():
         sources, keys = random_recipe(rng, tmp_path)
+        if seed % 3 == 0:
+            add_regroup(random.Random(-seed), keys)
         loader = jpd.Loader(sources={name: one.keys for name, one in sources.items()}, **keys)
         batches, traces = iter(loader), [loader.trace(step) for step in range(len(loader))]
         states, epochs, places = [], [], collections.defaultdict(set)
@@ -216,7 +255,10 @@ def test_a_random_recipe(tmp_path, seed):
             epochs.append({name: one["epochs"] for name, one in batches.metrics()["sources"].items()})
             for row, span in ((row, span) for row, spans in enumerate(trace) for span in spans):
                 places[span.file, span.record].add((step, row))
-        check_epochs(sources, keys, traces, epochs)
+        windows = windows_of(keys, map(loader.batch, range(len(loader))))
+        check_epochs(sources, keys, traces, epochs, {window[-1] for window in windows})
+        if "micro_batch" in keys:
+            check_windows({name: one.keys for name, one in sources.items()}, keys, traces, windows)
 
         excluded, stop = set(), rng.randrange(len(traces))
         for name, source in sources.items():

@@ -288,6 +288,10 @@ class BlendRows(Rows):
         return np.diff(running_total(self._pieces(samples, self._length).counts ** power)[samples.bounds])
 
     @property
+    def work_key(self) -> Any:
+        return [self._order.cache_key, self._blend.consumed_samples] if self._has_segments else None
+
+    @property
     def fill(self) -> float:
         return 1.0
 

@@ -191,6 +191,7 @@ class BlendOrder:
         corpora = [(part.start, part.stop, epochs, samples) for part, epochs, samples in sizes.corpora]
         key = [tokens.cache_key, corpora, *sizes[1:]]
         self._entry = context.cache.entry("megatron-order", key, self._build, of=self._name)
+        self.cache_key = self._entry.key
         self.drawn: list[int] = self._entry.notes["drawn"]  # how many items each corpus supplies
         self.most_sequences: int = self._entry.notes["most_sequences"]  # in any item
         self._page = functools.lru_cache(maxsize=32)(self._read_page)
