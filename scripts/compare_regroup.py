@@ -35,7 +35,7 @@ def held_out_loss(seed: int, regroup: int) -> float:
         state, _ = train_step(state, batch, mesh)
     by_source = evaluate(state.model, loader.validation(), task).values()
     tallies = [tally for heads in by_source for tally in heads.values()]
-    return float(sum(tally.loss for tally in tallies) / sum(tally.count for tally in tallies))
+    return float(sum(tally.loss for tally in tallies) / sum(tally.weight for tally in tallies))
 
 
 def main() -> None:

@@ -1,12 +1,12 @@
 """What `micro_batch.balance` and `regroup` cost one host, and what `regroup` gains. The corpus has 600,000
 log-normal documents (median 600, sigma 1.1), too many for a host to hold their lengths. It and the prepared
-cache lie on a minimal S3 server, which counts requests and bytes from a run's first step on. Ratios are to the
-same run without `micro_batch`. CPU time is that of the host's whole process.
+cache lie on a minimal S3 server, which counts requests and bytes from a run's first step on. Ratios are to
+the same run without `micro_batch`. CPU time is that of the host's whole process.
 
 `balance` has 100 sources, which read that corpus in orders of their own, and a batch of 2,048 rows of 8,192
-tokens on 512 hosts. `regroup` has one row of 32,768 tokens on each of 64 hosts. Live tiles have a side of 512,
-and are a share of the causal ones. The bound on the speed-up is a model, not a measurement: a token of Llama 3
-8B costs 15 GFLOP, and 8.6 more if every tile is live, and the slowest device sets the pace.
+tokens on 512 hosts. `regroup` has one row of 32,768 tokens on each of 64 hosts. Live tiles have a side of
+512, and are a share of the causal ones. The bound on the speed-up is a model, not a measurement: a token of
+Llama 3 8B costs 15 GFLOP, and 8.6 more if every tile is live, and the slowest device sets the pace.
 """
 
 import json

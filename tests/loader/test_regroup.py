@@ -58,7 +58,7 @@ def test_validation_keeps_its_stored_order():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"balance": "none"}, "micro_batch.regroup: it sorts rows by their cost. Set micro_batch.balance"),
+        ({"balance": "none"}, "micro_batch.regroup: it sorts rows by cost. Set micro_batch.balance"),
         (
             {"regroup": None, "balance": "none", "stages": [{"step": 2, "regroup": 2}]},
             "stages.0.regroup: it sorts rows",

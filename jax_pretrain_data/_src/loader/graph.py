@@ -4,52 +4,45 @@ The source, `HostSharding`, says which rows the host must build, and the nodes o
 them. A transform is bound to the shape of its rows, so each length of row has a `Pipeline` of its own nodes.
 """
 
-from collections.abc import Callable
-from collections.abc import Mapping
-from collections.abc import Sequence
+import collections
+import dataclasses
+import functools
+import math
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import grain
+import jax
+import numpy as np
+
 from jax_pretrain_data._src.core import timing
-from jax_pretrain_data._src.core.errors import ConfigError
-from jax_pretrain_data._src.core.errors import DataError
-from jax_pretrain_data._src.core.errors import prefixed
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
 from jax_pretrain_data._src.core.named_classes import stored_name
 from jax_pretrain_data._src.core.random import make_key
-from jax_pretrain_data._src.core.spec import Batch
-from jax_pretrain_data._src.core.spec import ROW_KEYS
-from jax_pretrain_data._src.core.spec import Spec
+from jax_pretrain_data._src.core.spec import ROW_KEYS, Batch, Spec
 from jax_pretrain_data._src.loader.hosts import Hosts
-from jax_pretrain_data._src.loader.nodes import DeviceProgram
-from jax_pretrain_data._src.loader.nodes import Element
-from jax_pretrain_data._src.loader.nodes import Node
-from jax_pretrain_data._src.loader.nodes import PackingNode
-from jax_pretrain_data._src.loader.nodes import PlacementNode
-from jax_pretrain_data._src.loader.nodes import TransformNode
+from jax_pretrain_data._src.loader.nodes import (
+    DeviceProgram,
+    Element,
+    Node,
+    PackingNode,
+    PlacementNode,
+    TransformNode,
+)
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.state import Checkpoints
-from jax_pretrain_data._src.order.schedule import Period
-from jax_pretrain_data._src.order.schedule import Schedule
+from jax_pretrain_data._src.order.schedule import Period, Schedule
 from jax_pretrain_data._src.order.stream import Drawn
 from jax_pretrain_data._src.packing.rows import Rows
-from jax_pretrain_data._src.transforms import Convention
-from jax_pretrain_data._src.transforms import NextToken
-from jax_pretrain_data._src.transforms.base import BatchTransform
-from jax_pretrain_data._src.transforms.base import Bound
-from jax_pretrain_data._src.transforms.base import TransformContext
+from jax_pretrain_data._src.transforms import Convention, NextToken
+from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
 from jax_pretrain_data._src.transforms.finish import Finish
 from jax_pretrain_data._src.transforms.grain_map import GrainMap
 from jax_pretrain_data._src.transforms.varlen import Varlen
-from typing import Any
-from typing import NamedTuple
-import collections
-import dataclasses
-import functools
-import grain
-import jax
-import math
-import numpy as np
-import sys
-import weakref
 
 # Release 1's name for `GrainMap`. Like the names of the other classes, it decides random choices.
 _GRAIN_MAP_SALT = "ForeignTransform"

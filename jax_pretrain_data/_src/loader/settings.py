@@ -37,9 +37,7 @@ from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 Threads = Annotated[int, pydantic.Field(ge=0, le=1024)]
-_REGROUP_NEEDS_BALANCE = (
-    "regroup: it sorts rows by their cost. Set micro_batch.balance to attention or tokens."
-)
+_REGROUP_NEEDS_BALANCE = "regroup: it sorts rows by cost. Set micro_batch.balance to attention or tokens."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
