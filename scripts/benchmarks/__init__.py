@@ -13,6 +13,7 @@ SECTIONS = (
     "disk",
     "gpt",
     "scale",
+    "balance",
     "selecting",
     "megatron",
     "sft",

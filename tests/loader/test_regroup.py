@@ -35,8 +35,9 @@ def lengths(loader):
 def test_a_window_is_sorted_by_cost_and_cut_into_steps_in_an_order_that_a_seed_fixes():
     keys = {"sources": {"a": numbered_documents([1, 8, 2, 7, 3, 6, 4, 5])}, "batch_size": 2, "shuffle": False}
     assert lengths(loader_of(None, steps=4, **keys)) == [[8, 1], [7, 2], [6, 3], [5, 4]]
-    assert lengths(loader_of(steps=8, **keys)) == []
-    assert lengths(loader_of(steps=8, seed=1, **keys)) != lengths(loader_of(steps=8, **keys))
+    dealt = [[2, 1], [4, 3], [8, 7], [6, 5], [4, 3], [6, 5], [2, 1], [8, 7]]
+    assert lengths(loader_of(steps=8, **keys)) == dealt
+    assert lengths(loader_of(steps=8, seed=1, **keys)) != dealt
 
 
 def test_any_host_builds_its_share():

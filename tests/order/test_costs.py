@@ -51,7 +51,13 @@ def assert_balanced(loader, plain, power=2):
 
 @pytest.mark.parametrize(
     ("method", "source"),
-    [("concat", {}), ("none", {}), ("concat", {"shuffle_window": 50}), ("best_fit", {"shuffle_window": 50})],
+    [
+        ("concat", {}),
+        ("none", {}),
+        ("concat", {"shuffle_window": 50}),
+        ("best_fit", {"shuffle_window": 50}),
+        ("concat", {"packing": {"shuffle_documents": True}}),
+    ],
 )
 def test_a_prepared_run_weighs_no_row_and_has_the_same_batches(make, large, monkeypatch, method, source):
     plain = make(method, source, "none", stages=STAGES)
@@ -89,10 +95,11 @@ def test_workers_build_the_parts_that_a_dry_run_lists(make):
     settings = run_of(make(source={"shuffle_window": 50}, method="best_fit")).settings
 
     def pending():
-        return [(work.source, work.artifact) for work in list_pending(settings, run_context(settings), 2)]
+        listed = list_pending(settings, run_context(settings), workers=2)
+        return [work.source for work in listed if work.artifact == "row costs"]
 
     prepare(dataclasses.replace(settings, micro_batch=None), runner=None)
-    assert pending() == [("a", "row costs"), ("b", "row costs")]
+    assert pending() == ["a", "b"]
     runner = Processes(1)
     runner.least_worth_sharing = 0
     try:

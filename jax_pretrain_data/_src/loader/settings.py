@@ -51,7 +51,7 @@ class MicroBatch(Options):
         regroup: With `balance`, deals the rows of every so many steps again, so that each step's rows cost
             alike. Those steps come in random order.
         varlen: Adds the fields for kernels that skip padding.
-        max_segments: The segments a row that `cu_seqlens` has room for; by default the most that one can have.
+        max_segments: The segments a row that `cu_seqlens` has room for; by default the most that occur.
         max_tokens: The capacity of `token_indices`; by default every token.
         max_targets: The capacity of `target_indices` and `target_ids`; by default that of the tokens.
     """
