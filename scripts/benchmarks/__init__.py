@@ -22,6 +22,7 @@ SECTIONS = (
     "chat",
     "bert",
     "image",
+    "cores",
     "formats",
     "remote",
     "accelerator",

@@ -72,7 +72,7 @@ def _mds(data: Path, size: Size) -> Task:
 
 def _webdataset(data: Path, size: Size) -> Task:
     photos = sorted(written(data / "photos", image.write_photos).glob("*.jpg"))
-    folder = written(data / "shards", lambda folder: _write_shards(folder, photos, max(16, size.of(RECORDS))))
+    folder = written(data / "shards", lambda folder: write_shards(folder, photos, max(16, size.of(RECORDS))))
     config = {
         "sources": {"pairs": {"format": "webdataset", "path": folder}},
         "tokenizer": {"path": "bytes"},
@@ -96,7 +96,7 @@ def _webdataset(data: Path, size: Size) -> Task:
     )
 
 
-def _write_shards(folder: Path, photos: list[Path], records: int) -> None:
+def write_shards(folder: Path, photos: list[Path], records: int) -> None:
     for shard in range(SHARDS):
         with tarfile.open(folder / f"{shard:05}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
             for number in range(records):

@@ -38,6 +38,7 @@ PEERS = {
     "datatrove": [["datatrove==0.10.1", "orjson==3.13.0", _OLD_TOKENIZERS, _NUMPY]],
     "lightbinpack": [["lightbinpack==0.1.1", _NUMPY]],  # It is built from source, with g++ and OpenMP.
     "h5py": [[_H5PY, _TORCH, _NUMPY]],
+    "opencv": [["opencv-python-headless==5.1.0.95", _NUMPY]],
     "torchvision": [
         ["torchvision==0.29.1", "pillow==13.0.0", "timm==1.0.32", "torch==2.14.1", _NUMPY],
         ["webdataset==1.0.2", "transformers==5.27.1", *_MOSAIC_NEEDS],
