@@ -180,7 +180,7 @@ class Shard(abc.ABC):
         if batches is None:
             return self.scan_chunks()
         return (
-            Chunk(_ids_in_bulk(batch, columns, reading) or self.records_in(batch), progress)
+            Chunk(ids_in_bulk(batch, columns, reading) or self.records_in(batch), progress)
             for batch, progress in batches
             if batch.num_rows
         )
@@ -277,7 +277,7 @@ def _rough_size(record: Record | BadContent) -> int:
     )
 
 
-def _ids_in_bulk(batch: "pyarrow.RecordBatch", columns: Columns, reading: ContentOptions) -> Encoded | None:
+def ids_in_bulk(batch: "pyarrow.RecordBatch", columns: Columns, reading: ContentOptions) -> Encoded | None:
     """The tokens of a batch that holds nothing but token ids, with no Python for each record."""
     import pyarrow
 

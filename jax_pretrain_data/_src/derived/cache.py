@@ -444,7 +444,8 @@ class Entry:
         if not (file := self._seed_file()):
             return False
         try:
-            EntryReader(file, self.key).verified()
+            if EntryReader(file, self.key).verified().notes.get("in_file"):  # It only points into the data.
+                return False
         except DataError:
             return False
         with file.open() as stream:

@@ -159,7 +159,8 @@ class EntryReader:
     def content_hash(self, without: Collection[str] = ()) -> int:
         """A 60-bit hash of the stream and the arrays, which tells one build of an entry from another."""
         arrays = {name: place["crc"] for name, place in self._arrays.items() if name not in without}
-        return int(digest(self.stream_size, self._stream_hash, arrays)[:15], 16)
+        stream = () if "stream" in without else (self.stream_size, self._stream_hash)
+        return int(digest(*stream, arrays)[:15], 16)
 
     def count(self, name: str) -> int:
         place = self._arrays[name]

@@ -38,6 +38,8 @@ class Encoded(NamedTuple):
     first_bare: int | None = None  # the place of the first record of stored ids without labels or a mask
     # The first good record that each check objects to, by its place, and the problem.
     findings: Mapping[Check, tuple[int, str]] = MappingProxyType({})
+    # The type and offset of each column that decides the ids and labels, if their file has them as they are.
+    in_file: Mapping[str, tuple[str, int]] | None = None
 
     def token_field(self, name: str) -> np.ndarray:
         """A per-token field, filled with its default if no record has it."""

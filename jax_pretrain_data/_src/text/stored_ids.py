@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # A token is trained only if each of these that the record has is 1 there.
 _TRAINED_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "label_mask")
+OF_IDS_AND_LABELS = ("input_ids", "labels", *_TRAINED_MASKS)  # all that decides them, in unpadded records
 _MASKS = ("attention_mask", *_TRAINED_MASKS)
 # These show whether a record is several packed sequences. Within a sequence, each grows by this per token.
 _STEPS = {"position_ids": 1, "positions": 1, "segment_ids": 0, "document_ids": 0, "sequence_ids": 0}
@@ -132,6 +133,16 @@ def ids_of_table(table: "pyarrow.Table | pyarrow.RecordBatch") -> Encoded | None
         return None
 
 
+def ids_and_labels(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """`input_ids` and any `labels`, from columns `OF_IDS_AND_LABELS` that have been checked before."""
+    columns = {
+        name: stored[name].astype(np.int32, copy=False) for name in stored.keys() & {"input_ids", "labels"}
+    }
+    for name in filter(stored.__contains__, _TRAINED_MASKS):
+        columns["labels"] = np.where(stored[name], columns.get("labels", columns["input_ids"]), IGNORE)
+    return columns
+
+
 def check_labels(
     ids: np.ndarray,
     labels: np.ndarray | None,
@@ -210,9 +221,8 @@ def _checked(columns: Mapping[str, _Lists]) -> Encoded:
             )
     for name in filter(per_token.__contains__, ("input_ids", "labels", *TOKEN_FIELDS)):
         per_token[name] = _token_ids(name, per_token[name])
-    for name in filter(per_token.__contains__, _TRAINED_MASKS):
-        trained = _mask(name, per_token.pop(name))
-        per_token["labels"] = np.where(trained, per_token.get("labels", per_token["input_ids"]), IGNORE)
+    masks = {name: _mask(name, per_token.pop(name)) for name in _TRAINED_MASKS if name in per_token}
+    per_token |= ids_and_labels(per_token | masks)
     if "attention_mask" in per_token:
         real = _mask("attention_mask", per_token.pop("attention_mask"))
         if not real.all():  # Stored padding would be packed and trained as text.

@@ -4,6 +4,9 @@ So an interrupted run carries on, and workers share the files. An entry's stream
 narrowest width that fits them all, and its arrays hold each record's length, line and further fields, and the
 bad records. If a file is too large for one worker and can be divided, its parts are tokenised apart, and then
 joined into the entry that one pass would give.
+
+Ids that lie ready in a local file, as uncompressed Arrow's do, pass the same checks but are not copied. The
+stream then says where each record lies (`TokenLayout.in_file`).
 """
 
 import contextlib
@@ -16,6 +19,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import deflate
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import kernel
@@ -39,6 +43,7 @@ from jax_pretrain_data._src.corpus.tokens.shards import (
 )
 from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part, StartAgain, sealed_size
 from jax_pretrain_data._src.storage import buffers
+from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
@@ -47,7 +52,7 @@ from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.stored_ids import TOKEN_FIELDS, UNLABELLED
 
 # Raise it whenever a record comes to give other tokens, or they are stored in another way.
-_VERSION = 3
+_VERSION = 4
 # Parts are stored until they are joined, so files are divided only as far as it takes to keep workers busy.
 _PARTS_A_WORKER = 4
 _JOINING_SPEED_UP = 16  # over tokenising the file
@@ -84,7 +89,14 @@ class CachedTokens(DerivedShard, EntryTokens):
         if not self.entry.stream_size or self.has_a_file_a_record:
             return None
         has_images = IMAGE_COUNT in self.summary.layout.record_fields  # The tokens do not tell images apart.
-        return super().content_key if has_images else self.entry.content_hash(without=["lines"])
+        if has_images:
+            return super().content_key
+        return [self.entry.notes["checksums"], self.entry.content_hash(without=["stream", "lines"])]
+
+    def tokens_file(self) -> File:
+        if self.summary.layout.in_file:
+            return self.entry.stream_file(8 * len(self.summary.layout.in_file) * self.summary.record_count)
+        return super().tokens_file()
 
     def divide(self, size: int) -> Sequence[Shard]:
         """A file whose tokens only have to be copied from another cache has no parts."""
@@ -149,6 +161,7 @@ class CachedTokens(DerivedShard, EntryTokens):
             has_dropped_records=bool(notes.get("dropped")),
             float_fields=tuple(notes.get("float_fields", ())),
             bool_fields=tuple(notes.get("bool_fields", ())),
+            in_file=tuple(map(tuple, notes["in_file"])),
         )
         # The lengths are the entry's first array.
         return ShardSummary(
@@ -186,11 +199,15 @@ class _TokenWriter:
         self._token_fields: list[str] = []
         self._record_fields: list[str] = []
         self._types: dict[str, np.dtype] = {}
+        self._in_file: list[tuple[str, str]] = []
+        # From a bucket, a request for each column would be slower. An export must outlast the data.
+        self._must_copy = "://" in shard.file.path or context.cache.seed is not None
 
     def build(self, writer: EntryWriter, chunks: Iterator[Chunk] | None = None) -> dict[str, Any]:
         """`chunks` stands for the shard's own, if its parts have been tokenised already."""
         notes: dict[str, Any] = {
             "records": 0,
+            "tokens": 0,
             "dropped": 0,
             "labels": False,
             "documents": True,
@@ -198,13 +215,17 @@ class _TokenWriter:
             "largest_id": 0,
         }
         bad, first_bare = BadListWriter(writer), None
+        crc, adler = 0, 1  # of the tokens as they are or would be stored. One alone has too few bits.
         writer.append("lengths", np.zeros(0, np.int32))
         writer.append_paged("lines", np.zeros(0, np.int64))
         with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
             for chunk, encoded in self.encoded_chunks(chunks):
                 if first_bare is None and encoded.first_bare is not None:
                     first_bare = self._locate(chunk, notes["records"], encoded.first_bare)
-                writer.write(self._stored(encoded, is_first=not notes["records"]))
+                stored = np.ascontiguousarray(self._stored(encoded, is_first=not notes["records"]))
+                crc, adler = deflate.crc32(stored.data, crc), deflate.adler32(stored.data, adler)
+                offsets = self._offsets(encoded, is_first=not notes["records"])
+                writer.write(stored if offsets is None else offsets)
                 writer.append("lengths", encoded.lengths.astype(np.int32))
                 for name in self._record_fields:
                     values = encoded.record_field(name).astype(self._types[name])
@@ -217,6 +238,7 @@ class _TokenWriter:
                     location = self._locate(chunk, notes["records"], place)
                     self._context.checks.report(check, f"{location}: {finding}")
                 notes["records"] += len(encoded.lengths)
+                notes["tokens"] += len(encoded.ids)
                 if not isinstance(chunk.records, Encoded):
                     notes["dropped"] += chunk.records.count(None)
                 notes["labels"] |= encoded.labels is not None
@@ -233,6 +255,7 @@ class _TokenWriter:
         for key, dtype in (("float_fields", np.float32), ("bool_fields", bool)):
             if names := [name for name, own in self._types.items() if own == dtype]:
                 fields[key] = sorted(names)
+        notes |= {"checksums": [crc, adler], "in_file": self._in_file}
         return notes | fields | {"layout": int(self._width), "bad": bad.count}
 
     def encoded_chunks(self, chunks: Iterator[Chunk] | None = None) -> Iterator[tuple[Chunk, Encoded]]:
@@ -260,6 +283,23 @@ class _TokenWriter:
 
     def _locate(self, chunk: Chunk, records_before: int, place: int) -> Location:
         return self._shard.locate(records_before + place, chunk.lines[place] if chunk.lines else None)
+
+    def _offsets(self, encoded: Encoded, *, is_first: bool) -> np.ndarray | None:
+        """Where each record's columns lie in the file, or None if its tokens are copied."""
+        found = {} if self._must_copy or encoded.per_token else encoded.in_file or {}
+        columns = sorted((name, dtype) for name, (dtype, _) in found.items())
+        columns.sort(key=lambda column: -np.dtype(column[1]).itemsize)
+        if is_first:
+            self._in_file = columns
+        if not self._in_file:
+            return None
+        if columns != self._in_file:
+            self._must_copy = True
+            raise StartAgain
+        firsts = running_total(encoded.lengths)[:-1]
+        return np.stack(
+            [found[name][1] + firsts * np.dtype(dtype).itemsize for name, dtype in columns], axis=1
+        )
 
     def _stored(self, encoded: Encoded, *, is_first: bool) -> np.ndarray:
         ids, labels, folded = encoded.ids, encoded.labels, encoded.ids
@@ -365,7 +405,7 @@ class TokensArtifact(ForEachShard):
             return 0
         shard = self._tokens[number]
         if not divided:
-            return entry.stream_size // shard.describe().layout.width
+            return entry.notes["tokens"]
         if divided.part is None:
             shard.join(divided.size)
             return 0

@@ -104,7 +104,7 @@ def token_artifacts(shards: Sequence[TokenShard], context: Context) -> list[Arti
 
 
 def _hashable(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 def describe_each(shards: Sequence[TokenShard], context: Context) -> None:

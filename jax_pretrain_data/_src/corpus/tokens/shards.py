@@ -38,6 +38,9 @@ class TokenLayout(NamedTuple):
     # The further fields that are not int32.
     float_fields: tuple[str, ...] = ()
     bool_fields: tuple[str, ...] = ()
+    # The name and type of each column that is read from the data's own file, widest first. If there are any,
+    # the entry's stream holds no tokens, but for each record the int64 offset of each column.
+    in_file: tuple[tuple[str, str], ...] = ()
     # Only a format's own files have these.
     has_gaps: bool = False  # whether its records lie apart, where its `ranges_entry` says
     has_mask: bool = False  # whether its `mask_file` says which tokens are trained
@@ -77,7 +80,7 @@ class TokenShard(Shard):
 
     @property
     def entry(self) -> Entry | None:
-        """The cache entry that holds the tokens, unless they are read in place."""
+        """The shard's entry in the token cache, unless it is a file of bare ids."""
         return None
 
     def look_ahead(self) -> None:

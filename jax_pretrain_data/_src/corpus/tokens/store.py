@@ -1,7 +1,7 @@
 """Reads pieces of tokens from the shards of one source, or of several, in one gather.
 
 A piece's first token counts across all the shards, so its file and offset follow from the shards' summaries.
-Only shards with gaps or masks need a further read.
+Only shards with gaps or masks, and those whose entry points into their own file, need a further read.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.gather import Gather, Upcoming
 from jax_pretrain_data._src.text.keep_columns import widest
+from jax_pretrain_data._src.text.stored_ids import ids_and_labels
 
 
 class TokenStore:
@@ -65,6 +66,9 @@ class TokenStore:
             if self.is_cached
             else Gather(len(shards), file_of, files)
         )
+        if any(layout.in_file for layout in self.layouts):
+            self._first_records = running_total([shard.summary.record_count for shard in shards])
+            self._own_files = Gather(len(shards), lambda number: shards[number].file, files)
 
     def will_read(self, upcoming: Upcoming, tokens_per_record: float) -> None:
         self._gather.will_read(upcoming, tokens_per_record * max(layout.width for layout in self.layouts))
@@ -99,21 +103,38 @@ class TokenStore:
     def _columns(
         self, pieces: Pieces, bounds: np.ndarray, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray
     ) -> dict[str, np.ndarray]:
+        def read(layout: TokenLayout, own: np.ndarray | slice) -> dict[str, np.ndarray]:
+            if layout.in_file:
+                return self._read_in_file(layout, files[own], Pieces(*(values[own] for values in pieces)))
+            return _decoded(self._gather.read_joined(files[own], offsets[own], sizes[own]), layout)
+
         if len(self.layouts) == 1:
-            return _decoded(self._gather.read_joined(files, offsets, sizes), self.layouts[0])
+            return read(self.layouts[0], slice(None))
         total = int(bounds[-1])
         columns = {"input_ids": buffers.empty((total,), self._like.dtype)}
         columns |= {name: np.full(total, fill_of(name), self.field_types[name]) for name in self.token_fields}
         if self.has_labels:
             columns["labels"] = buffers.empty((total,), np.int32)
         for layout, own in groups(self._layout_of[files]):
-            joined = self._gather.read_joined(files[own], offsets[own], sizes[own])
-            stored = _decoded(joined, self.layouts[layout])
+            stored = read(self.layouts[layout], own)
             if self.has_labels:
                 stored.setdefault("labels", stored["input_ids"])
             for name, values in stored.items():
                 place_ranges(values, bounds[own], pieces.counts[own], columns[name])
         return columns
+
+    def _read_in_file(self, layout: TokenLayout, files: np.ndarray, pieces: Pieces) -> dict[str, np.ndarray]:
+        """Reads all columns in one gather, one after another. As the widest come first, each is aligned."""
+        widths = np.array([np.dtype(dtype).itemsize for _, dtype in layout.in_file])
+        filled = np.flatnonzero(pieces.counts)  # An empty piece may have been located in the next file.
+        files, row_bytes = files[filled], 8 * len(widths)
+        places = row_bytes * (pieces.records[filled] - self._first_records[files])
+        starts = self._gather.read_joined(files, places, np.full_like(places, row_bytes)).view(np.int64)
+        offsets = starts.reshape(-1, len(widths)).T + np.outer(widths, pieces.starts[filled])
+        sizes = np.outer(widths, pieces.counts[filled])
+        joined = self._own_files.read_joined(np.tile(files, len(widths)), offsets.ravel(), sizes.ravel())
+        columns = zip(layout.in_file, np.split(joined, sizes.sum(axis=1).cumsum()[:-1]), strict=True)
+        return ids_and_labels({name: stored.view(dtype) for (name, dtype), stored in columns})
 
 
 @brief_kernel

@@ -16,22 +16,15 @@ from pyarrow import types
 from jax_pretrain_data._src.core.counting import Parts, divide_up
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus.shards import (
-    NumberedRecords,
-    Scanned,
-    Select,
-    Shard,
-)
+from jax_pretrain_data._src.corpus.shards import Chunk, NumberedRecords, Scanned, Select, Shard, ids_in_bulk
 from jax_pretrain_data._src.derived import EntryWriter
-from jax_pretrain_data._src.formats.arrow.tables import (
-    Batches,
-    Parquet,
-    open_table,
-)
+from jax_pretrain_data._src.formats.arrow.tables import Batches, Parquet, TableFile, open_table
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.text import limits
-from jax_pretrain_data._src.text.columns import Record
+from jax_pretrain_data._src.text.columns import Columns, Record, renamed, worth_reading
+from jax_pretrain_data._src.text.options import ContentOptions
+from jax_pretrain_data._src.text.stored_ids import OF_IDS_AND_LABELS
 from jax_pretrain_data._src.text.values import as_written, is_list_of_numbers
 
 _WINDOWS_KEPT = 3  # the one in use, the next, and the last, for a thread that lags
@@ -69,12 +62,21 @@ class ArrowShard(Shard):
             yield from (Scanned(record, size, progress) for record in _records(batch))
 
     def scan_batches(self, select: Select) -> Batches:
-        table = open_table(self.file) if self._groups is None else Parquet(self.file, self._groups)
-        for batch, progress in table.batches(select):
-            fitting = batch.num_rows * 2 * LIMITS.chunk_bytes // max(1, batch.nbytes)
-            count = max(1, min(fitting, LIMITS.chunk_records))
-            for start in range(0, batch.num_rows, count):
-                yield batch.slice(start, count), progress
+        return _in_chunks(self._table().batches(select))
+
+    def chunks_to_tokenise(self, columns: Columns, reading: ContentOptions) -> Iterator[Chunk]:
+        table = self._table()
+        for batch, progress in _in_chunks(
+            table.batches(lambda names: worth_reading(names, columns, reading))
+        ):
+            if encoded := ids_in_bulk(batch, columns, reading):
+                in_file = _in_file(table, batch, columns, len(encoded.ids))
+                yield Chunk(encoded._replace(in_file=in_file), progress)
+            else:
+                yield Chunk(_records(batch), progress)
+
+    def _table(self) -> TableFile:
+        return open_table(self.file) if self._groups is None else Parquet(self.file, self._groups)
 
     def records_in(self, batch: pyarrow.RecordBatch) -> Sequence[Record | BadContent]:
         return _records(batch)
@@ -89,6 +91,29 @@ class ArrowShard(Shard):
 
     def by_number(self, context: Any) -> NumberedRecords:
         return _Blocks(self.file, self._cache, context, self._is_large)
+
+
+def _in_chunks(batches: Batches) -> Batches:
+    for batch, progress in batches:
+        fitting = batch.num_rows * 2 * LIMITS.chunk_bytes // max(1, batch.nbytes)
+        count = max(1, min(fitting, LIMITS.chunk_records))
+        for start in range(0, batch.num_rows, count):
+            yield batch.slice(start, count), progress
+
+
+def _in_file(
+    table: TableFile, batch: pyarrow.RecordBatch, columns: Columns, token_count: int
+) -> dict[str, tuple[str, int]] | None:
+    """`Encoded.in_file` for a batch whose ids were taken in bulk."""
+    found = {}
+    for name, column in renamed(dict(zip(batch.column_names, batch.columns, strict=True)), columns).items():  # type: ignore[union-attr]
+        if name in OF_IDS_AND_LABELS and column.null_count < len(column):
+            values = column.flatten()
+            # There are more values than tokens if stored padding was left out.
+            if len(values) != token_count or (offset := table.offset_of(values)) is None:
+                return None
+            found[name] = values.to_numpy().dtype.str, offset
+    return found
 
 
 class _Blocks(NumberedRecords):

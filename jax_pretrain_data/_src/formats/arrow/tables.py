@@ -11,8 +11,7 @@ import functools
 import re
 import struct
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow
@@ -47,11 +46,39 @@ def open_table(file: File, ends: Any = ()) -> "TableFile":
     return _ArrowStream(file, ends)
 
 
+class _Source:
+    """A file object for Arrow. The arrays of a batch that is not compressed are views of its last read."""
+
+    closed = False
+
+    def __init__(self, stream: BinaryIO, size: int) -> None:
+        self._stream, self._size, self.seek, self.tell = stream, size, stream.seek, stream.tell
+        self._last, self._last_offset = np.zeros(0, np.uint8), 0
+
+    def read(self, size: int) -> np.ndarray:
+        """Allocates no more than the file has, whatever size a damaged one asks for."""
+        self._last_offset = self.tell()
+        self._last = buffers.empty((max(0, min(size, self._size - self._last_offset)),), np.uint8)
+        self._stream.readinto(self._last)  # type: ignore[attr-defined]
+        return self._last
+
+    def offset_of(self, address: int) -> int | None:
+        at = address - self._last.ctypes.data
+        return self._last_offset + at if 0 <= at < len(self._last) else None
+
+
 class TableFile(abc.ABC):
     must_decode = True  # whether reading a block is costly even from a local disk
 
     def __init__(self, file: File) -> None:
         self.file = file
+        self._source: _Source | None = None  # of the scan that is under way
+
+    def offset_of(self, values: pyarrow.Array) -> int | None:
+        """Where the file has these integers of the batch that was scanned last, unless they were decoded."""
+        if not self._source or not types.is_integer(values.type) or not len(values):
+            return None
+        return self._source.offset_of(values.buffers()[1].address + values.offset * values.type.byte_width)
 
     @abc.abstractmethod
     def batches(self, select: Select) -> Batches:
@@ -155,7 +182,8 @@ class _ArrowFile(TableFile):
 
     def batches(self, select: Select) -> Batches:
         with self._checked(), self.file.open() as stream:
-            reader = pyarrow.ipc.open_file(stream)
+            self._source = _Source(stream, self.file.size)
+            reader = pyarrow.ipc.open_file(self._source)
             names, count = select(self._column_names(reader.schema)), reader.num_record_batches
             for number in range(count):
                 yield _valid(reader.get_batch(number)).select(names), self.file.size * (number + 1) // count
@@ -253,9 +281,8 @@ class _ArrowStream(TableFile):
 
     def batches(self, select: Select) -> Batches:
         with self._checked(), self.file.open() as stream:
-            # It allocates no more than the file has, whatever size a damaged one asks for.
-            bounded = SimpleNamespace(read=lambda size: stream.read(min(size, self.file.size)), closed=False)
-            reader = pyarrow.ipc.open_stream(bounded)
+            self._source = _Source(stream, self.file.size)
+            reader = pyarrow.ipc.open_stream(self._source)
             names, end = select(self._column_names(reader.schema)), stream.tell()
             for batch in reader:
                 end = stream.tell()
