@@ -48,7 +48,8 @@ def naive_epoch(documents, group_size, seed, epoch):
     for group, first in enumerate(range(0, count, group_size)):
         members = ranked[first : first + group_size]
         for i in range(len(members)):
-            other = (int(folded(make_key(seed, "data", "partners"), epoch, group, i)) >> 32) * (i + 1) >> 32
+            bits = int(folded(make_key(seed, "data", "partners"), epoch, group, i)) >> 32
+            other = i + (bits * (len(members) - i) >> 32)
             members[i], members[other] = members[other], members[i]
         tokens += itertools.chain(*members)
     start = int(folded(make_key(seed, "data", "rotation"), epoch)) % len(tokens)
@@ -58,7 +59,7 @@ def naive_epoch(documents, group_size, seed, epoch):
 @pytest.mark.parametrize("seed", range(24))
 def test_every_epoch_is_the_defined_order_however_the_table_is_divided(tmp_path, limits, seed):
     rng = np.random.default_rng(seed)
-    count, length, group = rng.choice([1, 7, 90, 600]), rng.choice([1, 8, 64, 999]), [1, 3, 16, 256][seed % 4]
+    count, length, group = rng.choice([1, 7, 90, 600]), rng.choice([1, 8, 64, 999]), [1, 3, 16, 128][seed % 4]
     lengths = rng.choice([1, 2, 9, 150], count, p=[0.4, 0.3, 0.28, 0.02]) * (rng.random(count) < rng.random())
     lengths[0] += 1
     rows, documents = -(-int(lengths.sum()) // length), numbered_documents(lengths)
@@ -88,7 +89,7 @@ def test_no_row_of_any_epoch_has_more_segments_than_the_bound(tmp_path, limits, 
     rng = np.random.default_rng(seed)
     lengths, length = rng.choice([0, 1, 2, 5, 30], rng.choice([6, 40])), int(rng.choice([4, 12, 70]))
     lengths[0] += 1
-    limits(documents_per_group=int(rng.choice([2, 5, 256])))
+    limits(documents_per_group=int(rng.choice([2, 5, 128])))
     with as_if_large():
         loader = shuffled_loader(stored(tmp_path, lengths), length, batch_size=20_000)
         most = loader.batch(0)["segment_ids"].max()
@@ -107,7 +108,7 @@ def test_neighbours_share_a_topic_by_chance_and_change_with_the_epoch_and_the_se
     assert sharing_a_file(neighbours(plain, 0)) > 0.99
     assert sharing_a_file(first) == pytest.approx(0.1, abs=0.007)  # three standard deviations
     for others in (neighbours(loader, 1), neighbours(shuffled_loader(source, **keys, seed=1), 0)):
-        assert len(set(first) & set(others)) < 0.01 * len(first)
+        assert len(set(first) & set(others)) < 0.01 * len(first)  # 1 in 128
 
 
 def test_a_change_of_length_carries_on_in_the_same_order(tmp_path):

@@ -58,10 +58,8 @@ def test_a_selection_keeps_a_start_short_and_costs_a_row_one_request_more(source
     assert requests <= 32 + 2 * sum(map(len, remote.trace(1)))
 
 
-@pytest.mark.parametrize(("sample", "for_a_document"), [(None, 1), ([0, 0.5], 2)], ids=["all", "half"])
-def test_shuffled_documents_cost_two_requests_a_row_and_at_most_two_each(
-    source, proxy, sample, for_a_document
-):
+@pytest.mark.parametrize("sample", [None, [0, 0.5]], ids=["all", "half"])
+def test_shuffled_documents_cost_two_requests_a_row_and_one_each(source, proxy, sample):
     keys = {"sample": sample, "packing": {"shuffle_documents": True}}
     source(True, **keys)
     proxy.requests.clear()
@@ -72,7 +70,8 @@ def test_shuffled_documents_cost_two_requests_a_row_and_at_most_two_each(
     assert_same_batch(remote.batch(10**9), source(False, **keys).batch(10**9))
     in_table, requests = sum("/shuffled-documents/" in one for one in proxy.requests), len(proxy.requests)
     assert 0 < in_table <= 2 * 32
-    assert requests - in_table <= for_a_document * sum(map(len, remote.trace(10**9)))
+    assert requests - in_table <= sum(map(len, remote.trace(10**9)))
+    assert not [one for one in proxy.requests if "/kept-records/" in one]
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])

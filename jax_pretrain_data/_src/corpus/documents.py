@@ -92,6 +92,10 @@ class Documents(Collection):
         """These pieces, without the copy that `read` makes to concatenate them."""
         raise NotImplementedError
 
+    def stored_pieces(self, pieces: Pieces) -> Pieces:
+        """The same pieces, numbered as in `stored`."""
+        return pieces
+
     def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
         """The values of a per-record field for these records."""
         return self.read(self.whole(records)).per_piece[name]

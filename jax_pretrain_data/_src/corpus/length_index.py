@@ -47,6 +47,8 @@ class Pieces(NamedTuple):
     starts: np.ndarray
     counts: np.ndarray
     firsts: np.ndarray  # where each begins among all the tokens of the source
+    # From a plan that spares a subset the look-up: the records' stored numbers. `firsts` are then stored too.
+    stored_records: np.ndarray | None = None
 
 
 class StoredLengths(Protocol):

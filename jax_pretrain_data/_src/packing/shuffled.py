@@ -19,12 +19,22 @@ from jax_pretrain_data._src.derived import Table
 from jax_pretrain_data._src.packing.concat import Concat, most_segments_in_ring
 from jax_pretrain_data._src.packing.plan import Segments
 from jax_pretrain_data._src.packing.rows import Picks
-from jax_pretrain_data._src.packing.shuffled_table import ShuffledTable, document_at, part_layout, ranks_of
+from jax_pretrain_data._src.packing.shuffled_table import (
+    BEFORE,
+    DOCUMENT_BYTES,
+    DOCUMENT_VALUES,
+    FIRST,
+    RECORD,
+    ShuffledTable,
+    document_at,
+    part_layout,
+    ranks_of,
+)
 
-# The columns of a part of the table: where its tokens start once all documents are joined, and how many there
-# are; its first rank and its documents; and its source's first selected record, their count, the first token
-# of that source among those that are read together, and its key.
-_START, _TOKENS, _RANK, _DOCUMENTS, _FIRST_RECORD, _RECORDS, _FIRST_TOKEN, _KEY = range(8)
+# The columns of a part of the table: where its tokens start once all documents are joined, and their count;
+# its first rank, and its documents. Then those of its source: the first selected record, and their count; its
+# key; and the numbers that its first stored record and token have among the sources that are read together.
+_START, _TOKENS, _RANK, _DOCUMENTS, _SELECTED_FROM, _SELECTED, _KEY, _RECORD_BASE, _TOKEN_BASE = range(9)
 # The columns of a stretch, which is what one row holds of one part: so many tokens from one of the part's.
 _ROW, _PART, _FROM, _WANTED = range(4)
 _VALUE_BYTES = 8
@@ -44,17 +54,18 @@ class ShuffledConcat(Concat):
             self.selection.records,
         )
         own = self.tokens.start + running_total(tokens)[:-1], tokens, running_total(counts)[:-1], counts
-        shared = records.start, len(records), 0, self.context.key("partners").view(np.int64)
+        shared = records.start, len(records), self.context.key("partners").view(np.int64), 0, 0
         self._parts = np.stack(np.broadcast_arrays(*own, *shared), axis=1)
         self._table = Table(self.stored.table_parts(), _VALUE_BYTES, self.context.files)
 
     def joined(self, plans: Sequence[Self]) -> Self:
-        joined, bases = super().joined(plans), bases_of([plan.documents for plan in plans])
+        joined, counts = super().joined(plans), [len(plan._parts) for plan in plans]
         parts = [part for plan in plans for part in plan._table.parts]
         joined._table = Table(parts, _VALUE_BYTES, self.context.files)
         joined._parts = np.concatenate([plan._parts for plan in plans])
-        bases = bases.repeat([len(plan._parts) for plan in plans], axis=0)
-        joined._parts[:, [_FIRST_RECORD, _START, _FIRST_TOKEN]] += bases[:, [0, 1, 1]]
+        documents = [plan.documents for plan in plans]
+        bases = np.hstack([bases_of(documents), bases_of([subset.stored for subset in documents])])
+        joined._parts[:, [_SELECTED_FROM, _START, _RECORD_BASE, _TOKEN_BASE]] += bases.repeat(counts, axis=0)
         return joined
 
     def cache_key(self, *settings: Any) -> list[Any]:
@@ -64,17 +75,25 @@ class ShuffledConcat(Concat):
         size = self.stored.group_size
         stretches, parts, offsets, counts = _locate_marks(self._parts, self._runs(picks), size)
         marks = self._table.read(parts, offsets, counts)
-        places, offsets, counts = _locate_groups(self._parts, parts, marks, counts, size)
-        groups = self._table.read(parts, offsets, counts).reshape(-1, 2)
-        bounds, fields = _cut(self._parts, stretches, places, groups, counts // 2, picks.epochs, size)
-        return Segments(bounds, Pieces(*fields[:4]), fields[4])
+        places, counts = _locate_groups(self._parts, parts, marks, counts, size)
+        documents = self._documents_at(parts, places, counts)
+        bounds, (lengths, *pieces) = _cut(
+            self._parts, stretches, places, documents, counts, picks.epochs, size
+        )
+        return Segments(bounds, Pieces(*pieces), lengths)
+
+    def _documents_at(self, parts: np.ndarray, places: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Runs of the table's documents. Each has one more, which says where its last document ends."""
+        values = self._table.read(parts, DOCUMENT_BYTES * places, DOCUMENT_VALUES * (counts + 1))
+        return values.reshape(-1, DOCUMENT_VALUES)
 
     def _tokens_before(self, rank: int, count: int) -> np.ndarray:
         """The bounds of the tokens of `count` documents from this rank on, or up to the end of its part."""
         part, place = divmod(rank, self.stored.part_size)
         count = min(count, self.stored.counts[part] - place)
-        values = self._table.read(np.array([part]), np.array([2 * _VALUE_BYTES * place]), 2 * (count + 1))
-        return self._parts[part, _START] + values[::2]
+        return (
+            self._parts[part, _START] + self._documents_at(*np.array([[part], [place], [count]]))[:, BEFORE]
+        )
 
     def _first_tokens(self, record: int) -> Callable[[np.ndarray], np.ndarray]:
         records, size = self.selection.records, self.stored.group_size
@@ -104,13 +123,19 @@ class ShuffledConcat(Concat):
 
 
 @kernel
-def _shuffle_group(key: np.int64, epoch: int, group: int, order: np.ndarray) -> None:
-    """Fills `order` with one epoch's order of a group's documents, by Fisher and Yates. It is permanent."""
-    group_key = fold(fold(np.uint64(key), epoch), group)
+def _begin_shuffle(key: np.int64, epoch: int, group: int, order: np.ndarray) -> np.uint64:
+    """Resets `order`, which has an item for each of a group's documents. Returns the key of their shuffle."""
     for i in range(len(order)):
-        other = (fold(group_key, i) >> np.uint64(32)) * np.uint64(i + 1) >> np.uint64(32)
-        order[i] = order[other]
-        order[other] = i
+        order[i] = i
+    return fold(fold(np.uint64(key), epoch), group)
+
+
+@kernel
+def _choose(key: np.uint64, turn: int, documents: int) -> np.uint64:
+    """The item of `order` that comes at this turn of a Fisher-Yates shuffle. What it gives is permanent."""
+    return np.uint64(turn) + (
+        (fold(key, turn) >> np.uint64(32)) * np.uint64(documents - turn) >> np.uint64(32)
+    )
 
 
 @kernel
@@ -120,8 +145,10 @@ def _first_tokens(
     """Where the document at `place` of a group begins in each epoch. `before` bounds the group's tokens."""
     firsts, order = np.full(len(epochs), before[0]), np.empty(len(before) - 1, np.int64)
     for i in range(len(epochs)):
-        _shuffle_group(key, epochs[i], group, order)
-        for other in order:
+        group_key = _begin_shuffle(key, epochs[i], group, order)
+        for turn in range(len(order)):
+            chosen = _choose(group_key, turn, len(order))
+            other, order[chosen] = order[chosen], order[turn]
             if other == place:
                 break
             firsts[i] += before[other + 1] - before[other]
@@ -152,14 +179,13 @@ def _locate_marks(parts: np.ndarray, runs: np.ndarray, group_size: int) -> tuple
 @brief_kernel
 def _locate_groups(
     parts: np.ndarray, numbers: np.ndarray, marks: np.ndarray, mark_counts: np.ndarray, group_size: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each stretch, the first document of its groups, and the offset and count of their values."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each stretch, the place of the first document of its groups, and how many documents they have."""
     places, counts, at = np.empty_like(numbers), np.empty_like(numbers), 0
     for i in range(len(numbers)):
         places[i], at = marks[at] * group_size, at + mark_counts[i]
-        stop = min((marks[at - 1] + 1) * group_size, parts[numbers[i], _DOCUMENTS])
-        counts[i] = 2 * (stop + 1 - places[i])  # The next document says where the last one ends.
-    return places, 2 * _VALUE_BYTES * places, counts
+        counts[i] = min((marks[at - 1] + 1) * group_size, parts[numbers[i], _DOCUMENTS]) - places[i]
+    return places, counts
 
 
 @kernel
@@ -171,32 +197,40 @@ def _cut(
     counts: np.ndarray,
     epochs: np.ndarray,
     group_size: int,
-) -> tuple[np.ndarray, tuple[np.ndarray, ...]]:
-    """The bounds of each row's pieces; and the fields of `Pieces`, then their segments' lengths.
+) -> tuple[np.ndarray, np.ndarray]:
+    """The bounds of each row's pieces; and their segments' lengths, then the fields of `Pieces`.
 
-    Stretch i has the next `counts[i]` of `documents`, which are those of its part from `places[i]` on.
+    Args:
+        documents: For each stretch in turn, `counts[i]` + 1 documents of its part from `places[i]` on.
     """
     bounds, scratch = np.zeros(len(epochs) + 1, np.int64), np.empty(group_size, np.int64)
-    table, used, at = np.empty((5, len(documents)), np.int64), 0, 0
+    table, used, at = np.empty((6, len(documents)), np.int64), 0, 0
     for i in range(len(stretches)):
         row, part, token = stretches[i, _ROW], parts[stretches[i, _PART]], stretches[i, _FROM]
         stop = token + stretches[i, _WANTED]
-        for first in range(0, counts[i] - 1, group_size):
-            group = documents[at + first : at + min(first + group_size + 1, counts[i])]
-            if group[-1, 0] <= token or token == stop:
+        for first in range(0, counts[i], group_size):
+            group = documents[at + first : at + min(first + group_size, counts[i]) + 1]
+            if group[-1, BEFORE] <= token or token == stop:
                 continue
-            rank, order, end = part[_RANK] + places[i] + first, scratch[: len(group) - 1], group[0, 0]
-            _shuffle_group(part[_KEY], epochs[row], rank // group_size, order)
-            for place in order:
-                size = group[place + 1, 0] - group[place, 0]
+            rank, order, end = part[_RANK] + places[i] + first, scratch[: len(group) - 1], group[0, BEFORE]
+            key = _begin_shuffle(part[_KEY], epochs[row], rank // group_size, order)
+            for turn in range(len(order)):
+                chosen = _choose(key, turn, len(order))
+                place, order[chosen] = order[chosen], order[turn]
+                size = group[place + 1, BEFORE] - group[place, BEFORE]
                 end += size
                 if end > token:
                     start, length = size - (end - token), min(end, stop) - token
-                    table[0, used] = part[_FIRST_RECORD] + document_at(rank + place, part[_RECORDS])
-                    table[1, used], table[2, used] = start, min(length + 1, size - start)
-                    table[3, used], table[4, used] = part[_FIRST_TOKEN] + group[place, 1] + start, length
+                    table[0, used], table[2, used], table[3, used] = (
+                        length,
+                        start,
+                        min(length + 1, size - start),
+                    )
+                    table[1, used] = part[_SELECTED_FROM] + document_at(rank + place, part[_SELECTED])
+                    table[4, used] = part[_TOKEN_BASE] + group[place, FIRST] + start
+                    table[5, used] = part[_RECORD_BASE] + group[place, RECORD]
                     used, token = used + 1, token + length
                     if token == stop:
                         break
-        bounds[row + 1], at = used, at + counts[i]
-    return bounds, (table[0][:used], table[1][:used], table[2][:used], table[3][:used], table[4][:used])
+        bounds[row + 1], at = used, at + counts[i] + 1
+    return bounds, table[:, :used].copy()

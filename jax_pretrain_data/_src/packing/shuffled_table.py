@@ -6,7 +6,8 @@ The table is built in two passes, each in parts that any machine can build in bo
 consecutive documents is *dealt*: sorted by the part of the table that each goes to. Then each part collects
 its documents from every deal. A part is a stream of int64 values:
 
-    documents   for each, the tokens before it in the part and its first token in the source; then the total
+    documents   for each, the tokens before it in the part, and its record and first token as they are
+                stored, so that a subset has nothing to look up; then one more, for the total
     directory   for evenly spaced tokens of the part, the group that holds each
 
 So two reads find any run of tokens, and a start holds only the total of each part.
@@ -25,9 +26,13 @@ from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.core.random import ORDER_VERSION, make_key, permute, unpermute
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
+from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.derived import Entry, EntryWriter, Part, TablePart
 
-DOCUMENT_BYTES = 16  # in a deal, and in a part
+BEFORE, RECORD, FIRST = range(3)  # In a deal, BEFORE has the document's place in its part, above its length.
+DOCUMENT_VALUES = 3
+DOCUMENT_BYTES = 8 * DOCUMENT_VALUES
+_DEALT_AT_ONCE = 1 << 18
 _MARKS_PER_GROUP = 8  # in the directory. One row in so many reads a group that it does not need.
 _RANK_KEY = make_key("shuffle_documents")  # It decides the order, so it can never change.
 
@@ -36,14 +41,14 @@ class ShuffledTable:
     """The cache entries of the table of a source's selected `records`. Making one reads nothing."""
 
     def __init__(self, documents: Documents, records: range, context: Context) -> None:
-        self._lengths, self._records, self._context = documents.lengths, records, context
+        self._documents, self._records, self._context = documents, records, context
         self.group_size = LIMITS.documents_per_group
         self.part_size = divide_up(LIMITS.pieces_per_part, self.group_size) * self.group_size
         firsts = np.arange(0, len(records), self.part_size)
         self.counts = np.minimum(self.part_size, len(records) - firsts)  # of documents, by part and by deal
         self._subject = f"source {context.name!r}"
         lengths, sizes = (
-            (documents.cache_key, self._lengths.overview.checksum),
+            (documents.cache_key, documents.lengths.overview.checksum),
             (self.group_size, self.part_size),
         )
         key = [lengths, repr(records), sizes, ORDER_VERSION]
@@ -74,30 +79,40 @@ class ShuffledTable:
 
     def _build_deal(self, number: int, writer: EntryWriter) -> None:
         first, count = number * self.part_size, int(self.counts[number])
-        records = self._records[first : first + count]
-        lengths = np.concatenate(list(self._lengths.scan(records)))
-        token = self._lengths.tokens_before(np.array([records.start])).item()
-        ranks = ranks_of(first, count, len(self._records))
+        ranks, dealt = (
+            ranks_of(first, count, len(self._records)),
+            np.empty((count, DOCUMENT_VALUES), np.int64),
+        )
         bounds = running_total(np.bincount(ranks // self.part_size, minlength=len(self.counts)))
-        writer.write(_deal(ranks, lengths, token, self.part_size, bounds[:-1].copy()))
+        free, index = bounds[:-1].copy(), self._documents.lengths
+        for start in range(0, count, _DEALT_AT_ONCE):
+            records = self._records[first : first + count][start : start + _DEALT_AT_ONCE]
+            lengths, numbers = (
+                np.concatenate(list(index.scan(records))),
+                np.arange(records.start, records.stop),
+            )
+            firsts = index.tokens_before(numbers[:1]) + running_total(lengths)[:-1]
+            stored = self._documents.stored_pieces(Pieces(numbers, np.zeros_like(numbers), lengths, firsts))
+            _deal(ranks[start:], lengths, stored.records, stored.firsts, self.part_size, free, dealt)
+        writer.write(dealt)
         writer.add("bounds", bounds)
 
     def _build_part(self, number: int, writer: EntryWriter) -> dict[str, Any]:
         count, files = int(self.counts[number]), self._context.files
-        documents = np.zeros((count + 1, 2), np.int64)
+        documents = np.zeros((count + 1, DOCUMENT_VALUES), np.int64)
 
         def collect(deal: Entry) -> None:
             start, stop = DOCUMENT_BYTES * deal.array("bounds")[number : number + 2, None]
-            dealt = deal.read_ranges(start, stop - start).view(np.int64).reshape(-1, 2)
-            places, lengths = dealt[:, 0] >> 32, dealt[:, 0] & 0xFFFFFFFF
-            documents[places + 1, 0], documents[places, 1] = lengths, dealt[:, 1]
+            _place(
+                deal.read_ranges(start, stop - start).view(np.int64).reshape(-1, DOCUMENT_VALUES), documents
+            )
 
         deals = list(map(self.deal_entry, range(len(self.counts))))
         for deal, is_stored in zip(deals, files.map(Entry.find, deals), strict=True):
             if not is_stored:  # Built at once, they would not fit in memory.
                 deal.ensure()
         files.map(collect, deals)
-        before = documents[:, 0].cumsum(out=documents[:, 0])
+        before = documents[:, BEFORE].cumsum(out=documents[:, BEFORE])
         tokens = int(before[-1])
         _, marks, spacing = part_layout(count, tokens, self.group_size)
         writer.write(documents)
@@ -118,10 +133,10 @@ def part_layout(documents: int, tokens: int, group_size: int) -> tuple[int, int,
     """A part's values before its directory, the marks in that, and the tokens from one mark to the next.
 
     >>> part_layout(5, 100, group_size=4)
-    (12, 17, 7)
+    (18, 17, 7)
     """
     gaps = _MARKS_PER_GROUP * ((documents + group_size - 1) // group_size)
-    return 2 * (documents + 1), gaps + 1, tokens // gaps + 1
+    return DOCUMENT_VALUES * (documents + 1), gaps + 1, tokens // gaps + 1
 
 
 @kernel
@@ -140,17 +155,26 @@ def ranks_of(first: int, count: int, documents: int) -> np.ndarray:
 
 
 @kernel
-def _deal(ranks: np.ndarray, lengths: np.ndarray, token: int, part_size: int, free: np.ndarray) -> np.ndarray:
-    """A counting sort by part. A row has a document's place there above its length, and its first token.
-
-    Args:
-        token: The first token of the first document.
-        free: For each part, its first row.
-    """
-    dealt = np.empty((len(ranks), 2), np.int64)
-    for i in range(len(ranks)):
+def _deal(
+    ranks: np.ndarray,
+    lengths: np.ndarray,
+    records: np.ndarray,
+    firsts: np.ndarray,
+    part_size: int,
+    free: np.ndarray,
+    dealt: np.ndarray,
+) -> None:
+    """Goes on with a counting sort of documents by part. `free` has each part's next row of `dealt`."""
+    for i in range(len(lengths)):
         part, place = divmod(ranks[i], part_size)
-        dealt[free[part], 0], dealt[free[part], 1] = place << 32 | lengths[i], token
+        dealt[free[part]] = place << 32 | lengths[i], records[i], firsts[i]
         free[part] += 1
-        token += lengths[i]
-    return dealt
+
+
+@kernel
+def _place(dealt: np.ndarray, documents: np.ndarray) -> None:
+    """Puts dealt documents in their places. A length goes to the next place, to be added up later."""
+    for i in range(len(dealt)):
+        place, length = divmod(dealt[i, BEFORE], 1 << 32)
+        documents[place, RECORD], documents[place, FIRST] = dealt[i, RECORD], dealt[i, FIRST]
+        documents[place + 1, BEFORE] = length

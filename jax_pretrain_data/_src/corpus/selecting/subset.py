@@ -160,18 +160,23 @@ class DocumentSubset(Subset[Documents], Documents):
     def lengths(self) -> LengthIndex:
         return self._stored.lengths if self._lengths is None else self._lengths
 
-    def _stored_pieces(self, pieces: Pieces) -> Pieces:
-        stored = self._table.stored_pieces(pieces) if self._table else pieces
+    def stored_pieces(self, pieces: Pieces) -> Pieces:
+        if pieces.stored_records is not None:
+            return pieces._replace(records=pieces.stored_records)
+        return self._table.stored_pieces(pieces) if self._table else pieces
+
+    def _checked_pieces(self, pieces: Pieces) -> Pieces:
+        stored = self.stored_pieces(pieces)
         if self._check:
             self._check(stored.records)
         return stored
 
     def read(self, pieces: Pieces) -> Tokens:
-        stored = self._stored_pieces(pieces)
+        stored = self._checked_pieces(pieces)
         return self._stored.read(stored)._replace(excluded=self._excluded.places_in(stored.records))
 
     def in_place(self, pieces: Pieces) -> InPlace:
-        stored = self._stored_pieces(pieces)
+        stored = self._checked_pieces(pieces)
         return self._stored.in_place(stored)._replace(excluded=self._excluded.places_in(stored.records))
 
     def record_values(self, name: str, records: np.ndarray) -> np.ndarray:
