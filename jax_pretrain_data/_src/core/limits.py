@@ -56,7 +56,7 @@ class Limits:
 
     # Packing
     # What an epoch permutes at once under `shuffle_documents`. It decides the order, so it can never change.
-    documents_per_group: int = 256
+    documents_per_group: int = 128
 
     # Preparing
     pieces_per_part: int = 1 << 23  # of a plan's table. The parts' keys hold it.
