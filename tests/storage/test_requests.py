@@ -69,9 +69,8 @@ def test_shuffled_documents_cost_two_requests_a_row_and_one_each(source, proxy, 
     proxy.requests.clear()
     assert_same_batch(remote.batch(10**9), source(False, **keys).batch(10**9))
     in_table, requests = sum("/shuffled-documents/" in one for one in proxy.requests), len(proxy.requests)
-    assert 0 < in_table <= 2 * 32
+    assert 0 < in_table <= 2 * 32 and not [one for one in proxy.requests if "/kept-records/" in one]
     assert requests - in_table <= sum(map(len, remote.trace(10**9)))
-    assert not [one for one in proxy.requests if "/kept-records/" in one]
 
 
 @pytest.mark.parametrize("method", ["concat", "best_fit"])
