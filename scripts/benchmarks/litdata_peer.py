@@ -20,7 +20,7 @@ def token_rate(seconds: float, paths: list[str], batch_size: int, length: int, w
         _copy(tuple(paths), length), item_loader=litdata.TokensLoader(length), shuffle=True, drop_last=True
     )
     loader = litdata.StreamingDataLoader(
-        dataset, batch_size, num_workers=workers, collate_fn=_stacked, persistent_workers=workers > 0
+        dataset, batch_size=batch_size, num_workers=workers, collate_fn=_stacked
     )
     endless = itertools.chain.from_iterable(itertools.repeat(loader))
     return batches_per_second(endless, seconds, workers) * batch_size * length / 1e6
