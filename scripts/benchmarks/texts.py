@@ -9,11 +9,16 @@ from pathlib import Path
 from benchmarks.corpora import real_data
 
 
-def documents(characters: int, lengths: tuple[int, ...]) -> Iterator[list[str]]:
-    """For each length, the same text cut into shuffled documents."""
+def topics(characters: int) -> tuple[str, str]:
+    """English and code, which have so many characters between them."""
     articles = real_data("text/wikipedia.txt").read_text(encoding="utf-8").splitlines()
     english = _distinct(itertools.chain(articles, _docstring_paragraphs()), characters // 2)
-    code = _distinct(_code_lines(), characters // 2)
+    return english, _distinct(_code_lines(), characters // 2)
+
+
+def documents(characters: int, lengths: tuple[int, ...]) -> Iterator[list[str]]:
+    """For each length, the same text cut into shuffled documents."""
+    english, code = topics(characters)
     for length in lengths:
         cut = [text[at : at + length] for text in (english, code) for at in range(0, len(text), length)]
         random.Random(0).shuffle(cut)

@@ -7,8 +7,8 @@ from the tokens, so a new attribute file tokenises nothing: as cells for `where`
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from jax_pretrain_data._src.corpus.cells import (
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard
 from jax_pretrain_data._src.corpus.manifest import hash_files, open_manifest
+from jax_pretrain_data._src.corpus.shard_list import Unread
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard, table_of
 from jax_pretrain_data._src.derived import Artifact, Entry, EntryWriter
@@ -57,6 +58,12 @@ class Attributes:
         self.types: dict[str, np.dtype] = {}  # of the kept columns
         self.content_hash = ""
 
+    def narrow(self, shards: Sequence[Shard], unread: Unread) -> None:
+        """Keeps to the shards that are read. Files beyond `records` still count, as they do in an export."""
+        self._shards = shards
+        if unread.is_share:
+            self._files = [paired.file for shard in shards for paired in shard.attributes.paired]
+
     def artifacts(self) -> list[Artifact]:
         def build(number: int) -> Entry | None:
             (own := self._shards[number].attributes).key()  # It hashes the files.
@@ -85,6 +92,9 @@ class ShardAttributes:
 
     def __init__(self, source: Attributes, shard: Shard, paired: list[Shard], context: Context) -> None:
         self.source, self._shard, self.paired, self._context = source, shard, paired, context
+
+    def of_share(self, share: Shard) -> "ShardAttributes":
+        return ShardAttributes(self.source, share, self.paired, self._context)
 
     def key(self) -> str:
         """What decides their values."""
@@ -146,16 +156,18 @@ class ShardAttributes:
             for place in range(len(rows) if len(rows) > 1 else 0):  # One of these calls names the record.
                 self._kept_values(name, first + place, rows[place : place + 1])
             files = " or ".join(paired.file.path for paired in self.paired)
-            raise DataError(f"{files} record {first}: {problem}") from None
+            raise DataError(f"{files} record {self._shard.locate(first).record}: {problem}") from None
 
     def _records(self, names: Sequence[str]) -> Iterator[dict[str, Any] | BadContent]:
         """These columns of each record, from whichever file has them. The files must be in step."""
         asked = ["id", *names, *(_NESTED + name for name in names)]
-        scans = [
-            self._own_rows(["id", *names]),
-            *(rows_of(paired.scan_cells(asked)) for paired in self.paired),
-        ]
-        for number, (own, *rows) in enumerate(itertools.zip_longest(*scans, fillvalue=_END)):
+        scans = [rows_of(paired.scan_cells(asked)) for paired in self.paired]
+        numbers: Iterable[int] = itertools.count()
+        if self._shard.is_partial:
+            numbers = cast(np.ndarray, self._shard.numbers_in_file).tolist()
+            scans = [_rows_at(numbers, scan) for scan in scans]
+        in_step = itertools.zip_longest(self._own_rows(["id", *names]), *scans, fillvalue=_END)
+        for number, (own, *rows) in zip(numbers, in_step, strict=False):
             found = {} if own is None or own is _END else dict(zip(["id", *names], own, strict=True))
             for paired, row in zip(self.paired, rows, strict=True):
                 if (own is _END) != (row is _END):
@@ -201,6 +213,12 @@ class ShardAttributes:
             f"{paired.file.path} and {self._shard.file.path} disagree at record {record}: {how}. An "
             "attribute file needs a record for each of its data file's, in the same order. Write it again."
         )
+
+
+def _rows_at(numbers: Iterable[int], rows: Iterator[Any]) -> Iterator[Any]:
+    """The rows with these ascending numbers, as far as there are any."""
+    for before, number in itertools.pairwise([-1, *numbers]):
+        yield from itertools.islice(rows, number - before - 1, number - before)
 
 
 def _plain(value: Any) -> Any:

@@ -30,6 +30,7 @@ class Context:
     encoder: Encoder | None = None
     vocab_size: int | None = None  # the run's key, as it was given
     holdout: float | None = None  # the source's, or else the run's
+    shrink_to: float | None = None  # the share of the source that the run keeps, if it is below 1
     scans_records: bool = False  # whether `holdout` or `where` goes through all the source's records
     is_validation: bool = False  # whether to give the held-out records in place of the others
     reading: ContentOptions = AS_USUAL

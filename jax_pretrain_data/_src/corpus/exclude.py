@@ -206,7 +206,7 @@ class ExcludeLists:
             listed.by_source[source] = shards
             for name, files in shards.named(listed.entries).items():
                 places, records = shards.records_at(files, listed.entries[name][:, 0])
-                listed.is_stored[name][places] = True
+                listed.is_stored[name][places if shards.has_every_record(files) else ...] = True
                 listed.paths[name].update(absolute(shards.paths[file]) for file in files)
                 found.append(np.column_stack([listed.entries[name][places], records]))
             entries = np.concatenate(found)

@@ -79,7 +79,7 @@ class ForEachShard(Artifact):
         )
 
     def _size(self, shard: Shard) -> int:
-        return shard.file.size
+        return shard.bytes_to_read
 
     def _build(self, parts: Sequence[Part]) -> int:
         # These builds mostly wait for reads.

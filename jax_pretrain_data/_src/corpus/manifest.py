@@ -157,7 +157,9 @@ def hash_files(files: Sequence[File], context: Context) -> None:
 
 def read_whole(shards: Sequence[Shard], context: Context) -> list[File]:
     """The files to hash. `holdout` and `where` also read those whole that are otherwise read in place."""
-    scanned = (shard for shard in shards if shard.is_read_whole or context.scans_records)
+    scanned = (
+        shard for shard in shards if (shard.is_read_whole or context.scans_records) and not shard.is_partial
+    )
     return [file for shard in scanned if not shard.has_a_file_a_record for file in shard.files]
 
 

@@ -13,7 +13,14 @@ import numpy as np
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.corpus.content_hash import ContentRule
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.shards import DerivedShard, NumberedRecords, Scanned, Shard
+from jax_pretrain_data._src.corpus.shards import (
+    DerivedShard,
+    NumberedRecords,
+    Scanned,
+    Shard,
+    Slices,
+    Stretch,
+)
 from jax_pretrain_data._src.text.columns import Record
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -80,6 +87,15 @@ class _Partition(DerivedShard):
                 yield item._replace(record=_filled(item.record, self._values))
             else:
                 yield _filled(item, self._values)
+
+    def count_records(self, most: int | None = None) -> int:
+        return self.original.count_records(most)
+
+    def stretches(self, slices: Slices) -> Sequence[Stretch]:
+        return [
+            stretch._replace(shard=_Partition(stretch.shard, self._values))
+            for stretch in self.original.stretches(slices)
+        ]
 
     def by_number(self, context: Context) -> NumberedRecords | None:
         stored = self.original.by_number(context)

@@ -8,13 +8,23 @@ import bisect
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import Parts, running_total
 from jax_pretrain_data._src.corpus.shards import Location, Shard
 from jax_pretrain_data._src.storage.locations import absolute
+
+
+class Unread(NamedTuple):
+    """The shards that a run does not reach (`share.py`). `exclude` may still name their records."""
+
+    shards: Sequence[Shard] = ()
+    is_share: bool = False  # whether the others are the share of `shrink_to`, and not the first files
+
+
+ALL_READ = Unread()
 
 
 class ShardList(Sequence[Shard]):
@@ -32,8 +42,9 @@ class ShardList(Sequence[Shard]):
         parts: Parts,
         line_of: Callable[[int, int], int | None] | None = None,
         working_directory: str = "",
+        unread: Unread = ALL_READ,
     ) -> None:
-        self._shards, self.parts = shards, parts
+        self._shards, self.parts, self.unread = shards, parts, unread
         self._line_of, self._working_directory = line_of, working_directory
         self.has_a_file_a_record = any(shard.has_a_file_a_record for shard in shards)
 
@@ -57,8 +68,16 @@ class ShardList(Sequence[Shard]):
 
     @functools.cached_property
     def paths(self) -> Sequence[str]:
-        """The files as traces name them: one for each shard, or else one for each record."""
-        return _RecordPaths(self) if self.has_a_file_a_record else [shard.file.path for shard in self._shards]
+        """The files as traces name them: one for each shard, unread ones last, or else for each record."""
+        if self.has_a_file_a_record:
+            return _RecordPaths(self)
+        return [shard.file.path for shard in (*self._shards, *self.unread.shards)]
+
+    def has_every_record(self, indices: Iterable[int]) -> bool:
+        """Whether all records of these `paths` are here, so that one which is not does not exist."""
+        return self.has_a_file_a_record or all(
+            index < len(self) and not self._shards[index].is_partial for index in indices
+        )
 
     def named(self, names: Collection[str]) -> dict[str, list[int]]:
         """For each `tidy` name, the indices of the `paths` that equal it, or else of those that end in it."""
@@ -90,6 +109,8 @@ class ShardList(Sequence[Shard]):
         if self.has_a_file_a_record:
             places = np.flatnonzero(numbers == 0)
             return places, np.full(len(places), index)
+        if index >= len(self):
+            return np.zeros(0, np.int64), np.zeros(0, np.int64)
         shard, (start, stop) = self._shards[index], self.parts.bounds[index : index + 2].tolist()
         if (in_file := shard.numbers_in_file) is None:
             within = numbers - shard.first

@@ -73,7 +73,7 @@ class ShardRecords(Records):
         refuse_copies(
             (shard.file.path, reader.content_key if isinstance(reader, _CachedCopy) else files_key(shard))
             for shard, reader in zip(self._shards, readers, strict=True)
-            if len(reader) and not shard.has_a_file_a_record
+            if len(reader) and not shard.has_a_file_a_record and not shard.is_partial
         )
         blocks = [
             reader.blocks + first
@@ -185,7 +185,7 @@ class _CachedCopy(NumberedRecords):
                 writer.append_paged("index", np.stack([ends, np.array(chunk.lines)], axis=1).reshape(-1))
                 end = int(ends[-1])
 
-        hash_files(shard.files, context)
+        hash_files(() if shard.is_partial else shard.files, context)
         key = [shard.cache_key, shard.settings]
         self._entry = context.cache.entry("records", key, build, of=shard.file.path)
 

@@ -6,7 +6,9 @@ its scan. Shards that give ranges of tokens are in `tokens/shards.py`.
 """
 
 import abc
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -69,6 +71,46 @@ class Chunk(NamedTuple):
     lines: Sequence[int] | None = None
 
 
+class Slices(NamedTuple):
+    """What `shrink_to` takes of one file (`share.py`)."""
+
+    ranges: list[tuple[int, int]]  # of stored bytes, ascending
+    rounding: float  # from 0 to 1. A record is taken if more than this much of it is wanted.
+    probe: int  # how many decompressed bytes to judge the file's size from
+
+    @property
+    def size(self) -> int:
+        return sum(stop - start for start, stop in self.ranges)
+
+    def first_records(self, blocks: Sequence[tuple["Shard", int]]) -> list["Stretch"]:
+        """For a file of blocks that are read from their start, each given with its count of records.
+
+        A block gives as large a share of its records as the slices cover of its bytes.
+        """
+        firsts, size = running_total([count for _, count in blocks]).tolist(), blocks[0][0].file.size
+        bounds = np.array([size * first // max(1, firsts[-1]) for first in firsts])
+        covered = np.diff(sum(bounds.clip(start, stop) for start, stop in self.ranges))
+        stretches = []
+        for number in np.flatnonzero(covered).tolist():
+            (shard, count), width = blocks[number], int(bounds[number + 1] - bounds[number])
+            wanted = count * int(covered[number]) / width
+            # The blocks do not all round the same way.
+            if taken := math.ceil(wanted - (self.rounding + number * 0.618) % 1):
+                place = functools.partial(tuple, (firsts[number], taken, 0))
+                stretches.append(Stretch(shard, taken, width * taken / count, place))  # type: ignore[arg-type]
+        return stretches
+
+
+class Stretch(NamedTuple):
+    """Consecutive records of a file: the first `count` of `shard`, or with None all of them."""
+
+    shard: "Shard"
+    count: int | None  # type: ignore[assignment]
+    size: float  # about how many of the stored bytes they take
+    # Gives how many records come before them, how many they are, and how many lines come before them.
+    place: Callable[[], tuple[int, int, int]]
+
+
 class NumberedRecords(abc.ABC):
     """An open shard, whose records can be read in any order."""
 
@@ -96,6 +138,7 @@ class Shard(abc.ABC):
     # JSON values for all that decides the records, besides the file. By default, its format's keys and code.
     settings: list[Any] | None = None
     is_read_whole = False  # whether opening it reads all of its files, which are then hashed whole
+    is_partial = False  # whether it is a share of its file, which is then not read or hashed whole
     has_a_file_a_record = False  # whether each record is a file of its own, which `locate` names
     partition_values: Mapping[str, Any] = MappingProxyType({})  # what folders `key=value` give `where`
     attributes: Any = None  # its `ShardAttributes`, if the source has that key
@@ -146,6 +189,10 @@ class Shard(abc.ABC):
         """With `settings`, what derived data is stored under."""
         return _combined([file.cache_key for file in self.files])
 
+    @property
+    def bytes_to_read(self) -> int:
+        return self.file.size
+
     def locate(self, record: int, line: int | None = None) -> Location:
         return Location(self.file.path, self.first + record, line or None)
 
@@ -158,6 +205,14 @@ class Shard(abc.ABC):
 
     def scan_records(self) -> Iterator[Record | BadContent]:
         return (item.record if isinstance(item, Scanned) else item for item in self.scan())
+
+    def count_records(self, most: int | None = None) -> int:
+        """How many records it has. The count may stop at `most`."""
+        return sum(1 for _ in itertools.islice(self.scan(), most))
+
+    def stretches(self, slices: Slices) -> Sequence[Stretch]:
+        """The records that `shrink_to` keeps. A format that cuts its files otherwise keeps other records."""
+        return slices.first_records([(self, self.count_records())])
 
     def scan_chunks(self) -> Iterator[Chunk]:
         records: list[Record | BadContent] = []
@@ -241,6 +296,7 @@ class DerivedShard(Shard):
         super().__init__(original.file)
         self.original, self.settings, self.first = original, settings, original.first
         self.is_read_whole, self.has_a_file_a_record = original.is_read_whole, original.has_a_file_a_record
+        self.is_partial = original.is_partial
 
     @property
     def files(self) -> Sequence[File]:
@@ -256,6 +312,10 @@ class DerivedShard(Shard):
     @property
     def cache_key(self) -> str:
         return self.original.cache_key
+
+    @property
+    def bytes_to_read(self) -> int:
+        return self.original.bytes_to_read
 
     def locate(self, record: int, line: int | None = None) -> Location:
         return self.original.locate(record, line)

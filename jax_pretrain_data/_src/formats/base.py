@@ -25,8 +25,10 @@ from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.listing import Listing
 from jax_pretrain_data._src.corpus.partitions import with_partitions
 from jax_pretrain_data._src.corpus.records import Records
+from jax_pretrain_data._src.corpus.shard_list import ALL_READ, Unread
 from jax_pretrain_data._src.corpus.shard_records import ShardRecords, list_records
 from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.share import EmptyShare, reached_by, share_of
 from jax_pretrain_data._src.corpus.tokens.cached import CachedTokens, token_caches
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.corpus.tokens.manifest import token_artifacts
@@ -211,11 +213,30 @@ class Format(FileSource):
 
     def _packed_listing(self, context: Context) -> Listing:
         shards = self._shards(context)
-        tokens = self._stored_tokens(shards, context, is_packed=True) or self._token_caches(shards, context)
-        return self._list_tokens(tokens, shards, context)
+        if stored := self._stored_tokens(shards, context, is_packed=True):
+            return self._list_tokens(stored, shards, context)
+        shards, unread = self._to_tokenise(shards, context)
+        if unread is not ALL_READ:  # The whole source's manifests stay beside these.
+            context = dataclasses.replace(context, place=[context.place, self.records or context.shrink_to])
+            if shards[0].attributes:
+                shards[0].attributes.source.narrow(shards, unread)
+        return self._list_tokens(self._token_caches(shards, context), shards, context, unread)
+
+    def _to_tokenise(self, shards: Sequence[Shard], context: Context) -> tuple[Sequence[Shard], Unread]:
+        """The shards, as far as `records` or `shrink_to` reaches, and the rest."""
+        if self.fraction or any(shard.has_a_file_a_record for shard in shards):
+            return shards, ALL_READ
+        if self.records:  # With images, the size of all records decides the order.
+            has_images = context.reading.image_tokens
+            return (shards, ALL_READ) if has_images else reached_by(shards, self.records[1], context)
+        return share_of(shards, context) if context.shrink_to else (shards, ALL_READ)
 
     def _list_tokens(
-        self, tokens: Sequence[TokenShard], shards: Sequence[Shard], context: Context
+        self,
+        tokens: Sequence[TokenShard],
+        shards: Sequence[Shard],
+        context: Context,
+        unread: Unread = ALL_READ,
     ) -> Listing:
         """`shards` has the format's own for each of `tokens`."""
         rule = ContentRule(self.columns, has_images=bool(context.reading.image_tokens))
@@ -225,7 +246,10 @@ class Format(FileSource):
             images = functools.partial(
                 StoredImages, shards, self.columns, self.preprocess or (), root, for_content
             )
-            return ShardDocuments(tokens, shards, context, open_originals=images)
+            documents = ShardDocuments(tokens, shards, context, open_originals=images, unread=unread)
+            if unread.is_share and not documents.lengths.token_count:
+                raise EmptyShare.of(context)
+            return documents
 
         def inputs() -> list[Artifact]:
             artifacts = token_artifacts(tokens, context)
@@ -235,7 +259,7 @@ class Format(FileSource):
                 )
             return artifacts
 
-        size = sum(shard.file.size for shard in shards)
+        size = sum(shard.bytes_to_read for shard in shards)
         return _with_attributes(Listing(context, open_documents, size, inputs, shards, content_rule=rule))
 
     def _packing(self, run: MaybePacking, context: Context) -> MaybePacking:

@@ -1,27 +1,31 @@
 """Shards of files with a record on each line, which are parsed a chunk of lines at a time.
 
-A plain UTF-8 file can be divided among workers by bytes: each part takes the lines that start within it.
+A plain UTF-8 file can be divided by bytes, among workers or for `shrink_to`: each part takes the lines that
+start within it. Of a compressed file, only the first part can be read without the others.
 """
 
 import abc
 import codecs
 import contextlib
 import copy
+import functools
 import io
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Self, TextIO
 
+import numpy as np
+
 from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.core.errors import BadContent, DataError
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard
-from jax_pretrain_data._src.storage.decoding import Text, open_text
+from jax_pretrain_data._src.corpus.shards import Chunk, Scanned, Shard, Slices, Stretch
+from jax_pretrain_data._src.storage.decoding import Text, decompressed_size, open_decompressed, open_text
 from jax_pretrain_data._src.storage.file import File, open_ranges
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
 
-_SEARCHED_AT_ONCE = 1 << 16
+_SEARCHED_AT_ONCE = 1 << 14
 _DECODED_AT_ONCE = 1 << 14  # A single emoji makes every character of a string take four bytes.
 
 
@@ -65,6 +69,8 @@ def is_plain_utf8(file: File) -> bool:
 
 class LineShard(Shard):
     _part: tuple[int, int] | None = None  # the bytes in which its lines start, if it is not the whole file
+    _is_compressed = False  # If so, `_part` counts decompressed bytes, and starts at 0 and ends with a line.
+    _is_first_part = True
 
     @abc.abstractmethod
     def parse(self, lines: list[str]) -> Sequence[Record | BadContent]:
@@ -75,7 +81,7 @@ class LineShard(Shard):
         """The records, if in this file they are not one a line after all."""
 
     def scan(self) -> Iterator[Scanned]:
-        if (other := self.scan_otherwise()) is not None:
+        if self._part is None and (other := self.scan_otherwise()) is not None:
             yield from other
             return
         for lines, (records, progress, numbers) in self._chunks():
@@ -87,7 +93,22 @@ class LineShard(Shard):
             return super().scan_chunks()
         return (chunk for _, chunk in self._chunks())
 
+    def count_records(self, most: int | None = None) -> int:
+        if self._part is None and self.scan_otherwise() is not None:
+            return super().count_records(most)
+        count = 0
+        for lines, _, _ in self._lines():
+            count += len(lines)
+            if most is not None and count >= most:
+                return most
+        return count
+
     def _chunks(self) -> Iterator[tuple[list[str], Chunk]]:
+        for lines, progress, numbers in self._lines():
+            yield lines, Chunk(self.parse(lines), progress, numbers)
+
+    def _lines(self) -> Iterator[tuple[list[str], int, Sequence[int]]]:
+        """Chunks of the lines that are not blank, with the bytes read so far and the lines' numbers."""
         with open_text(self.file) if self._part is None else self._open_part(*self._part) as text:
             for first, lines in line_blocks(self.file, text.stream):
                 self.line_count = first + len(lines) - 1
@@ -96,24 +117,69 @@ class LineShard(Shard):
                     numbers = [number for number in numbers if lines[number - first].strip()]
                     lines = [lines[number - first] for number in numbers]
                 if lines:
-                    yield lines, Chunk(self.parse(lines), text.stored_bytes_read(), numbers)
+                    yield lines, text.stored_bytes_read(), numbers
 
     def divide(self, size: int) -> list[Self]:
         if self.file.size <= size or not is_plain_utf8(self.file) or self.scan_otherwise() is not None:
             return []
-        parts = [copy.copy(self) for _ in range(divide_up(self.file.size, size))]
-        for number, part in enumerate(parts):
-            part._part = number * size, (number + 1) * size
+        return self._between([number * size for number in range(divide_up(self.file.size, size) + 1)])
+
+    def _between(self, bounds: Sequence[int]) -> list[Self]:
+        parts = [copy.copy(self) for _ in bounds[1:]]
+        for part, (start, stop) in zip(parts, itertools.pairwise(bounds), strict=True):
+            part._part, part._is_first_part = (start, stop), not start
         return parts
+
+    def stretches(self, slices: Slices) -> Sequence[Stretch]:
+        with open_text(self.file) as text:
+            is_utf8 = text.stream.encoding == "utf-8-sig"
+        if not is_utf8 or self.scan_otherwise() is not None:
+            return super().stretches(slices)
+        if not is_plain_utf8(self.file):
+            return [self._compressed_start(slices)]
+        bounds = [0, *map(self._line_start, itertools.chain(*slices.ranges))]
+        parts = self._between(bounds)  # A gap comes before each slice.
+        parts[1]._is_first_part = True
+
+        @functools.cache
+        def totals() -> np.ndarray:
+            """The records and lines before each of `bounds`."""
+            return np.cumsum([(0, 0), *((part.count_records(), part.line_count) for part in parts)], axis=0)
+
+        def place(number: int) -> tuple[int, int, int]:
+            (first, lines), (stop, _) = totals()[number : number + 2].tolist()
+            return first, stop - first, lines
+
+        return [
+            Stretch(
+                parts[number], None, bounds[number + 1] - bounds[number], functools.partial(place, number)
+            )
+            for number in range(1, len(parts), 2)
+        ]
+
+    def _compressed_start(self, slices: Slices) -> Stretch:
+        """As large a share of the text as the slices are of the file."""
+        size, end = decompressed_size(self.file, slices.probe), 0
+        wanted = size * slices.size // self.file.size
+        with open_decompressed(self.file) as plain:
+            while (line := len(plain.readline(MAX_RECORD_BYTES))) and end + slices.rounding * line < wanted:
+                end += line
+        (part,) = self._between([0, end])
+        part._is_compressed = True
+        return Stretch(part, None, end * self.file.size / max(1, size), lambda: (0, part.count_records(), 0))
 
     @contextlib.contextmanager
     def _open_part(self, start: int, stop: int) -> Iterator[Text]:
-        start, stop = self._line_start(start), self._line_start(stop)
+        if not self._is_compressed:
+            start, stop = self._line_start(start), self._line_start(stop)
 
         def fill(offset: int, out: memoryview) -> None:
-            out[:] = self.file.read(start + offset, len(out))
+            out[:] = plain.read(len(out)) if plain else self.file.read(start + offset, len(out))
 
-        with open_ranges(self.file.path, stop - start, fill, read_ahead=LIMITS.chunk_bytes) as stored:
+        with (
+            open_decompressed(self.file) if self._is_compressed else contextlib.nullcontext() as plain,
+            open_ranges(self.file.path, stop - start, fill, read_ahead=LIMITS.chunk_bytes) as stored,
+        ):
             yield Text(
                 io.TextIOWrapper(stored, "utf-8" if start else "utf-8-sig", "surrogateescape"), stored.tell
             )

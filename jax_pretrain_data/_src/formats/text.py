@@ -56,15 +56,16 @@ class TextShard(LineShard):
         return None if self.document == "line" else self._scan_documents()
 
     def _chunks(self) -> Iterator[tuple[list[str], Chunk]]:
-        if not (self._part and self._part[0]):
+        if self._is_first_part:
             self._check_is_plain()
         return super()._chunks()
 
     def _check_is_plain(self) -> None:
         """Reports a file of records, which another format should parse."""
         with open_text(self.file) as text:
-            _, block = next(line_blocks(self.file, text.stream), (0, []))
-        lines = list(itertools.islice(filter(str.strip, block), _LINES_JUDGED))
+            stored = iter(lambda: text.stream.readline(MAX_RECORD_BYTES), "")
+            bare = (line.removesuffix("\n").removeprefix("\ufeff") for line in stored)
+            lines = list(itertools.islice(filter(str.strip, bare), _LINES_JUDGED))
         is_json_lines = 2 * sum(bool(_RECORD_LINE.fullmatch(line)) for line in lines) > len(lines)
         other = format_by_name(self.file.name)
         if self.document == "file":  # In a corpus of code, a JSON file or a table is a document.

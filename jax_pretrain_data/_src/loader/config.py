@@ -75,6 +75,7 @@ class Keys(TypedDict, total=False):
     transforms: Sequence[Any] | None
     micro_batch: MicroBatch | Mapping[str, Any] | None
     holdout: float | None
+    shrink_to: float | None
     vocab_size: int | None
     allow: Sequence[str]
     bad_records: Literal["raise", "mask"]

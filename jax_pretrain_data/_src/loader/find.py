@@ -23,7 +23,7 @@ _MOST_EPOCHS = 10**7
 
 class Found(NamedTuple):
     file: str  # as traces give it
-    stored: int  # the record's number in its source
+    stored: int | None  # the record's number in its source, unless the run does not read it
     is_selected: bool
     stop: int
     places: list[tuple[int, int]]  # each one's step and row
@@ -58,18 +58,18 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
     return Found(path, stored, bool(records), stop, sorted(place for place in places if place[0] < stop))
 
 
-def record_hash(rows: Rows, stored: int) -> int:
+def record_hash(rows: Rows, stored: int | None) -> int:
     """What an `exclude` entry needs to tell a record from another that takes its number."""
     made_of = records_of(rows)
     assert made_of
     collection = made_of[0].stored
-    if collection.shard_list.has_a_file_a_record:
+    if stored is None or collection.shard_list.has_a_file_a_record:
         return NO_HASH
     shard, _ = collection.shard_list.parts.find(stored)
     return int(record_hashes(collection, shard, np.array([stored]))[0])
 
 
-def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
+def _records(rows: Rows, file: str, record: int) -> tuple[str, int | None, list[int]]:
     """The file's whole path, the record's number in the source, and its numbers in the plan, if any."""
     if order := rows.own_order:
         raise ConfigError(
@@ -86,6 +86,8 @@ def _records(rows: Rows, file: str, record: int) -> tuple[str, int, list[int]]:
         raise ConfigError(f"file: {two_files(name, paths)}")
     _, stored = shard_list.records_at(files, np.array([min(max(record, -1), MAX_POSITION)]))
     if not len(stored):
+        if record >= 0 and not shard_list.has_every_record(files):
+            return paths[0], None, []
         raise ConfigError(f"record: {no_record(paths[0], record)}")
     planned = [number for number in collection.numbers_of(stored).tolist() if number in used]
     return paths[0], int(stored[0]), planned

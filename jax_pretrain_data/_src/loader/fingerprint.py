@@ -37,6 +37,7 @@ class Fingerprint:
                 "packing": settings.packing and settings.packing._fingerprint(),
             }
             | settings.reading.keys_set
+            | ({"shrink_to": settings.shrink_to} if settings.shrink_to else {})
             | ({"validation": True} if self._is_validation else {})
         )
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jax_pretrain_data._src.core.checks import Checks
-from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger
+from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger, prefixed
 from jax_pretrain_data._src.core.random import make_key
 from jax_pretrain_data._src.core.spec import Batch
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
@@ -23,7 +23,7 @@ from jax_pretrain_data._src.loader.budgets import check_max_epochs, check_restar
 from jax_pretrain_data._src.loader.fingerprint import Fingerprint
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import BatchShape, Period, Schedule
-from jax_pretrain_data._src.order.shuffle import geometry_of
+from jax_pretrain_data._src.order.shuffle import Geometry, geometry_of
 from jax_pretrain_data._src.order.stream import Balance, Stream
 from jax_pretrain_data._src.order.weights import groups_in_use
 from jax_pretrain_data._src.packing.rows import IdleRows, Picks, Rows, Span
@@ -52,6 +52,7 @@ def run_context(settings: Settings, asked: set[str] | None = None) -> Context:
         shuffle=settings.shuffle,
         vocab_size=settings.vocab_size,
         holdout=settings.holdout,
+        shrink_to=settings.shrink_to,
         is_validation=settings.is_validation,
         reading=settings.reading,
         cache=cache,
@@ -159,7 +160,7 @@ class Run:
 
         def attempt(name: str) -> list[Rows] | Exception:
             try:
-                return open_source(settings, context, name)
+                return self._open_source(name)
             except (ConfigError, DataError, OSError) as error:
                 if name not in settings.retired:
                     raise
@@ -184,6 +185,12 @@ class Run:
             for name, result in results.items()
         ]
         return opened, {name: result for name, result in results.items() if isinstance(result, Exception)}
+
+    def _open_source(self, name: str) -> list[Rows]:
+        return open_source(self.settings, self.context, name)
+
+    def _geometry(self, rows: Rows) -> Geometry:
+        return geometry_of(rows)
 
     def _packing_length(self) -> int:
         """The tokens of a row before any stage changes them, or 0 if rows are not of tokens."""
@@ -213,20 +220,22 @@ class Run:
 
     def _schedule(self, settings: Settings) -> Schedule:
         geometries = {
-            length: {rows.context.name: geometry_of(rows) for rows in sources if len(rows)}
+            length: {rows.context.name: self._geometry(rows) for rows in sources if len(rows)}
             for length, sources in self.sources_at.items()
         }
-        return Schedule(
-            settings.repeats,
-            geometries,
-            settings.resolved_stages,
-            length=self._length,
-            shuffle=settings.shuffle,
-            epochs=self._epochs(),
-            steps=settings.steps,
-            tokens=settings.tokens,
-            remainder=settings.remainder,
-        )
+        epochs = self._epochs()
+        with prefixed(f"shrink_to: at a share of {settings.shrink_to}, " if settings.shrink_to else ""):
+            return Schedule(
+                settings.repeats,
+                geometries,
+                settings.resolved_stages,
+                length=self._length,
+                shuffle=settings.shuffle,
+                epochs=epochs,
+                steps=settings.shrunk(settings.steps),
+                tokens=settings.shrunk(settings.tokens),
+                remainder=settings.remainder,
+            )
 
     def _epochs(self) -> int | None:
         """A source whose order another system has fixed is read once, unless `epochs` says otherwise."""

@@ -90,6 +90,7 @@ class Settings(RowKeys):
     transforms: tuple[Any, ...] = dataclasses.field(default=(), metadata=OPAQUE)
     micro_batch: MicroBatch | None = None
     holdout: Share | None = None
+    shrink_to: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
     vocab_size: VocabSize | None = None
     allow: tuple[Check, ...] = dataclasses.field(default=(), metadata=OPAQUE)
     bad_records: Literal["raise", "mask"] = "raise"
@@ -120,8 +121,14 @@ class Settings(RowKeys):
         shape = BatchShape(self.batch_size, self.accumulation_steps)
         stages = [ResolvedStage(None, Stage(step=0), shape, None, self.weights, None, self.regroup)]
         for number, stage in enumerate(self.stages):
-            stages.append(stages[-1].followed_by(number, stage))
+            counts = {key: self.shrunk(getattr(stage, key)) for key in ("step", "tokens", "skip")}
+            shrunk = dataclasses.replace(stage, **counts) if self.shrink_to else stage  # type: ignore[arg-type]
+            stages.append(stages[-1].followed_by(number, shrunk))
         return stages
+
+    def shrunk(self, count: int | None) -> int | None:
+        """A count of steps or tokens under `shrink_to`. Only 0 becomes 0."""
+        return max(1, round(count * self.shrink_to)) if count and self.shrink_to else count
 
     @property
     def resolved_stages(self) -> list[ResolvedStage]:
@@ -189,6 +196,8 @@ class Settings(RowKeys):
 
     def _validate(self) -> None:
         object.__setattr__(self, "allow", parse_allow(self.allow))
+        if self.shrink_to == 1:
+            object.__setattr__(self, "shrink_to", None)
         if not isinstance(self.sources, dict) or not self.sources:
             raise ConfigError(
                 f"sources: got {quoted(self.sources)}, but it must map names to sources. "

@@ -182,7 +182,8 @@ class Checkpoints:
         runs = (saved_settings, self._run.fingerprint.settings)
         _check_same_options(f"sources.{name}.", saved["options"], now["options"], runs)
         contents = set(filter(None, (saved.get("content"), now.get("content"))))  # Old states have none.
-        if saved["data"] != now["data"] or len(contents) > 1:
+        coverages = {str(content).rpartition(":")[0] for content in contents}  # how many files each hashed
+        if saved["data"] != now["data"] or len(contents) > len(coverages):
             raise ConfigError(f"sources.{name}: its data is not what the saved run read. {_ORIGINAL_DATA}")
         for unit, count in (saved.get("counts") or {}).items():
             if count != now["counts"].get(unit, count):

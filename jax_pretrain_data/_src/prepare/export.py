@@ -54,6 +54,10 @@ def export(keys: Mapping[str, Any], settings: Settings, path: str, runner: Runne
     """`keys` are the config that `settings` was made of."""
     if settings.cache == "rebuild":
         raise ConfigError("cache: an export never replaces a file. To 'rebuild', name an empty cache_dir.")
+    if settings.shrink_to:
+        raise ConfigError(
+            "shrink_to: an export holds whole sources. Remove it, and set it on the export's config."
+        )
     context, path = run_context(settings), absolute(path).rstrip("/")
     shards = {name: _packed_shards(settings, name, context) for name in settings.sources}
     refuse_inside(path, settings, shards)

@@ -68,6 +68,8 @@ class PackedSource(Source):
     packing: Packing
     tokenizer: Tokenizer | None
 
+    _can_shrink: ClassVar[bool] = True
+
     def _open(self, context: Context, packing: MaybePacking) -> Opening:
         context = context.with_tokenizer(self.tokenizer)
         return Opening(

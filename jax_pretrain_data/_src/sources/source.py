@@ -92,6 +92,8 @@ class Source(Options, abc.ABC):
     max_epochs: _Times | None = dataclasses.field(default=None, metadata=NOT_IN_STATE)
     allow: tuple[Check, ...] = dataclasses.field(default=(), metadata=NOT_IN_STATE | OPAQUE)
 
+    _can_shrink: ClassVar[bool] = False  # whether it follows the run's `shrink_to`
+
     def _validate(self) -> None:
         object.__setattr__(self, "allow", parse_allow(self.allow))
 
@@ -162,6 +164,7 @@ class RecordSource(Source):
     )
 
     _records_can_move: ClassVar[bool] = True  # whether an edit can give a record another number
+    _can_shrink: ClassVar[bool] = True
 
     def _validate(self) -> None:
         super()._validate()
@@ -418,6 +421,11 @@ def list_artifacts(
 def _opening(source: Any, context: Context, packing: MaybePacking) -> Opening:
     if not isinstance(source, Source):  # It has no keys of its own, so errors are about the run's.
         return Python(source=source)._open(context, packing).within(context.checks.active).within(keys_of_run)
+    if context.shrink_to and not source._can_shrink:
+        raise run_error(
+            f"shrink_to: source {context.name!r} has another system's rows, of which no share can be taken. "
+            "Remove it, or read the corpora with `format: megatron`."
+        )
     context = source._own_context(context)
     with context.checks.active():
         return source._open(context, packing).within(context.checks.active)

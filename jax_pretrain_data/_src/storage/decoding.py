@@ -4,10 +4,14 @@ The codec and the encoding are told by the first bytes, since a download often k
 fits. Whatever way a codec has of failing becomes a `DataError` that names the file.
 """
 
+import bz2
 import codecs
 import contextlib
 import io
+import lzma
 import re
+import sys
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
@@ -34,6 +38,7 @@ _BYTE_ORDER_MARKS = (  # UTF-32's begins with UTF-16's, so it goes first.
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CODECS_WITHOUT_SIGNATURE = (".br", ".deflate", ".snappy", ".lzo", ".lz4")  # the last four as Hadoop has them
+_PROBE_STEP = 4096  # stored bytes. It decides what `shrink_to` keeps, so it can never change.
 
 
 class CannotDecompress(Exception):
@@ -43,7 +48,6 @@ class CannotDecompress(Exception):
 def decompressed(stored: BinaryIO) -> io.BufferedReader:
     """The content of `stored`, compressed or not.
 
-    >>> import bz2
     >>> decompressed(io.BytesIO(bz2.compress(b"text"))).read()
     b'text'
     """
@@ -58,6 +62,50 @@ def open_decompressed(file: File) -> Iterator[io.BufferedReader]:
             yield decompressed(stored)
         except CannotDecompress as error:
             raise _damaged(file, error) from None
+
+
+def decompressed_size(file: File, probe: int) -> int:
+    """The size of a compressed file's content, judged from at least its first `probe` bytes.
+
+    The result decides what `shrink_to` keeps, so it must not depend on how a library buffers. Hence the codec
+    is fed by hand, in fixed steps. The first half of the probe is left out of the rate, since a codec starts
+    with nothing to refer back to.
+    """
+    with file.open() as stored:
+        make = _decompressor_for(stored.read(8))
+        stored.seek(0)
+        codec, size, half = make and make(), 0, (0, 0)
+        # The scan reports whatever a codec cannot read.
+        with contextlib.suppress(CannotDecompress):
+            while make and (data := stored.read(_PROBE_STEP)):
+                half = (stored.tell() - len(data), size) if not half[1] and 2 * size >= probe else half
+                while data:
+                    codec = make() if codec.eof else codec  # A file may join several streams.
+                    try:
+                        size += len(codec.decompress(data))
+                    except Exception as error:
+                        raise CannotDecompress(error) from None
+                    data = codec.unused_data if codec.eof else b""
+                if size >= probe:
+                    return size + (file.size - stored.tell()) * (size - half[1]) // (stored.tell() - half[0])
+            if make:
+                return size
+    with open_decompressed(file) as plain:
+        return sum(map(len, iter(lambda: plain.read(1 << 20), b"")))
+
+
+def _decompressor_for(head: bytes) -> Any:
+    """What makes an incremental decompressor for a file that starts so, or None."""
+    if head.startswith((b"\x28\xb5\x2f\xfd", _PARALLEL_ZSTANDARD)):
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+
+        return zstd.ZstdDecompressor
+    if head.startswith(b"\x1f\x8b"):
+        return lambda: zlib.decompressobj(wbits=31)
+    return {b"BZh": bz2.BZ2Decompressor, b"\xfd7z": lzma.LZMADecompressor}.get(head[:3])
 
 
 def _damaged(file: File, error: Exception) -> DataError:

@@ -1,4 +1,4 @@
-"""Filters: which records pass `holdout`, `sample`, `where` and `lengths`, and survived `preprocess`.
+"""Filters: which records `preprocess`, `shrink_to`, `holdout`, `sample`, `where` and `lengths` leave.
 
 No filter reads a record twice. `holdout` tests each shard's cached content hashes, `where` its cached cells,
 `sample` a hash of each record's place, and `lengths` the length index. `table.py` stores the result.
@@ -6,7 +6,7 @@ No filter reads a record twice. `holdout` tests each shard's cached content hash
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.records import Collection
 from jax_pretrain_data._src.corpus.selecting import conditions
 from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.share import EmptyShare, are_in_share
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.derived import Entry
 from jax_pretrain_data._src.storage.file import digest
@@ -65,7 +66,8 @@ class Filters:
         return bool(context.holdout or self.sample or self.where or self.lengths)
 
     def applies_to(self, stored: Collection, context: Context) -> bool:
-        return self.has_keys(context) or (isinstance(stored, ShardDocuments) and stored.has_dropped_records)
+        has_dropped_records = isinstance(stored, ShardDocuments) and stored.has_dropped_records
+        return self.has_keys(context) or has_dropped_records or bool(_share_to_keep(stored, context))
 
     def cache_key(self, stored: Collection, context: Context) -> list[Any]:
         """What decides the result besides the source's own key. Refuses keys that the source cannot serve."""
@@ -80,7 +82,7 @@ class Filters:
             rule = content_rule(stored, self._renamed, context)
             hashes = [shard.hashes_key(rule) for shard in stored.shard_list]
             key += [context.holdout, context.is_validation, rule, hashes]
-        return key
+        return [*key, share] if (share := _share_to_keep(stored, context)) else key
 
     def content_hashes(self, stored: Collection, shard: int, context: Context) -> Entry:
         rule = content_rule(stored, self._renamed, context)
@@ -100,6 +102,8 @@ class Filters:
         if isinstance(stored, ShardDocuments) and stored.has_dropped_records and lengths is not None:
             passes["preprocess"] = ~stored.are_dropped(records, lengths)
         passes |= {key: np.concatenate([own[key] for own in by_shard]) for key in by_shard[0]}
+        if share := _share_to_keep(stored, context):
+            passes["shrink_to"] = are_in_share(records, share)
         if self.lengths and lengths is not None:
             most = lengths.max() if self.lengths.max is None else self.lengths.max
             passes["lengths"] = (self.lengths.min <= lengths) & (lengths <= most)
@@ -138,9 +142,9 @@ class Filters:
             passes["holdout"] = are_given(hashes.read_run("hashes", within), context)
         if self.sample:
             key = make_key("sample", digest(shard.identity))  # It can never change.
-            passes["sample"] = _sampled(
-                key, shard.first + within.start, len(within), *map(float, self.sample)
-            )
+            numbers = shard.first + np.arange(within.start, within.stop)
+            in_file = cast(np.ndarray, shard.numbers_in_file)[within] if shard.is_partial else numbers
+            passes["sample"] = _sampled(key, in_file, *map(float, self.sample))
         if self.where:
             check_count(len(columns := self.columns(stored, number, context)), "where")
         for name, condition in self.where:
@@ -180,6 +184,8 @@ class Filters:
                 )
         if context.is_validation or any(part["count"] for part in parts):
             return
+        if context.shrink_to:
+            raise EmptyShare.of(context)
         passed = {key: sum(part["passed"][key] for part in parts) for key in parts[0]["passed"]}
         strictest = min(passed, key=passed.__getitem__)
         if strictest == "holdout" and not passed[strictest]:
@@ -188,6 +194,11 @@ class Filters:
             raise ConfigError(f"{strictest}: it keeps none of the {of_source}. Widen it.")
         each = ", ".join(f"{key} keeps {count:,}" for key, count in passed.items())
         raise ConfigError(f"{strictest}: none of the {of_source} passes every key ({each}). Widen one.")
+
+
+def _share_to_keep(stored: Collection, context: Context) -> float | None:
+    """`shrink_to`, unless only that share of the source's files was read."""
+    return context.shrink_to if context.shrink_to and not stored.shard_list.unread.is_share else None
 
 
 def content_rule(stored: Collection, columns: Columns, context: Context) -> ContentRule:
@@ -218,9 +229,9 @@ def _stored_name(name: str, renamed: Mapping[str, str]) -> str:
 
 
 @kernel
-def _sampled(key: np.uint64, first: int, count: int, start: float, stop: float) -> np.ndarray:
-    """Whether each of `count` records from number `first` draws a number from `start` and below `stop`."""
-    keeps = np.empty(count, np.bool_)
-    for i in range(count):
-        keeps[i] = start <= uniform(key, first + i) < stop
+def _sampled(key: np.uint64, records: np.ndarray, start: float, stop: float) -> np.ndarray:
+    """Whether each of these records of a file draws a number from `start` and below `stop`."""
+    keeps = np.empty(len(records), np.bool_)
+    for i in range(len(records)):
+        keeps[i] = start <= uniform(key, records[i]) < stop
     return keeps

@@ -13,7 +13,7 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, InPlace, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.corpus.records import Collection
-from jax_pretrain_data._src.corpus.shard_list import ShardList
+from jax_pretrain_data._src.corpus.shard_list import ALL_READ, ShardList, Unread
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.tokens.manifest import SourceSummary, open_token_shards
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
@@ -39,7 +39,7 @@ class ShardDocuments(Documents):
         stored: The format's own shard for each of `shards`.
         summary: Stands for the manifest, where sources are joined.
         open_originals: Called if the documents have attachments.
-        working_directory: As for `ShardList`.
+        working_directory: As for `ShardList`, like `unread`.
     """
 
     def __init__(
@@ -50,8 +50,9 @@ class ShardDocuments(Documents):
         summary: SourceSummary | None = None,
         open_originals: Callable[[], Originals] | None = None,
         working_directory: str = "",
+        unread: Unread = ALL_READ,
     ) -> None:
-        self._working_directory = working_directory
+        self._working_directory, self._unread = working_directory, unread
         self.shards, self.stored_shards, self._context = shards, stored, context
         self._summary = summary or open_token_shards(shards, context)
         self.parts = Parts([shard.summary.record_count for shard in shards])
@@ -129,13 +130,18 @@ class ShardDocuments(Documents):
     def lengths(self) -> LengthIndex:
         return self._summary.lengths
 
-    @property
+    @functools.cached_property
     def identity(self) -> str:
+        """Files beyond `records` count, as they do in an export, which has them all."""
+        if self._unread.shards and not self._unread.is_share:
+            return digest([shard.identity for shard in (*self.shards, *self._unread.shards)])
         return self._summary.identity
 
     @property
     def content_hash(self) -> str | None:
-        return self._summary.content_hash
+        """If not all files were hashed, it starts with the count of those that are read, and a colon."""
+        content = self._summary.content_hash
+        return content if self._unread is ALL_READ else content and f"{len(self.shards)}:{content}"
 
     @property
     def cache_key(self) -> str:
@@ -146,7 +152,7 @@ class ShardDocuments(Documents):
         def line_of(shard: int, record: int) -> int | None:
             return self.shards[shard].line_of(record)
 
-        return ShardList(self.stored_shards, self.parts, line_of, self._working_directory)
+        return ShardList(self.stored_shards, self.parts, line_of, self._working_directory, self._unread)
 
     def are_dropped(self, records: range, lengths: np.ndarray) -> np.ndarray:
         """Whether `preprocess` dropped each of these records, which have those lengths."""

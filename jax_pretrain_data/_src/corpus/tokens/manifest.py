@@ -25,7 +25,7 @@ from jax_pretrain_data._src.corpus.manifest import (
     read_whole,
     refuse_copies,
 )
-from jax_pretrain_data._src.corpus.shards import Location
+from jax_pretrain_data._src.corpus.shards import Location, files_key
 from jax_pretrain_data._src.corpus.tokens.cached import CachedTokens, TokensArtifact
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens
 from jax_pretrain_data._src.corpus.tokens.shards import ShardSummary, TokenLayout, TokenShard
@@ -114,7 +114,7 @@ def describe_each(shards: Sequence[TokenShard], context: Context) -> None:
     if context.encoder and (
         unbuilt := [shard for shard in shards if shard.entry and not shard.entry.is_open]
     ):
-        context.encoder.expect(sum(shard.file.size for shard in unbuilt))
+        context.encoder.expect(sum(shard.bytes_to_read for shard in unbuilt))
     for shard in shards:
         shard.summary = shard.describe()
         if shard.summary.bad_count and not context.bad_records.mask:
@@ -130,7 +130,11 @@ def _build(shards: Sequence[TokenShard], context: Context, writer: EntryWriter) 
         layout: number
         for number, layout in enumerate(dict.fromkeys(shard.summary.layout for shard in shards))
     }
-    refuse_copies((shard.file.path, shard.content_key) for shard in shards if shard.summary.record_count)
+    refuse_copies(
+        (shard.file.path, files_key(shard) if shard.is_partial else shard.content_key)
+        for shard in shards
+        if shard.summary.record_count
+    )
     builds = [shard.summary.build or BuildId(0) for shard in shards]
     rows = [
         (layouts[shard.summary.layout], *shard.summary[1:-1], *build[:2])

@@ -16,7 +16,16 @@ from pyarrow import types
 from jax_pretrain_data._src.core.counting import Parts, divide_up
 from jax_pretrain_data._src.core.errors import BadContent
 from jax_pretrain_data._src.core.limits import LIMITS
-from jax_pretrain_data._src.corpus.shards import Chunk, NumberedRecords, Scanned, Select, Shard, ids_in_bulk
+from jax_pretrain_data._src.corpus.shards import (
+    Chunk,
+    NumberedRecords,
+    Scanned,
+    Select,
+    Shard,
+    Slices,
+    Stretch,
+    ids_in_bulk,
+)
 from jax_pretrain_data._src.derived import EntryWriter
 from jax_pretrain_data._src.formats.arrow.tables import Batches, Parquet, TableFile, open_table
 from jax_pretrain_data._src.storage.block_cache import BlockCache
@@ -88,6 +97,15 @@ class ArrowShard(Shard):
         count = min(groups, divide_up(self.file.size, size))
         bounds = [groups * part // count for part in range(count + 1)] if count > 1 else []
         return [ArrowShard(self.file, self._cache, range(*pair)) for pair in itertools.pairwise(bounds)]
+
+    def count_records(self, most: int | None = None) -> int:
+        return int(open_table(self.file).layout()[:, 0].sum())
+
+    def stretches(self, slices: Slices) -> Sequence[Stretch]:
+        if not isinstance(table := open_table(self.file), Parquet) or not len(layout := table.layout()):
+            return super().stretches(slices)
+        groups = [ArrowShard(self.file, self._cache, range(n, n + 1)) for n in range(len(layout))]
+        return slices.first_records(list(zip(groups, layout[:, 0].tolist(), strict=True)))
 
     def by_number(self, context: Any) -> NumberedRecords:
         return _Blocks(self.file, self._cache, context, self._is_large)
