@@ -48,11 +48,8 @@ class ShuffledConcat(Concat):
 
     def load(self) -> None:
         super().load()
-        tokens, counts, records = (
-            self.stored.entry.notes["tokens"],
-            self.stored.counts,
-            self.selection.records,
-        )
+        records, counts = self.selection.records, self.stored.counts
+        tokens = self.stored.entry.notes["tokens"]
         own = self.tokens.start + running_total(tokens)[:-1], tokens, running_total(counts)[:-1], counts
         shared = records.start, len(records), self.context.key("partners").view(np.int64), 0, 0
         self._parts = np.stack(np.broadcast_arrays(*own, *shared), axis=1)
@@ -77,10 +74,8 @@ class ShuffledConcat(Concat):
         marks = self._table.read(parts, offsets, counts)
         places, counts = _locate_groups(self._parts, parts, marks, counts, size)
         documents = self._documents_at(parts, places, counts)
-        bounds, (lengths, *pieces) = _cut(
-            self._parts, stretches, places, documents, counts, picks.epochs, size
-        )
-        return Segments(bounds, Pieces(*pieces), lengths)
+        bounds, fields = _cut(self._parts, stretches, places, documents, counts, picks.epochs, size)
+        return Segments(bounds, Pieces(*fields[:-1]), fields[-1])
 
     def _documents_at(self, parts: np.ndarray, places: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Runs of the table's documents. Each has one more, which says where its last document ends."""
@@ -91,9 +86,8 @@ class ShuffledConcat(Concat):
         """The bounds of the tokens of `count` documents from this rank on, or up to the end of its part."""
         part, place = divmod(rank, self.stored.part_size)
         count = min(count, self.stored.counts[part] - place)
-        return (
-            self._parts[part, _START] + self._documents_at(*np.array([[part], [place], [count]]))[:, BEFORE]
-        )
+        documents = self._documents_at(np.array([part]), np.array([place]), np.array([count]))
+        return self._parts[part, _START] + documents[:, BEFORE]
 
     def _first_tokens(self, record: int) -> Callable[[np.ndarray], np.ndarray]:
         records, size = self.selection.records, self.stored.group_size
@@ -133,9 +127,8 @@ def _begin_shuffle(key: np.int64, epoch: int, group: int, order: np.ndarray) -> 
 @kernel
 def _choose(key: np.uint64, turn: int, documents: int) -> np.uint64:
     """The item of `order` that comes at this turn of a Fisher-Yates shuffle. What it gives is permanent."""
-    return np.uint64(turn) + (
-        (fold(key, turn) >> np.uint64(32)) * np.uint64(documents - turn) >> np.uint64(32)
-    )
+    bits = fold(key, turn) >> np.uint64(32)
+    return np.uint64(turn) + (bits * np.uint64(documents - turn) >> np.uint64(32))
 
 
 @kernel
@@ -198,21 +191,21 @@ def _cut(
     epochs: np.ndarray,
     group_size: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The bounds of each row's pieces; and their segments' lengths, then the fields of `Pieces`.
+    """The bounds of each row's pieces; and the fields of `Pieces`, then their segments' lengths.
 
     Args:
         documents: For each stretch in turn, `counts[i]` + 1 documents of its part from `places[i]` on.
     """
     bounds, scratch = np.zeros(len(epochs) + 1, np.int64), np.empty(group_size, np.int64)
-    table, used, at = np.empty((6, len(documents)), np.int64), 0, 0
+    table, used, at = np.empty((len(documents), 6), np.int64), 0, 0
     for i in range(len(stretches)):
         row, part, token = stretches[i, _ROW], parts[stretches[i, _PART]], stretches[i, _FROM]
         stop = token + stretches[i, _WANTED]
-        for first in range(0, counts[i], group_size):
-            group = documents[at + first : at + min(first + group_size, counts[i]) + 1]
+        for skipped in range(0, counts[i], group_size):
+            group = documents[at + skipped : at + min(skipped + group_size, counts[i]) + 1]
             if group[-1, BEFORE] <= token or token == stop:
                 continue
-            rank, order, end = part[_RANK] + places[i] + first, scratch[: len(group) - 1], group[0, BEFORE]
+            rank, order, end = part[_RANK] + places[i] + skipped, scratch[: len(group) - 1], group[0, BEFORE]
             key = _begin_shuffle(part[_KEY], epochs[row], rank // group_size, order)
             for turn in range(len(order)):
                 chosen = _choose(key, turn, len(order))
@@ -221,16 +214,12 @@ def _cut(
                 end += size
                 if end > token:
                     start, length = size - (end - token), min(end, stop) - token
-                    table[0, used], table[2, used], table[3, used] = (
-                        length,
-                        start,
-                        min(length + 1, size - start),
-                    )
-                    table[1, used] = part[_SELECTED_FROM] + document_at(rank + place, part[_SELECTED])
-                    table[4, used] = part[_TOKEN_BASE] + group[place, FIRST] + start
-                    table[5, used] = part[_RECORD_BASE] + group[place, RECORD]
+                    record = part[_SELECTED_FROM] + document_at(rank + place, part[_SELECTED])
+                    stored = part[_RECORD_BASE] + group[place, RECORD]
+                    first = part[_TOKEN_BASE] + group[place, FIRST] + start
+                    table[used] = record, start, min(length + 1, size - start), first, stored, length
                     used, token = used + 1, token + length
                     if token == stop:
                         break
         bounds[row + 1], at = used, at + counts[i] + 1
-    return bounds, table[:, :used].copy()
+    return bounds, table[:used].T.copy()

@@ -27,7 +27,7 @@ from jax_pretrain_data._src.core.random import ORDER_VERSION, make_key, permute,
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
 from jax_pretrain_data._src.corpus.length_index import Pieces
-from jax_pretrain_data._src.derived import Entry, EntryWriter, Part, TablePart
+from jax_pretrain_data._src.derived import Entry, EntryWriter, Part, TablePart, table_parts
 
 BEFORE, RECORD, FIRST = range(3)  # In a deal, BEFORE has the document's place in its part, above its length.
 DOCUMENT_VALUES = 3
@@ -47,11 +47,8 @@ class ShuffledTable:
         firsts = np.arange(0, len(records), self.part_size)
         self.counts = np.minimum(self.part_size, len(records) - firsts)  # of documents, by part and by deal
         self._subject = f"source {context.name!r}"
-        lengths, sizes = (
-            (documents.cache_key, documents.lengths.overview.checksum),
-            (self.group_size, self.part_size),
-        )
-        key = [lengths, repr(records), sizes, ORDER_VERSION]
+        lengths = documents.cache_key, documents.lengths.overview.checksum
+        key = [lengths, repr(records), self.group_size, self.part_size, ORDER_VERSION]
         self.entry = context.cache.entry("document-order", key, self._summarise, of=self._subject)
         self.deal_entry = self._numbered("dealt-documents", self._build_deal)
         self.part_entry = self._numbered("shuffled-documents", self._build_part)
@@ -70,32 +67,25 @@ class ShuffledTable:
 
     def table_parts(self) -> list[TablePart]:
         """The parts, as those of a `Table` with one value a row."""
-        return [
-            TablePart(
-                functools.partial(self.part_entry, number), sum(part_layout(count, 0, self.group_size)[:2])
-            )
-            for number, count in enumerate(self.counts.tolist())
-        ]
+        layouts = (part_layout(count, 0, self.group_size) for count in self.counts.tolist())
+        return table_parts(self.part_entry, [values + marks for values, marks, _ in layouts])
 
     def _build_deal(self, number: int, writer: EntryWriter) -> None:
         first, count = number * self.part_size, int(self.counts[number])
-        ranks, dealt = (
-            ranks_of(first, count, len(self._records)),
-            np.empty((count, DOCUMENT_VALUES), np.int64),
-        )
+        ranks = ranks_of(first, count, len(self._records))
         bounds = running_total(np.bincount(ranks // self.part_size, minlength=len(self.counts)))
-        free, index = bounds[:-1].copy(), self._documents.lengths
+        dealt, free = np.empty((count, DOCUMENT_VALUES), np.int64), bounds[:-1].copy()
         for start in range(0, count, _DEALT_AT_ONCE):
-            records = self._records[first : first + count][start : start + _DEALT_AT_ONCE]
-            lengths, numbers = (
-                np.concatenate(list(index.scan(records))),
-                np.arange(records.start, records.stop),
-            )
-            firsts = index.tokens_before(numbers[:1]) + running_total(lengths)[:-1]
-            stored = self._documents.stored_pieces(Pieces(numbers, np.zeros_like(numbers), lengths, firsts))
-            _deal(ranks[start:], lengths, stored.records, stored.firsts, self.part_size, free, dealt)
+            stored = self._as_stored(self._records[first : first + count][start : start + _DEALT_AT_ONCE])
+            _deal(ranks[start:], stored.counts, stored.records, stored.firsts, self.part_size, free, dealt)
         writer.write(dealt)
         writer.add("bounds", bounds)
+
+    def _as_stored(self, records: range) -> Pieces:
+        index, numbers = self._documents.lengths, np.arange(records.start, records.stop)
+        lengths = np.concatenate(list(index.scan(records)))
+        firsts = index.tokens_before(numbers[:1]) + running_total(lengths)[:-1]
+        return self._documents.stored_pieces(Pieces(numbers, np.zeros_like(numbers), lengths, firsts))
 
     def _build_part(self, number: int, writer: EntryWriter) -> dict[str, Any]:
         count, files = int(self.counts[number]), self._context.files
@@ -103,9 +93,8 @@ class ShuffledTable:
 
         def collect(deal: Entry) -> None:
             start, stop = DOCUMENT_BYTES * deal.array("bounds")[number : number + 2, None]
-            _place(
-                deal.read_ranges(start, stop - start).view(np.int64).reshape(-1, DOCUMENT_VALUES), documents
-            )
+            dealt = deal.read_ranges(start, stop - start).view(np.int64)
+            _place(dealt.reshape(-1, DOCUMENT_VALUES), documents)
 
         deals = list(map(self.deal_entry, range(len(self.counts))))
         for deal, is_stored in zip(deals, files.map(Entry.find, deals), strict=True):

@@ -154,6 +154,14 @@ def random_recipe(rng, folder):
     return sources, keys
 
 
+def add_shuffled_documents(sources, keys):
+    keys["shuffle"] = True
+    keys["packing"] |= {"method": "concat", "overlong": None, "shuffle_documents": True}
+    for source in sources.values():
+        if "shuffle_window" in source.keys:
+            source.keys.setdefault("packing", {"shuffle_documents": False})
+
+
 def add_regroup(rng, keys):
     keys["micro_batch"] = {"size": 2, "balance": rng.choice(["tokens", "attention"])}
     for owner in (keys["micro_batch"], *keys["stages"]):
@@ -239,10 +247,13 @@ def check_epochs(sources, keys, traces, epochs, last_steps):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_a_random_recipe(tmp_path, seed):
+def test_a_random_recipe(tmp_path, limits, seed):
     rng = random.Random(seed)
     with as_if_large(rng.choice([1, 4]), rng.choice([16, 99])) if seed % 2 else contextlib.nullcontext():
         sources, keys = random_recipe(rng, tmp_path)
+        if seed % 10 in (1, 2, 6):
+            limits(documents_per_group=[2, 5, 16, 128][seed // 10 % 4])
+            add_shuffled_documents(sources, keys)
         if seed % 3 == 0:
             add_regroup(random.Random(-seed), keys)
         loader = jpd.Loader(sources={name: one.keys for name, one in sources.items()}, **keys)
