@@ -15,6 +15,7 @@ SECTIONS = (
     "scale",
     "balance",
     "selecting",
+    "shuffling",
     "megatron",
     "sft",
     "objectives",

@@ -80,7 +80,7 @@ class _Corpus:
 
     def prepare_in_bucket(self, config: Config) -> dict[str, float]:
         with slow_store(self.data, 0) as store:
-            return _prepare(config | {"storage": store.storage})
+            return prepare_cost(config | {"storage": store.storage})
 
 
 def _config(paths: list[Any], **keys: Any) -> Config:
@@ -103,7 +103,7 @@ def _linked(data: Path, name: str, count: int, write_one: Callable[[Path], objec
     return _Corpus(data, f"{name}-{count}")
 
 
-def _megatron(data: Path, count: int, documents: int) -> _Corpus:
+def linked_megatron(data: Path, count: int, documents: int) -> _Corpus:
     return _linked(
         data, f"megatron-{documents}", count, lambda to: hollow_corpus(to, document_lengths(documents))
     )
@@ -114,7 +114,7 @@ def _text(data: Path, count: int) -> _Corpus:
     return _linked(data, "text", count, lambda to: to.with_suffix(".txt").write_text(lines))
 
 
-def _prepare(config: Config) -> dict[str, float]:
+def prepare_cost(config: Config) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "config.yaml")).write_text(json.dumps(config))
         return call(
@@ -122,7 +122,7 @@ def _prepare(config: Config) -> dict[str, float]:
         )
 
 
-def _start(size: Size, config: Config, state: dict[str, Any] | None = None) -> dict[str, float]:
+def start_cost(size: Size, config: Config, state: dict[str, Any] | None = None) -> dict[str, float]:
     return lowest(
         [call("starts.first_batch", config=config, state=state) for _ in range(min(2, size.rounds))]
     )
@@ -135,15 +135,15 @@ def _starts(data: Path, size: Size, method: str) -> Iterator[Figure]:
     )
     memory: dict[str, list[float]] = {}
     for count in FILE_COUNTS[method]:
-        corpus, name = _megatron(data, count, documents), f"{count * documents:,} documents, {method}"
+        corpus, name = linked_megatron(data, count, documents), f"{count * documents:,} documents, {method}"
         prepared, started, is_largest = {}, {}, count == max(FILE_COUNTS[method])
         with corpus.on_disk(packing=packing) as config:
-            prepared["on disk"] = _prepare(config)
-            started["from disk"] = _start(size, config)
+            prepared["on disk"] = prepare_cost(config)
+            started["from disk"] = start_cost(size, config)
         with corpus.in_bucket(packing=packing) as config:
             prepared["on the server"] = corpus.prepare_in_bucket(config)
             with slow_store(data, DELAY) as store:
-                started["from the server"] = _start(size, config | {"storage": store.storage})
+                started["from the server"] = start_cost(size, config | {"storage": store.storage})
         for place, cost in prepared.items():
             yield Figure(f"Prepare {name}, {place}", cost["seconds"], "s")
             yield Figure("Its peak memory", cost["peak"], "MB", at_most=2000)
@@ -159,7 +159,7 @@ def _starts(data: Path, size: Size, method: str) -> Iterator[Figure]:
 
 def _requests(data: Path, size: Size, format_name: str) -> Iterator[Figure]:
     count, is_text = size.of(FILES), format_name == "text"
-    corpus = _text(data, count) if is_text else _megatron(data, count, 2000)
+    corpus = _text(data, count) if is_text else linked_megatron(data, count, 2000)
     name, pages = f"{count:,} {format_name} files", math.ceil(count * (1 if is_text else 2) / PAGE)
     with corpus.in_bucket(tokenizer={"path": "bytes"} if is_text else None) as config:
         source = config["sources"]["corpus0"] = config["sources"]["corpus0"] | {"format": format_name}
@@ -185,32 +185,35 @@ def _requests(data: Path, size: Size, format_name: str) -> Iterator[Figure]:
             yield Figure("Requests for a row", for_a_row, "", at_most=2.1)
             yield Figure("Requests for a row, with a window", requests(windowed, 64)[1], "", at_most=0.1)
             yield Figure(
-                "Time of that start", _start(size, config | {"storage": store.storage})["seconds"], "s"
+                "Time of that start", start_cost(size, config | {"storage": store.storage})["seconds"], "s"
             )
 
 
 def _many_files(data: Path, size: Size) -> Iterator[Figure]:
-    corpus = _megatron(data, size.of(FILES), 100)
+    corpus = linked_megatron(data, size.of(FILES), 100)
     with corpus.on_disk() as config:
         name = f"{size.of(FILES):,} files on disk"
         first = call("starts.first_batch", config=config | {"cache": "auto"})
         yield Figure(f"Start on {name}, with an empty cache", first["seconds"], "s", headline=True)
-        _prepare(config)
-        yield Figure(f"Start on {name}", _start(size, config)["seconds"], "s")
-        resumed = _start(size, config, state_at(config, RESUMED_STEP))
+        prepare_cost(config)
+        yield Figure(f"Start on {name}", start_cost(size, config)["seconds"], "s")
+        resumed = start_cost(size, config, state_at(config, RESUMED_STEP))
         yield Figure(
             f"Resume on {name} at step {RESUMED_STEP:,}", resumed["seconds"], "s", at_most=2, headline=True
         )
         indexes = sorted(corpus.folder.rglob("*.idx"))[: size.of(SOURCES)]
         sources = _config(indexes, cache_dir=config["cache_dir"])
-        _prepare(sources)
+        prepare_cost(sources)
         yield Figure(
-            f"Start on {len(indexes):,} sources of one file", _start(size, sources)["seconds"], "s", at_most=5
+            f"Start on {len(indexes):,} sources of one file",
+            start_cost(size, sources)["seconds"],
+            "s",
+            at_most=5,
         )
 
 
 def _mount(data: Path, size: Size) -> Iterator[Figure]:
-    corpus = _megatron(data, 100, size.of(10_000))
+    corpus = linked_megatron(data, 100, size.of(10_000))
     with contextlib.ExitStack() as stack:
         try:
             mount = stack.enter_context(slow_mount(corpus.folder, DELAY))
