@@ -19,6 +19,7 @@ SECTIONS = (
     "megatron",
     "sft",
     "objectives",
+    "carrying",
     "prepare",
     "chat",
     "bert",

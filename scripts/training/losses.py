@@ -51,11 +51,20 @@ def tally_rows(model: Model, batch: Batch) -> dict[str, Tally]:
             labels = batch["targets"] if head == "token" else jnp.maximum(batch["next_sentence_labels"], 0)
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
             correct = logits.argmax(-1) == labels
+            if head == "token" and "teacher_logits" in batch:
+                loss = distil(logits, batch)
         weight = weights(head, batch)
         sizes = batch.get("target_bytes", 0) if head == "token" else 0
         terms = (loss * weight, correct * weight, weight, sizes * weight)
         tallies[head] = Tally(*(term.sum(tuple(range(1, term.ndim))) for term in terms))
     return tallies
+
+
+def distil(logits: jax.Array, batch: Batch) -> jax.Array:
+    """Each token's KL divergence from a teacher's top k. A token's own entry predicts the next token."""
+    student = jnp.take_along_axis(jax.nn.log_softmax(logits), batch["teacher_ids"], -1)
+    teacher = jax.nn.softmax(batch["teacher_logits"].astype(jnp.float32))
+    return optax.kl_divergence(student, teacher)
 
 
 def contrast(logits: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:

@@ -22,7 +22,11 @@ from training.model import Size, make_model
 from training.task import Task
 
 CAUSAL = Task("causal", vocab_size=64)
-FURTHER_TASKS = {"pairs": Task("preference", 260), "pictures": Task("causal", 260, image_tokens=3)}
+FURTHER_TASKS = {
+    "pairs": Task("preference", 260),
+    "pictures": Task("causal", 260, image_tokens=3),
+    "taught": CAUSAL,
+}
 LAYOUTS = (None, "zigzag", "striped", "document_zigzag")
 TINY = {"width": 8, "layers": 1, "heads": 2, "warmup_steps": 0, "learning_rate": 0.03}
 
@@ -108,7 +112,7 @@ def read_metrics(path, split="train"):
 
 
 def write_pairs_and_pictures(folder):
-    """Eight preference pairs, and eight conversations with up to two images, in bytes."""
+    """Eight each of preference pairs, conversations with up to two images, and records with logits."""
     rng, pairs, chats = np.random.default_rng(2), [], []
     for number in range(8):
         prompt, chosen, rejected = ("".join(rng.choice(list("abcdef"), rng.integers(1, 5))) for _ in range(3))
@@ -119,14 +123,19 @@ def write_pairs_and_pictures(folder):
         chats.append(chat("user", "<image>" * len(paths) + prompt, "assistant", chosen, images=paths))
     stored(folder, pairs, "pairs.jsonl")
     stored(folder, chats, "pictures.jsonl")
+    taught = conversations()
+    for record in taught:
+        top = rng.normal(size=(len(record["input_ids"]), CAUSAL.vocab_size)).argsort()[:, :5]
+        record |= {"teacher_ids": top.tolist(), "teacher_logits": rng.normal(size=top.shape).tolist()}
+    stored(folder, taught, "taught.jsonl")
 
 
 def batch_of(name, folder, method, layout=None, sharding=None):
-    """All of "pairs" or of "pictures"."""
+    """All the records of one of `FURTHER_TASKS`."""
     keys = {"batch_size": 4 if method == "best_fit" else 8, "transforms": [jpd.transforms.NextToken()]}
     if name == "pairs":
         keys["packing"] = {"max_segments": 6}
-    else:
+    elif name == "pictures":
         keys |= {"packing": {"max_images": 3}, "image_tokens": {"token": "<mask>", "count": 3}}
         keys["transforms"].append(jpd.transforms.DecodeImage(size=(16, 32), crop="stretch"))
     if layout:
@@ -136,6 +145,7 @@ def batch_of(name, folder, method, layout=None, sharding=None):
     template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     template += "{% if add_generation_prompt %}a:{% endif %}"
     source = {"format": "json", "path": folder / f"{name}.jsonl", "pairs": name == "pairs"}
+    source["keep_columns"] = ["teacher_ids", "teacher_logits"] if name == "taught" else []
     tokenizer = {"path": "bytes", "chat_template": template}
     loader = causal_loader(
         {name: source}, 48, method, tokenizer=tokenizer, epochs=1, sharding=sharding, **keys

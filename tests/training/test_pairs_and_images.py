@@ -1,4 +1,4 @@
-"""DPO and a vision-language model learn the same from packed rows as from each record alone."""
+"""DPO, a student and a vision-language model learn the same from packed rows as from each record alone."""
 
 import jax
 import numpy as np
@@ -55,6 +55,15 @@ def test_the_preference_is_dpos_margin(folder):
     )
 
 
+def test_the_students_loss_is_its_divergence_from_the_teacher(folder):
+    model, batch = tiny_model(), batch_of("taught", folder, "none")
+    student = np.asarray(jax.nn.log_softmax(forward(model, batch)["token"]))
+    teacher = np.asarray(jax.nn.log_softmax(batch["teacher_logits"]))
+    gaps = teacher - np.take_along_axis(student, batch["teacher_ids"], -1)
+    expected = ((np.exp(teacher) * gaps).sum(-1) * batch["loss_weights"]).sum()
+    assert_close(gradients(model, batch)[1]["token"].loss, expected)
+
+
 def test_changing_an_image_moves_the_logits_of_its_own_segment_only(folder):
     model, batch = tiny_model(FURTHER_TASKS["pictures"]), batch_of("pictures", folder, "best_fit")
     row = batch["image_mask"].sum(axis=1).argmax()
@@ -69,7 +78,7 @@ def test_changing_an_image_moves_the_logits_of_its_own_segment_only(folder):
     np.testing.assert_array_equal(moved, expected)
 
 
-@pytest.mark.parametrize("recipe", ["dpo", "vision_language"])
+@pytest.mark.parametrize("recipe", ["dpo", "distill", "vision_language"])
 def test_the_loss_of_a_recipe_falls_across_a_resume(checkout, tmp_path, recipe):
     flags = {"config": f"configs/{recipe}.yaml", "checkpoint_dir": str(tmp_path / "saved")}
     for steps in (3, 20):

@@ -127,6 +127,8 @@ class Spec:
         layout: The sequence layout that tokens are in, if not in the order of the text.
         inferred: The fields whose axes nobody declared.
         max_images: The size of image axes, if packed rows hold images.
+        takes_more_segments: Whether `max_segments` was found from the data, so that another source's may
+            replace it.
 
     >>> Spec({"x": Field(np.int32, (3, "token"))}, length=8).shape("x")
     (3, 8)
@@ -139,6 +141,7 @@ class Spec:
     layout: str | None = None
     inferred: frozenset[str] = frozenset()
     max_images: int | None = None
+    takes_more_segments: bool = False
 
     def __contains__(self, name: str) -> bool:
         return name in self.fields

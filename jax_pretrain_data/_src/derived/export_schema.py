@@ -20,13 +20,14 @@ FORM_KEYS = (
     "record_fields",
     "float_fields",
     "bool_fields",
+    "array_fields",
     "holds_documents",
     "has_dropped_records",
 )
 # A shard leaves out the keys that have these values, since every start reads the description.
 SHARD_DEFAULTS: dict[str, Any] = (
     dict.fromkeys(("has_own_targets", "has_dropped_records"), False)
-    | dict.fromkeys(("record_fields", "float_fields", "bool_fields", "withheld"), ())
+    | dict.fromkeys(("record_fields", "float_fields", "bool_fields", "array_fields", "withheld"), ())
     | dict.fromkeys(("bad_records", "largest_id"), 0)
     | dict.fromkeys(("cells", "hashes"))
 )

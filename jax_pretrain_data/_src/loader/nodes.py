@@ -137,20 +137,23 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
     limits = [spec.max_segments or 0 for spec in specs]
     length = next((spec.length for spec in specs if spec.length), None)
     max_segments = max(limits) if all(limits) else None
+    own = {
+        id(rows): dataclasses.replace(spec, max_segments=max_segments) if spec.takes_more_segments else spec
+        for rows, spec in zip(sources, specs, strict=True)
+    }
     fields = {}
     owners = {name: rows for rows in reversed(sources) for name in rows.spec.fields}
-    resized = {id(rows): rows.spec.resized(length, max_segments) for rows in sources}
     for name, owner in owners.items():
-        expected = _shown(owner.spec, name)
+        expected = _shown(own[id(owner)], name)
         for rows in sources:
             may_lack = name not in rows.spec and owner.spec.fields[name].optional
-            if not may_lack and _shown(rows.spec, name) != expected:
+            if not may_lack and _shown(own[id(rows)], name) != expected:
                 raise ConfigError(
                     f"sources: {name!r} is {expected} in {owner.context.name!r}, but "
-                    f"{_shown(rows.spec, name)} in {rows.context.name!r}. Sources that are mixed must give "
-                    "rows of one form."
+                    f"{_shown(own[id(rows)], name)} in {rows.context.name!r}. Sources that are mixed must "
+                    "give rows of one form."
                 )
-        fields[name] = resized[id(owner)].fields[name]
+        fields[name] = own[id(owner)].resized(length, max_segments).fields[name]
     objective = next((spec.objective for spec in specs if spec.objective), None)
     inferred = frozenset().union(*(spec.inferred for spec in specs))
     # The sizes of any further axes are the run's, so every source has the same.

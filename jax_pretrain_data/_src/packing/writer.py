@@ -30,6 +30,7 @@ from jax_pretrain_data._src.core.spec import (
 from jax_pretrain_data._src.corpus.documents import InPlace, Tokens
 from jax_pretrain_data._src.packing import writer_kernels as kernels
 from jax_pretrain_data._src.packing.attachments import Attachment, RowContents
+from jax_pretrain_data._src.packing.concat import Concat
 from jax_pretrain_data._src.packing.plan import Plan, Segments
 from jax_pretrain_data._src.packing.rows import Picks, Reader
 from jax_pretrain_data._src.packing.unpacked import Unpacked
@@ -64,6 +65,8 @@ class Writer(Reader):
             fields |= standard(LABELS)
         objective: Objective | None = "masked" if has_masks else None
         spec = Spec(fields, plan.length, plan.max_segments, objective)
+        if not plan.max_segments and any(field.axes == ("segment",) for field in fields.values()):
+            spec = dataclasses.replace(spec, max_segments=plan.most_segments(), takes_more_segments=True)
         for attachment in attachments:
             spec = attachment.add_to(spec)
         self._spec = self._left_to_blank = spec
@@ -153,6 +156,10 @@ class Writer(Reader):
             # Each piece of a cut record gets a key of its own.
             per_segment[SEGMENT_KEYS] = keys + segments.pieces.starts.astype(np.uint64)
         for name, values in per_token.items():
+            if values.ndim > 1:
+                stored, rows = values.view(np.uint8), _as_bytes(out[name])
+                kernels.write_arrays(stored, tokens.bounds, lengths, segments.bounds, picks.slots, rows)
+                continue
             fill = self.spec.fields[name].fill
             kernels.write_tokens(
                 values, tokens.bounds, lengths, segments.bounds, picks.slots, fill, out[name]
@@ -218,12 +225,14 @@ def _further_fields(plan: Plan) -> dict[str, Field]:
         if is_private(name):
             continue
         axis: Axis = "token" if name in stored.token_fields else "segment"
-        if axis == "segment" and plan.max_segments is None:
+        if axis == "segment" and plan.max_segments is None and not isinstance(plan, Concat):
             raise ConfigError(
                 f"packing.max_segments: source {plan.context.name!r} has one {name} a segment, so its shape "
-                "needs this key. Set it, with method best_fit."
+                "needs this key. Set it."
             )
-        fields[name] = STANDARD.get(name) or Field(dtype, (axis,), dtype.type(0), cleared=True)
+        fields[name] = STANDARD.get(name) or Field(
+            dtype.base, (axis, *dtype.shape), dtype.base.type(0), cleared=True
+        )
     if stored.has_pairs and plan.max_segments:
         fields |= standard(pair_mask=(plan.max_segments // 2,))
     return fields
@@ -260,7 +269,10 @@ def _blank_pieces(
         return
     spans = kernels.spans_in_rows(pieces, lengths, bounds, slots)
     for name, field in spec.fields.items():
-        if field.axes[:1] == ("token",) and name not in _NEVER_BLANKED:
+        if field.axes[:1] == ("token",) and len(field.axes) > 1:
+            width = out[name][0, 0].nbytes
+            kernels.fill_spans(spans * [1, width, width, 1], 0, _as_bytes(out[name]))
+        elif field.axes[:1] == ("token",) and name not in _NEVER_BLANKED:
             kernels.fill_spans(spans, IGNORE if name == LABELS else int(field.fill), out[name])
         elif field.axes[:1] == ("segment",):
             kernels.fill_spans(_as_segments(spans, out["segment_ids"]), int(field.fill), out[name])
@@ -269,6 +281,11 @@ def _blank_pieces(
     if FOLLOWING in spec:
         span_slots, _, _, ends_row = spans.T
         out[FOLLOWING][span_slots[ends_row > 0]] = IGNORE
+
+
+def _as_bytes(field: np.ndarray) -> np.ndarray:
+    """`[rows, bytes]`, since kernels know no 16-bit reals."""
+    return field.view(np.uint8).reshape(len(field), -1)
 
 
 def _as_segments(spans: np.ndarray, segment_ids: np.ndarray, together: int = 1) -> np.ndarray:

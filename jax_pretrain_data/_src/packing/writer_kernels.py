@@ -200,6 +200,28 @@ def spans_in_rows(
     return spans
 
 
+@kernel
+def write_arrays(
+    values: np.ndarray,
+    firsts: np.ndarray,
+    lengths: np.ndarray,
+    bounds: np.ndarray,
+    slots: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """`write_tokens` for bytes `[tokens, width]`, whose rows may lie apart. The rest of a row gets zeros."""
+    width = values.shape[1]
+    for row in range(len(slots)):
+        target, at = out[slots[row]], 0
+        for segment in range(bounds[row], bounds[row + 1]):
+            for token in range(firsts[segment], firsts[segment] + lengths[segment]):
+                # Numba makes vector code only for an array that it knows to be contiguous.
+                own = array_at(np.int64(values.ctypes.data) + token * values.strides[0], width, np.uint8)
+                copy(own, target[at : at + width])
+                at += width
+        target[at:] = 0
+
+
 @brief_kernel
 def fill_spans(spans: np.ndarray, value: int, out: np.ndarray) -> None:
     for i in range(len(spans)):

@@ -5,6 +5,7 @@ once, and finishes each record from its tokens (`_finish`). A bad record gets no
 Records that are all plain text, or all token ids, take short cuts with the same result.
 """
 
+import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -28,7 +29,13 @@ from jax_pretrain_data._src.text.columns import (
 )
 from jax_pretrain_data._src.text.encoded import Encoded, RecordTokens
 from jax_pretrain_data._src.text.images import find_images, text_with_images, with_placeholders
-from jax_pretrain_data._src.text.keep_columns import kept_of_record, widest, without_kept
+from jax_pretrain_data._src.text.keep_columns import (
+    kept_of_record,
+    other_shape,
+    type_of,
+    widest,
+    without_kept,
+)
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
 from jax_pretrain_data._src.text.options import AS_USUAL, ContentOptions
 from jax_pretrain_data._src.text.pairs import joined_sides, texts_of_pair
@@ -81,7 +88,7 @@ def encode_records(
     finished = [
         _finish(record, item, tokens, encoder, options) for record, item in zip(records, read, strict=True)
     ]
-    encoded = _joined(finished)
+    encoded = _joined(_of_usual_shape(finished, options.keep_columns))
     bare = (
         place for place, item in enumerate(read) if isinstance(item, RecordTokens) and item.labels is None
     )
@@ -161,6 +168,23 @@ def _pass_strays(check: checks.Check, of_records: list[checks.Findings], record_
             del findings[check]
 
 
+def _of_usual_shape(
+    items: list[RecordTokens | BadContent], names: Sequence[str]
+) -> list[RecordTokens | BadContent]:
+    """Makes those records bad in which a kept column has another shape than in most."""
+    for name in names:
+        types = {
+            place: type_of(item.per_token[name])
+            for place, item in enumerate(items)
+            if isinstance(item, RecordTokens) and len(item.per_token.get(name, ()))
+        }
+        shapes = collections.Counter(dtype.shape for dtype in types.values())
+        for place, dtype in types.items() if len(shapes) > 1 else ():
+            if dtype.shape != (usual := shapes.most_common(1)[0][0]):
+                items[place] = BadContent(other_shape(name, dtype, np.dtype((bool, usual))))
+    return items
+
+
 def _joined(items: list[RecordTokens | BadContent]) -> Encoded:
     tokens = [RecordTokens(_NO_TOKENS) if isinstance(item, BadContent) else item for item in items]
     lengths, labels = np.array([len(item.ids) for item in tokens], np.int64), None
@@ -181,7 +205,10 @@ def _joined_fields(of_records: list[Mapping[str, np.ndarray]], counts: np.ndarra
     joined, bounds = {}, running_total(counts).tolist()
     for name in dict.fromkeys(name for fields in of_records for name in fields):
         present = {place: fields[name] for place, fields in enumerate(of_records) if name in fields}
-        joined[name] = np.full(bounds[-1], fill_of(name), widest(values.dtype for values in present.values()))
+        if not (present := {place: values for place, values in present.items() if len(values)}):
+            continue  # An empty list says neither its type nor its shape.
+        dtype = widest(map(type_of, present.values()))
+        joined[name] = np.full((bounds[-1], *dtype.shape), fill_of(name), dtype.base)
         for place, values in present.items():
             joined[name][bounds[place] : bounds[place + 1]] = values
     return joined

@@ -39,6 +39,7 @@ from jax_pretrain_data._src.corpus.tokens.shards import (
     EntryTokens,
     ShardSummary,
     TokenLayout,
+    padded_size,
     table_of,
 )
 from jax_pretrain_data._src.derived import BuildId, Entry, EntryWriter, Part, StartAgain, sealed_size
@@ -47,7 +48,7 @@ from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.keep_columns import widest
+from jax_pretrain_data._src.text.keep_columns import other_shape, type_of, widest
 from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.stored_ids import TOKEN_FIELDS, UNLABELLED
 
@@ -161,6 +162,7 @@ class CachedTokens(DerivedShard, EntryTokens):
             has_dropped_records=bool(notes.get("dropped")),
             float_fields=tuple(notes.get("float_fields", ())),
             bool_fields=tuple(notes.get("bool_fields", ())),
+            array_fields=tuple(map(tuple, notes.get("array_fields", ()))),
             in_file=tuple(map(tuple, notes["in_file"])),
         )
         # The lengths are the entry's first array.
@@ -222,6 +224,7 @@ class _TokenWriter:
             for chunk, encoded in self.encoded_chunks(chunks):
                 if first_bare is None and encoded.first_bare is not None:
                     first_bare = self._locate(chunk, notes["records"], encoded.first_bare)
+                self._check_shapes(encoded, chunk, notes["records"])
                 stored = np.ascontiguousarray(self._stored(encoded, is_first=not notes["records"]))
                 crc, adler = deflate.crc32(stored.data, crc), deflate.adler32(stored.data, adler)
                 offsets = self._offsets(encoded, is_first=not notes["records"])
@@ -251,7 +254,9 @@ class _TokenWriter:
         bad.flush()
         if notes["labels"] and first_bare:
             self._context.checks.report("missing_columns", f"{first_bare}: {UNLABELLED}")
-        fields = {"token_fields": self._token_fields, "record_fields": self._record_fields}
+        fields: dict[str, Any] = {"token_fields": self._token_fields, "record_fields": self._record_fields}
+        if self._arrays:
+            fields["array_fields"] = [[name, own.base.name, *own.shape] for name, own in self._arrays.items()]
         for key, dtype in (("float_fields", np.float32), ("bool_fields", bool)):
             if names := [name for name, own in self._types.items() if own == dtype]:
                 fields[key] = sorted(names)
@@ -283,6 +288,17 @@ class _TokenWriter:
 
     def _locate(self, chunk: Chunk, records_before: int, place: int) -> Location:
         return self._shard.locate(records_before + place, chunk.lines[place] if chunk.lines else None)
+
+    @property
+    def _arrays(self) -> dict[str, np.dtype]:
+        """The types of the fields with several values for each token."""
+        return {name: dtype for name, dtype in sorted(self._types.items()) if dtype.shape}
+
+    def _check_shapes(self, encoded: Encoded, chunk: Chunk, records_before: int) -> None:
+        for name, values in (*encoded.per_token.items(), *encoded.per_record.items()):
+            if len(values) and values.shape[1:] != (usual := self._types.get(name, type_of(values))).shape:
+                location = self._locate(chunk, records_before, int((encoded.lengths > 0).argmax()))
+                raise DataError(f"{location}: {other_shape(name, type_of(values), usual)}")
 
     def _offsets(self, encoded: Encoded, *, is_first: bool) -> np.ndarray | None:
         """Where each record's columns lie in the file, or None if its tokens are copied."""
@@ -316,16 +332,26 @@ class _TokenWriter:
         for name in self._token_fields:
             values = encoded.token_field(name).astype(self._types[name], copy=False)
             columns.append(values.view(np.int32) if values.dtype == np.float32 else values)
-        return np.stack(columns, axis=1, dtype=np.int32) if len(columns) > 1 else folded
+        table = np.stack(columns, axis=1, dtype=np.int32) if len(columns) > 1 else folded
+        if not self._arrays or not len(ids):
+            return table
+        parts = [table.reshape(len(ids), -1).view(np.uint8)]
+        for name, dtype in self._arrays.items():
+            parts.append(np.ascontiguousarray(encoded.per_token[name], dtype.base).view(np.uint8))
+            parts.append(np.zeros((len(ids), padded_size(dtype) - dtype.itemsize), np.uint8))
+        return np.concatenate(parts, axis=1)
 
     def _widen(self, needed: _Width, encoded: Encoded) -> bool:
         """Makes room for what these records hold, and says whether that changed anything."""
         before = (self._width, self._token_fields, self._record_fields, dict(self._types))
-        self._token_fields = sorted({*self._token_fields, *encoded.per_token})
+        per_token = encoded.per_token if len(encoded.ids) else {}  # No values, so no type or shape.
+        self._token_fields = sorted(
+            {*self._token_fields, *(name for name in per_token if per_token[name].ndim == 1)}
+        )
         self._record_fields = sorted({*self._record_fields, *encoded.per_record})
-        for name, values in (*encoded.per_token.items(), *encoded.per_record.items()):
-            self._types[name] = widest([values.dtype, self._types.get(name, values.dtype)])
-        for name in self._token_fields:
+        for name, values in (*per_token.items(), *encoded.per_record.items()):
+            self._types[name] = widest([type_of(values), self._types.get(name, type_of(values))])
+        for name in (*self._token_fields, *self._arrays):
             needed = max(needed, _Width.WIDE if name in TOKEN_FIELDS else _Width.FOLDED)
         self._width = max(self._width, needed)
         return before != (self._width, self._token_fields, self._record_fields, self._types)

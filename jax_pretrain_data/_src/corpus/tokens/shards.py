@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.counting import running_total
+from jax_pretrain_data._src.core.counting import divide_up, running_total
 from jax_pretrain_data._src.core.spec import STANDARD, fill_of
 from jax_pretrain_data._src.corpus.cells import Scan, no_columns
 from jax_pretrain_data._src.corpus.shards import Location, Shard, files_key
@@ -38,6 +38,8 @@ class TokenLayout(NamedTuple):
     # The further fields that are not int32.
     float_fields: tuple[str, ...] = ()
     bool_fields: tuple[str, ...] = ()
+    # The name, type and k of each field with k values a token. They follow the columns, padded to 4 bytes.
+    array_fields: tuple[tuple[str, str, int], ...] = ()
     # The name and type of each column that is read from the data's own file, widest first. If there are any,
     # the entry's stream holds no tokens, but for each record the int64 offset of each column.
     in_file: tuple[tuple[str, str], ...] = ()
@@ -47,9 +49,15 @@ class TokenLayout(NamedTuple):
 
     @property
     def token_fields(self) -> tuple[str, ...]:
-        return tuple(name for name in self.columns[1:] if name != "labels")
+        return (*(name for name in self.columns[1:] if name != "labels"), *self.array_types)
+
+    @property
+    def array_types(self) -> dict[str, np.dtype]:
+        return {name: np.dtype((dtype, (count,))) for name, dtype, count in self.array_fields}
 
     def type_of(self, field: str) -> np.dtype:
+        if field in self.array_types:
+            return self.array_types[field]
         if field in self.float_fields:
             return np.dtype(np.float32)
         return np.dtype(bool if field in self.bool_fields else np.int32)
@@ -57,7 +65,13 @@ class TokenLayout(NamedTuple):
     @property
     def width(self) -> int:
         """Bytes a token."""
-        return len(self.columns) * np.dtype(self.dtype).itemsize
+        arrays = sum(map(padded_size, self.array_types.values()))
+        return len(self.columns) * np.dtype(self.dtype).itemsize + arrays
+
+
+def padded_size(dtype: np.dtype) -> int:
+    """The bytes that a token's values of an array field take."""
+    return 4 * divide_up(dtype.itemsize, 4)
 
 
 class ShardSummary(NamedTuple):

@@ -17,13 +17,13 @@ from jax_pretrain_data._src.core.spec import IGNORE, fill_of
 from jax_pretrain_data._src.corpus.documents import InPlace
 from jax_pretrain_data._src.corpus.length_index import Pieces
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens
-from jax_pretrain_data._src.corpus.tokens.shards import TokenLayout, TokenShard
+from jax_pretrain_data._src.corpus.tokens.shards import TokenLayout, TokenShard, padded_size
 from jax_pretrain_data._src.derived import Entry, StreamGather
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.gather import Gather, Upcoming
-from jax_pretrain_data._src.text.keep_columns import widest
+from jax_pretrain_data._src.text.keep_columns import other_shape, widest
 from jax_pretrain_data._src.text.stored_ids import ids_and_labels
 
 
@@ -38,15 +38,7 @@ class TokenStore:
         self._widths = np.array([layout.width for layout in self.layouts])[self._layout_of]
         self.has_labels = any(layout.has_labels or layout.has_mask for layout in self.layouts)
         self.token_fields = tuple(sorted({name for layout in self.layouts for name in layout.token_fields}))
-        self.field_types = {
-            name: widest(
-                layout.type_of(name)
-                for layout in self.layouts
-                if name in (*layout.columns, *layout.record_fields)
-            )
-            for layout in self.layouts
-            for name in (*layout.token_fields, *layout.record_fields)
-        }
+        self.field_types = _field_types(shards)
         common = np.result_type(*(layout.dtype for layout in self.layouts))
         self._like = np.zeros(0, np.int64 if common.kind == "f" else common)  # as for uint64 beside int32
         self.is_cached = shards[0].entry is not None
@@ -112,7 +104,9 @@ class TokenStore:
             return read(self.layouts[0], slice(None))
         total = int(bounds[-1])
         columns = {"input_ids": buffers.empty((total,), self._like.dtype)}
-        columns |= {name: np.full(total, fill_of(name), self.field_types[name]) for name in self.token_fields}
+        for name in self.token_fields:
+            dtype = self.field_types[name]
+            columns[name] = np.full((total, *dtype.shape), fill_of(name), dtype.base)
         if self.has_labels:
             columns["labels"] = buffers.empty((total,), np.int32)
         for layout, own in groups(self._layout_of[files]):
@@ -120,7 +114,12 @@ class TokenStore:
             if self.has_labels:
                 stored.setdefault("labels", stored["input_ids"])
             for name, values in stored.items():
-                place_ranges(values, bounds[own], pieces.counts[own], columns[name])
+                if (out := columns[name]).ndim == 1:
+                    place_ranges(values, bounds[own], pieces.counts[own], out)
+                else:  # As bytes, since kernels know no 16-bit reals.
+                    width, values = out.strides[0], np.ascontiguousarray(values, out.dtype)
+                    joined, target = (array.view(np.uint8).reshape(-1) for array in (values, out))
+                    place_ranges(joined, width * bounds[own], width * pieces.counts[own], target)
         return columns
 
     def _read_in_file(self, layout: TokenLayout, files: np.ndarray, pieces: Pieces) -> dict[str, np.ndarray]:
@@ -135,6 +134,19 @@ class TokenStore:
         joined = self._own_files.read_joined(np.tile(files, len(widths)), offsets.ravel(), sizes.ravel())
         columns = zip(layout.in_file, np.split(joined, sizes.sum(axis=1).cumsum()[:-1]), strict=True)
         return ids_and_labels({name: stored.view(dtype) for (name, dtype), stored in columns})
+
+
+def _field_types(shards: Sequence[TokenShard]) -> dict[str, np.dtype]:
+    """The type of each further field, which holds its values in all the shards."""
+    types: dict[str, np.dtype] = {}
+    first_paths: dict[str, str] = {}
+    for layout, shard in {shard.summary.layout: shard for shard in shards}.items():
+        for name in (*layout.token_fields, *layout.record_fields):
+            own, first = layout.type_of(name), first_paths.setdefault(name, shard.file.path)
+            if own.shape != (usual := types.setdefault(name, own)).shape:
+                raise DataError(f"{shard.file.path}: {other_shape(name, own, usual)} Compare {first}.")
+            types[name] = widest([usual, own])
+    return types
 
 
 @brief_kernel
@@ -213,8 +225,8 @@ class _Masks:
 
 def _decoded(stored: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]:
     values = stored.view(layout.dtype)
-    if len(layout.columns) > 1:
-        return _in_columns(values.reshape(-1, len(layout.columns)), layout)
+    if layout.width > values.itemsize:
+        return _in_columns(values.reshape(-1, layout.width // values.itemsize), layout)
     if not layout.has_labels:
         return {"input_ids": values}
     labels = buffers.empty(values.shape, np.int32)
@@ -224,10 +236,13 @@ def _decoded(stored: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]:
 
 def _in_columns(table: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]:
     """Further fields stay where they lie, since the writer copies them anyway."""
-    columns = dict(zip(layout.columns, table.T, strict=True))
+    columns, at = dict(zip(layout.columns, table.T, strict=False)), 4 * len(layout.columns)
     for name in layout.token_fields:
-        dtype = layout.type_of(name)
-        columns[name] = columns[name] != 0 if dtype.kind == "b" else columns[name].view(dtype)
+        if (dtype := layout.type_of(name)).shape:
+            columns[name] = table.view(np.uint8)[:, at : at + dtype.itemsize].view(dtype.base)
+            at += padded_size(dtype)
+        else:
+            columns[name] = columns[name] != 0 if dtype.kind == "b" else columns[name].view(dtype)
     if "labels" in columns:
         return columns | {name: columns[name].copy() for name in ("input_ids", "labels")}
     ids, labels = (buffers.empty((len(table),), np.int32) for _ in range(2))

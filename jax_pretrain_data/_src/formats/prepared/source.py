@@ -181,6 +181,7 @@ class ExportedShard(EntryTokens):
         described = self._described
         form = {key: described[key] for key in FORM_KEYS}
         form |= {key: tuple(names) for key, names in form.items() if isinstance(names, list)}
+        form["array_fields"] = tuple(map(tuple, form["array_fields"]))
         return ShardSummary(
             layout=TokenLayout(**form),
             record_count=described["records"],
