@@ -8,6 +8,7 @@ import bisect
 import contextlib
 import ctypes
 import html
+import itertools
 import multiprocessing
 import os
 import re
@@ -17,7 +18,7 @@ import stat
 import tempfile
 import urllib.parse
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.sax.saxutils import escape
@@ -28,6 +29,8 @@ _MODIFIED = "Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n"
 _RANGE = re.compile(r"\r\nrange: bytes=([0-9]*)-([0-9]*)", re.IGNORECASE)
 _LENGTH = re.compile(rb"\r\ncontent-length: ([0-9]+)", re.IGNORECASE)
 _LAST_CHARACTER = "\U0010ffff"
+
+Delay = float | Callable[[int], float]  # seconds, or a function that gives them for the n-th request
 
 
 class Counts(ctypes.Structure):
@@ -46,7 +49,7 @@ class Store(NamedTuple):
 
 
 @contextlib.contextmanager
-def slow_store(folder: Path, delay: float) -> Iterator[Store]:
+def slow_store(folder: Path, delay: Delay) -> Iterator[Store]:
     """Each folder in `folder` is a bucket. Once one has been listed, change it only through the server."""
     context = multiprocessing.get_context("spawn")
     counts = context.RawValue(Counts)
@@ -63,7 +66,7 @@ def slow_store(folder: Path, delay: float) -> Iterator[Store]:
             process.join()
 
 
-def _serve(listener: socket.socket, buckets: "_Buckets", delay: float) -> None:
+def _serve(listener: socket.socket, buckets: "_Buckets", delay: Delay) -> None:
     class Connection(asyncio.Protocol):
         def connection_made(self, transport: Any) -> None:
             self._transport, self._received = transport, bytearray()
@@ -75,11 +78,12 @@ def _serve(listener: socket.socket, buckets: "_Buckets", delay: float) -> None:
                 return
             length = _LENGTH.search(self._received, 0, end)
             if len(self._received) >= end + 4 + int(length[1] if length else 0):
-                due, request, self._received = loop.time() + delay, self._received, bytearray()
+                arrived, request, self._received = loop.time(), self._received, bytearray()
                 answer = buckets.answer(request[:end].decode(), request[end + 4 :])
-                loop.call_at(due, self._transport.write, answer)
+                seconds = delay(next(numbers)) if callable(delay) else delay
+                loop.call_at(arrived + seconds, self._transport.write, answer)
 
-    loop = asyncio.new_event_loop()
+    loop, numbers = asyncio.new_event_loop(), itertools.count(1)
     loop.run_until_complete(loop.create_server(Connection, sock=listener, backlog=1024))
     loop.run_forever()
 
