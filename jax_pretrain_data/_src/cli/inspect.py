@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rich.console import Console
 
-from jax_pretrain_data._src.cli import recipe
+from jax_pretrain_data._src.cli import costs, recipe
 from jax_pretrain_data._src.cli.output import percent, print_table, render_page, rounded
 from jax_pretrain_data._src.cli.recipe import Figures
 from jax_pretrain_data._src.core.errors import printable
@@ -60,10 +60,8 @@ def show(result: Figures, console: Console) -> None:
         print_table(console, "Record lengths", ["tokens", "records", ""], bars)
     fields = [[name, field["dtype"], list(field["shape"])] for name, field in result["spec"].items()]
     print_table(console, "The first batch", ["field", "type", "shape"], fields)
-    costs = [[label, result["costs"][key]] for key, label in recipe.COSTS.items()]
-    print_table(
-        console, "Estimated costs per host, for tokens read without a shuffle window", ["", ""], costs
-    )
+    estimates = [[label, result["costs"][key]] for key, label in costs.LABELS.items()]
+    print_table(console, "Estimated costs per host, for tokens that are read by range", ["", ""], estimates)
     for line in (*_notes(result), _summary_line(result)):
         console.print(printable(line))
 

@@ -11,18 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from jax_pretrain_data._src.cli import costs
 from jax_pretrain_data._src.core.counting import divide_up
-from jax_pretrain_data._src.corpus.length_index import HELD, page_size
-from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.order.schedule import Period
 from jax_pretrain_data._src.order.stream import Drawn
 from jax_pretrain_data._src.order.weights import members
-from jax_pretrain_data._src.packing.best_fit import BestFit
 from jax_pretrain_data._src.packing.packed import PackedRows, records_of
-from jax_pretrain_data._src.packing.piece_kernels import PIECE_BYTES
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.source import RecordSource
 
@@ -65,7 +62,9 @@ def describe(graph: Graph, hosts: int) -> Figures:
         },
         "total": _total(list(sources.values())),
         "stages": stages,
-        "costs": _costs(run, stages[0]["sources"], hosts),
+        "costs": costs.estimate(
+            run, {name: own["row_share"] for name, own in stages[0]["sources"].items()}, hosts
+        ),
     }
 
 
@@ -222,57 +221,3 @@ def _total(sources: Sequence[Figures]) -> Figures:
 
 def _sum(values: list[Any]) -> Any:
     return None if None in values else sum(values)
-
-
-# Costs, by the formulas of `docs/scale.md`
-
-# That page says where these were measured. The rates are those of one core.
-_TOKENISED_PER_SECOND, _INDEXED_PER_SECOND, _PLANNED_PER_SECOND = 10e6, 80e6, 8e6
-_START_SECONDS, _START_SECONDS_PER_SOURCE, _START_SECONDS_PER_FILE = 0.6, 1e-3, 40e-6
-_START_BYTES_PER_FILE = 1000
-_REQUESTS_PER_SOURCE, _KEYS_PER_PAGE = 5, 1000
-
-COSTS = {
-    "prepare_cpu_seconds": "CPU-seconds to prepare",
-    "cache_bytes": "bytes in the cache",
-    "start_seconds": "seconds to start, from a disk",
-    "start_bytes": "bytes of memory for files and indexes",
-    "start_requests": "requests to start, from buckets",
-    "step_bytes": "bytes read per step",
-    "step_requests": "requests per step, from buckets",
-}
-
-
-def _costs(run: Run, shares: Figures, hosts: int) -> dict[str, int]:
-    """The costs for one host in the first stage, of the sources whose tokens are read by range."""
-    costs = dict.fromkeys(COSTS, 0.0) | {"start_seconds": _START_SECONDS}
-    for rows in run.sources:
-        if isinstance(rows, PackedRows) and isinstance(stored := rows.documents.stored, ShardDocuments):
-            rows_per_step = run.shape(0).rows / hosts * shares.get(rows.context.name, {}).get("row_share", 0)
-            for key, cost in _costs_of_source(rows, stored, rows_per_step).items():
-                costs[key] += cost
-    return {key: math.ceil(cost) for key, cost in costs.items()}
-
-
-def _costs_of_source(rows: PackedRows, stored: ShardDocuments, rows_per_step: float) -> dict[str, float]:
-    records, tokens, page = len(stored), stored.lengths.token_count, page_size(len(stored))
-    files = sum(len(shard.files) for shard in stored.shards)
-    cached = [shard.summary for shard in stored.shards if shard.entry]
-    pieces = rows.plan.piece_count if isinstance(rows.plan, BestFit) else 0
-    token_bytes = rows.plan.length * max(shard.summary.layout.width for shard in stored.shards)
-    if pieces:
-        row_requests, row_bytes = 2 * pieces / len(rows), token_bytes + 512 * pieces / len(rows)
-    else:
-        row_requests, row_bytes = 1 + (page != HELD), token_bytes + 4 * page
-    return {
-        "prepare_cpu_seconds": (tokens / _TOKENISED_PER_SECOND if cached else 0)
-        + records / _INDEXED_PER_SECOND
-        + pieces / _PLANNED_PER_SECOND,
-        "cache_bytes": sum(summary.lengths_at + 12 * summary.record_count for summary in cached)
-        + PIECE_BYTES * pieces,
-        "start_seconds": _START_SECONDS_PER_SOURCE + files * _START_SECONDS_PER_FILE,
-        "start_bytes": files * _START_BYTES_PER_FILE + (4 * records if page == HELD else 12 * records / page),
-        "start_requests": _REQUESTS_PER_SOURCE + math.ceil(files / _KEYS_PER_PAGE),
-        "step_bytes": rows_per_step * row_bytes,
-        "step_requests": rows_per_step * row_requests,
-    }

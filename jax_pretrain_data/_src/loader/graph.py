@@ -37,6 +37,7 @@ from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.loader.state import Checkpoints
 from jax_pretrain_data._src.order.schedule import Period, Schedule
 from jax_pretrain_data._src.order.stream import Drawn
+from jax_pretrain_data._src.packing.packed import LEAST_SHARE_OF_A_WINDOW
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.transforms import Convention, NextToken
 from jax_pretrain_data._src.transforms.base import BatchTransform, Bound, TransformContext
@@ -201,14 +202,17 @@ class Pipeline:
     Attributes:
         spec: The fields that it delivers.
         finished_spec: The fields of `finished_rows`.
+        share: How much of each batch the sources should expect this host to read.
         row_bytes: The size of a row as it is placed.
     """
 
     def __init__(self, run: Run, placement: Placement, first: Period) -> None:
         self._run, self._placement, self._first = run, placement, first
         sources, listed = _fuse_next_token(run.sources_at[first.length], _in_running_order(run.settings))
-        share = len(placement.rows(first.shape)) / first.shape.rows
-        self.packing = PackingNode(run, sources, run.streams[first.length], share, with_keys=bool(listed))
+        stream, self.share = run.streams[first.length], len(placement.rows(first.shape)) / first.shape.rows
+        if stream.costs:  # `balance` gives a host rows from every lane, so it reads all windows or none.
+            self.share = float(self.share >= LEAST_SHARE_OF_A_WINDOW)
+        self.packing = PackingNode(run, sources, stream, self.share, with_keys=bool(listed))
         self._transforms: list[TransformNode] = []
         self._bind_all(listed)
         self.spec = self._spec_so_far.without(ROW_KEYS)

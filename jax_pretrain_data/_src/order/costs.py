@@ -20,7 +20,7 @@ from jax_pretrain_data._src.packing.rows import Picks, Rows
 from jax_pretrain_data._src.storage.block_cache import BlockCache
 from jax_pretrain_data._src.storage.overlap import map_overlapping
 
-_COST_BYTES = 8
+COST_BYTES = 8
 _SPARE_CHUNKS = 64  # for prefetch threads, which are at different steps
 
 
@@ -61,7 +61,7 @@ class SourceCosts:
             self._entries[part] = found if (found := self.part_entry(part)).find() else None
         if not (entry := self._entries[part]):
             return np.zeros(0, np.int64)
-        offsets, sizes = _COST_BYTES * np.array([[first - part.start], [count]])
+        offsets, sizes = COST_BYTES * np.array([[first - part.start], [count]])
         return entry.read_ranges(offsets, sizes).view(np.int64)
 
     def part_entry(self, part: range) -> Entry:

@@ -30,7 +30,7 @@ from jax_pretrain_data._src.packing.writer import CausalWriter, Writer
 from jax_pretrain_data._src.storage.gather import Upcoming
 
 # A host that reads whole windows fetches the rows of all the hosts in its lane.
-_LEAST_SHARE_OF_A_WINDOW = 1 / 8
+LEAST_SHARE_OF_A_WINDOW = 1 / 8
 
 
 def make_plan(documents: Documents, selection: Selection, keys: PackingKeys, context: Context) -> Plan:
@@ -137,11 +137,15 @@ class PackedRows(Rows):
         records = np.zeros(0, np.int64)
         if len(picks.rows) and self.documents.blocks is not None:  # Finding the records may take a read.
             records = self.plan.records_in_blocks(picks)
-        lanes, blocks_in_use = share * selection.lanes, 0
-        if lanes >= _LEAST_SHARE_OF_A_WINDOW:
-            lane_records = min(selection.lane_window, len(selection.records))
-            blocks_in_use = (lane_records // selection.block_records + 1) * (math.ceil(lanes) + 1)
-        self.plan.will_read(Upcoming(records, selection.block_records, blocks_in_use))
+        self.plan.will_read(Upcoming(records, selection.block_records, self.blocks_in_use(share)))
+
+    def blocks_in_use(self, share: float) -> int:
+        """How many blocks a host with this share of each batch reads at once, or 0 if it reads row by row."""
+        selection = self.plan.selection
+        if selection.window is None or (lanes := share * selection.lanes) < LEAST_SHARE_OF_A_WINDOW:
+            return 0
+        lane_records = min(selection.lane_window, len(selection.records))
+        return (lane_records // selection.block_records + 1) * (math.ceil(lanes) + 1)
 
     def stable_ids(self, rows: np.ndarray) -> np.ndarray:
         return self.plan.stable_ids(rows)

@@ -118,12 +118,17 @@ def _first_file_exceeded(
     return -1, 0
 
 
+def chunk_bytes(block_bytes: int) -> int:
+    """The size of the chunks in which a shuffle window's blocks are fetched."""
+    return min(max(block_bytes // _CHUNKS_PER_BLOCK, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+
+
 class _ChunkCache:
     """Fetches files in aligned chunks, and holds enough of them for `blocks` runs of `block_bytes` each."""
 
     def __init__(self, block_bytes: int, blocks: int) -> None:
         self.window = block_bytes, blocks
-        size = self._chunk_bytes = min(max(block_bytes // _CHUNKS_PER_BLOCK, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+        size = self._chunk_bytes = chunk_bytes(block_bytes)
 
         def size_of(chunk: tuple[File, int]) -> int:
             file, number = chunk
