@@ -1,8 +1,23 @@
 """Kernels that check and copy ranges of arrays."""
 
+import numba
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+
+_memchr = numba.types.ExternalFunction("memchr", numba.int64(numba.int64, numba.int32, numba.int64))
+
+
+@kernel
+def find(data: np.ndarray, byte: int, start: int) -> int:
+    """`bytes.find` for contiguous uint8, without the GIL.
+
+    >>> [find(np.array([9, 0, 9], np.uint8), 9, start) for start in (0, 1, 3)]
+    [0, 2, -1]
+    """
+    first = np.int64(data.ctypes.data)
+    found = _memchr(first + start, byte, len(data) - start) if 0 <= start < len(data) else 0
+    return found - first if found else -1
 
 
 @kernel

@@ -72,7 +72,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray | None:
         return None
     if array.dtype.kind not in "biufc" and "float" not in array.dtype.name:  # bfloat16 has kind V
         return None
-    narrow = _NARROWER.get(array.dtype.name)
+    narrow = _NARROWER.get((array.dtype.kind, array.itemsize))  # `dtype.name` is slow.
     if narrow is None:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
     narrowed: np.ndarray = array.astype(narrow)
@@ -84,7 +84,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray | None:
     return narrowed
 
 
-_NARROWER = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32, "complex128": np.complex64}
+_NARROWER = {("i", 8): np.int32, ("u", 8): np.uint32, ("f", 8): np.float32, ("c", 16): np.complex64}
 
 
 def store(column: np.ndarray, slot: int, name: str, value: Any) -> None:

@@ -73,7 +73,8 @@ class TokenizeText(RandomMapTransform):
 
         def longest_captions(batch: Batch) -> Batch:
             places = range(len(batch[self.column]) * self.captions)
-            return self._fields(len(batch[self.column]), places, [[1] * self.length] * len(places), encoder)
+            bodies = [np.ones(self.length, np.int32)] * len(places)
+            return self._fields(len(batch[self.column]), places, bodies, encoder)
 
         axes: tuple[Axis, ...] = ("token",) if self.captions == 1 else (self.captions, "token")
         after = spec.without(self.column).resized(self.length, spec.max_segments)
@@ -98,13 +99,13 @@ class TokenizeText(RandomMapTransform):
                 raise run_error(f"{location_of(batch, row)}: {encoder.templated_problem(name)}")
         return self._fields(len(batch[self.column]), places, encoder.encode(texts), encoder)
 
-    def _fields(self, rows: int, places: Sequence[int], bodies: Sequence[Any], encoder: Encoder) -> Batch:
+    def _fields(self, rows: int, places: Sequence[int], bodies: list[np.ndarray], encoder: Encoder) -> Batch:
         before, after = encoder.document_ends
         pad_id = after[-1] if self.pad_id is None else self.pad_id
         ids = np.full((rows * self.captions, self.length), pad_id, np.int32)
         lengths = np.zeros((len(ids), 1), np.int32)
         for place, body in zip(places, bodies, strict=True):
-            tokens = [*before, *body[: self.length - len(before) - len(after)], *after]
+            tokens = [*before, *body[: self.length - len(before) - len(after)].tolist(), *after]
             ids[place, : len(tokens)], lengths[place] = tokens, len(tokens)
         shape = (rows, self.length) if self.captions == 1 else (rows, self.captions, self.length)
         segment_ids = (np.arange(self.length) < lengths).astype(np.int32)

@@ -25,6 +25,7 @@ from jax_pretrain_data._src.core.errors import (
     quoted,
 )
 from jax_pretrain_data._src.core.options import LOCATION, Paths, Size
+from jax_pretrain_data._src.core.ranges import find
 from jax_pretrain_data._src.corpus.content_hash import UNREADABLE, ContentRule, hash_of_texts
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import Listing
@@ -40,6 +41,8 @@ from jax_pretrain_data._src.storage.paths import find_files, has_text_suffix
 from jax_pretrain_data._src.text.columns import Record
 
 _HASHED_AT_ONCE = 64
+_USUAL_KEY_BYTES = 256
+_pybase64 = functools.cache(functools.partial(import_extra, "pybase64", "image"))
 _SIDE_WORD = re.compile(
     r"(?<![a-z])(?:(?P<image>images?|imgs?)|(?P<text>texts?|captions?))(?![a-z])", re.IGNORECASE
 )
@@ -233,13 +236,13 @@ class _Pair(NumberedShard):
                 except BadContent:
                     yield UNREADABLE
 
-    def _record(self, image_line: bytes, text_line: bytes, record: int) -> Record | BadContent:
+    def _record(self, image_line: np.ndarray, text_line: np.ndarray, record: int) -> Record | BadContent:
         try:
             key, image = _image_cells(image_line)
         except BadContent as problem:
             return problem
         try:
-            text_key, cell = _text_cells(text_line, is_json=self._captions is not None)
+            text_key, cell = _text_cells(text_line.tobytes(), is_json=self._captions is not None)
             if text_key != key:
                 theirs, ours = (quoted(name.decode(errors="replace")) for name in (text_key, key))
                 raise BadContent(
@@ -261,19 +264,20 @@ def _key(line: bytes, content: str) -> tuple[bytes, int]:
     return line[:tab].strip().removeprefix(codecs.BOM_UTF8).strip(), tab + 1
 
 
-def _image_cells(line: bytes) -> tuple[bytes, bytes]:
-    """The key and the image file. Further columns are ignored."""
-    key, start = _key(line, "the image in base64")
-    end = len(line) if (tab := line.find(b"\t", start)) < 0 else tab
+def _image_cells(stored: np.ndarray) -> tuple[bytes, bytes]:
+    """The key and the image file. Further columns are ignored. Copying the line would hold the GIL."""
+    line, head = stored.data, stored[:_USUAL_KEY_BYTES].tobytes()
+    key, start = _key(head if b"\t" in head else bytes(line), "the image in base64")
+    end = len(line) if (tab := find(stored, ord("\t"), start)) < 0 else tab
     while start < end and line[end - 1] in _AFTER_BASE64:
         end -= 1
     while start < end and line[start] in b' "':
         start += 1
     try:
-        image = import_extra("pybase64", "image").b64decode(memoryview(line)[start:end], validate=True)
+        image = _pybase64().b64decode(line[start:end], validate=True)
     except ValueError as error:
         raise BadContent(
-            f"the second column, which starts {quoted(line[start : min(start + 20, end)])}, is not valid "
+            f"the second column, which starts {quoted(bytes(line[start:end][:20]))}, is not valid "
             f"base64 ({error}). It must hold an image file, and the TSV no header."
         ) from None
     return key.strip(b'"'), image

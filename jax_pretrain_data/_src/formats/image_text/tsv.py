@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from jax_pretrain_data._src.core.compiling import kernel
 from jax_pretrain_data._src.core.errors import DataError, logger, quoted
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.progress import progress
+from jax_pretrain_data._src.core.ranges import find
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.manifest import hash_files
 from jax_pretrain_data._src.corpus.shards import Location
@@ -28,7 +30,7 @@ from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES
 
 SIDE_SUFFIXES = (".lineidx", ".lineidx.8b", ".linelist", ".chunks")
 _BLANK_LINE = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+")
-_BLANK_BYTES = b" \t\r\n" + codecs.BOM_UTF8
+_BLANK_BYTES, _LINE_ENDS = tuple(b" \t\r\n" + codecs.BOM_UTF8), tuple(b"\r\n")
 _LONGEST_NUMBER = 64  # characters, with white space
 
 
@@ -69,18 +71,18 @@ class Tsv:
         line = row + 1 if self._index_name else int(self._entry.take("lines", np.array([row]))[0])
         return Location(self.file.path, row, line)
 
-    def read(self, records: np.ndarray) -> Iterator[bytes]:
-        """The records' lines with any white space around them, fetched at once but copied one at a time."""
+    def read(self, records: np.ndarray) -> Iterator[np.ndarray]:
+        """The records' lines with any white space around them, as uint8 views of one buffer."""
         rows = records if self.listed_rows is None else self.listed_rows[records]
         firsts, ends = self._entry.take("bounds", np.append(rows, rows + 1)).reshape(2, -1)
         starts = np.maximum(firsts - 1, 0)  # The byte before shows that a line starts here.
         sizes = ends - starts
         return self._split(self._bytes.read_ranges(starts, sizes), rows.tolist(), sizes.tolist())
 
-    def _split(self, joined: np.ndarray, rows: list[int], sizes: list[int]) -> Iterator[bytes]:
+    def _split(self, joined: np.ndarray, rows: list[int], sizes: list[int]) -> Iterator[np.ndarray]:
         end = 0
         for row, size in zip(rows, sizes, strict=True):
-            line, end = joined[end : end + size].tobytes(), end + size
+            line, end = joined[end : end + size], end + size
             if self._index_name and not _is_one_line(
                 line, is_first=row == 0, is_last=row == self._row_count - 1
             ):
@@ -206,17 +208,18 @@ def _stored_offsets(index: File, tsv: File) -> np.ndarray | None:
     earlier = (sample > 0).astype(np.int64)
     sizes = sizes[sample] + earlier
     lines = np.split(tsv.read_ranges(starts[sample] - earlier, sizes), sizes.cumsum()[:-1])
-    for row, line in zip(sample.tolist(), map(np.ndarray.tobytes, lines), strict=True):
-        if b"\0" in line or not _is_one_line(line, is_first=row == 0, is_last=row == len(starts) - 1):
+    for row, line in zip(sample.tolist(), lines, strict=True):
+        if not line.all() or not _is_one_line(line, is_first=row == 0, is_last=row == len(starts) - 1):
             return None
     return starts
 
 
-def _is_one_line(line: bytes, *, is_first: bool, is_last: bool) -> bool:
+@kernel
+def _is_one_line(line: np.ndarray, is_first: bool, is_last: bool) -> bool:
     """Whether `line` is one whole row. Unless that is the first, it starts with the byte before the row."""
-    if not (is_first or line.startswith((b"\n", b"\r"))) or not (is_last or line.endswith((b"\n", b"\r"))):
+    if not len(line) or not (is_first or line[0] in _LINE_ENDS) or not (is_last or line[-1] in _LINE_ENDS):
         return False
     start, end = int(not is_first), len(line)
-    while end > start and line[end - 1] in _BLANK_BYTES:  # `rstrip` would copy the line.
+    while end > start and line[end - 1] in _BLANK_BYTES:
         end -= 1
-    return end > start and line.find(b"\n", start, end) < 0 and line.find(b"\r", start, end) < 0
+    return end > start and max([find(line[:end], byte, start) for byte in _LINE_ENDS]) < 0

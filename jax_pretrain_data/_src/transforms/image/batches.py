@@ -1,8 +1,8 @@
 """Fetches, decodes and resizes the images of a batch, on all cores. A transform only says what to cut.
 
-Python is several times slower between two decodings, which empty the processor's cache, and it holds the GIL.
-So all that concerns a batch's ordinary JPEGs is worked out beforehand, in kernels, from their headers. Any
-other image is opened as a `Picture` in the thread that decodes it, and so is a JPEG that the decoder refuses.
+Python would hold the GIL for a tenth of an image's time. So a batch's ordinary JPEGs are planned together
+from their headers, and each thread cuts its share of them in one kernel. Any other image is opened as a
+`Picture`, and so is a JPEG on which that kernel fails.
 """
 
 import contextlib
@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel
+from jax_pretrain_data._src.core.addresses import array_at, holding
+from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 from jax_pretrain_data._src.core.cores import in_shares
 from jax_pretrain_data._src.core.errors import BadContent, ConfigError
 from jax_pretrain_data._src.core.options import Positive
 from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, IMAGE_OWNERS, LABELS, LOCATIONS, Batch, Spec
 from jax_pretrain_data._src.corpus.image_paths import MissingImage, stored_image
-from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import RandomMapTransform, TransformContext, location_of
-from jax_pretrain_data._src.transforms.image import boxes, jpeg, resample
+from jax_pretrain_data._src.transforms.image import boxes, jpeg, libjpeg, resample
 from jax_pretrain_data._src.transforms.image.decoding import open_picture
 from jax_pretrain_data._src.transforms.image.pictures import Picture, ValueRange
 from jax_pretrain_data._src.transforms.image.slots import in_use
@@ -70,12 +70,33 @@ class DecodingTransform(RandomMapTransform):
             )
 
 
-class _JpegJob(NamedTuple):
-    request: list[int]  # the fields of a `jpeg.Request`
-    box: list[float]  # in the pixels that the request gives
-    filter: int
+class _Target(NamedTuple):
+    """An array to fill, and the contiguous `array` that takes its pixels as they are stored."""
+
     out: np.ndarray
     is_transposed: bool
+    array: np.ndarray
+
+    @classmethod
+    def of(cls, out: np.ndarray, is_transposed: bool) -> "_Target":
+        if is_transposed or not out.flags.c_contiguous:
+            return cls(out, is_transposed, np.empty(out.swapaxes(0, int(is_transposed)).shape, np.uint8))
+        return cls(out, False, out)
+
+    def finished(self) -> np.ndarray:
+        if self.array is not self.out:
+            self.out[:] = self.array.swapaxes(0, int(self.is_transposed))
+        return self.out
+
+
+class _Jpegs(NamedTuple):
+    """Some ordinary JPEGs with their cuts, as kernels take them."""
+
+    files: np.ndarray  # int64 [n, 2]: each one's address and size
+    headers: np.ndarray  # int64 [n, the fields of a `jpeg.Header`]
+    boxes: np.ndarray
+    filters: np.ndarray
+    targets: np.ndarray  # int64 [n, 3]: the address, height and width of a contiguous array, as it is stored
 
 
 class BatchDecoder:
@@ -98,19 +119,17 @@ class BatchDecoder:
     def decode(self, batch: Batch, plan: Plan, finish: Finish | None = None) -> np.ndarray:
         """Fills the arrays that `plan` gives, and reports bad images. Returns which slots hold an image."""
         stored = self._fetch(batch)
-        jobs = self._plan_jpegs(stored, plan)
+        jpegs, targets = self._plan_jpegs(stored, plan)
+        numbers = {slot: number for number, slot in enumerate(targets)}
         problems: dict[int, BadContent | None] = {}  # None for a dark image
 
         def decode_share(slots: Sequence[int]) -> None:
-            sizes = [(*jobs[slot].request[:2], len(stored[slot])) for slot in slots if slot in jobs]
-            pixels = buffers.empty(
-                (max([4 * rows * columns for rows, columns, _ in sizes] or [0]),), np.uint8
-            )
-            spare = buffers.empty((max([size for _, _, size in sizes] or [0]),), np.uint8)
+            planned = [numbers[slot] for slot in slots if slot in numbers]
+            are_cut = iter(_cut_jpegs(*jpegs, np.array(planned)).tolist() if jpegs and planned else ())
             for slot in slots:
                 try:
-                    if slot in jobs and _run(jobs[slot], stored[slot], pixels, spare):
-                        out, is_dark = jobs[slot].out, None
+                    if slot in numbers and next(are_cut):
+                        out, is_dark = targets[slot].finished(), None
                     else:
                         picture = _open(stored[slot], self._options.value_range)
                         out, is_dark = self._cut(picture, slot, plan), picture.is_dark
@@ -151,24 +170,28 @@ class BatchDecoder:
         stored.update(zip(others, self._context.files.map(fetch, map(stored.get, others)), strict=True))
         return stored
 
-    def _plan_jpegs(self, stored: dict[int, Any], plan: Plan) -> dict[int, _JpegJob]:
-        """A job for the slot of each ordinary JPEG."""
+    def _plan_jpegs(self, stored: dict[int, Any], plan: Plan) -> tuple[_Jpegs | None, dict[int, _Target]]:
+        """The ordinary JPEGs, and in the same order their slots and targets."""
         options = self._options
-        files = [slot for slot, value in stored.items() if type(value) is bytes and not options.value_range]
-        headers = np.array([jpeg.header_fields(stored[slot]) for slot in files], np.int64)
-        heights, widths, orientations, channels, _, bits = headers.reshape(-1, len(jpeg.Header._fields)).T
-        is_ordinary = (bits == 8) & (channels != 4) & (heights * widths <= options.max_pixels)
-        if not is_ordinary.any():
-            return {}
+        slots = [slot for slot, value in stored.items() if type(value) is bytes]
+        if not slots or options.value_range or not libjpeg.is_available():
+            return None, {}
+        headers = np.array([jpeg.header_fields(stored[slot]) for slot in slots])
+        header = jpeg.Header(*headers.T)
         if not options.exif_orientation:
-            orientations[:] = 1
-        slots, headers = np.array(files)[is_ordinary], headers[is_ordinary]
-        sizes, are_transposed = _upright_sizes(headers)
-        cuts = plan(slots, sizes)
-        shapes = np.array([out.shape for out in cuts.outs])
-        requests, edges = _jpeg_requests(headers, cuts.boxes, cuts.filters, shapes)
-        fields = requests.tolist(), edges.tolist(), cuts.filters.tolist(), cuts.outs, are_transposed.tolist()
-        return dict(zip(slots.tolist(), map(_JpegJob, *fields), strict=True))
+            header.orientation[:] = 1
+        chosen = np.flatnonzero(header.is_ordinary * (header.height * header.width <= options.max_pixels))
+        if not len(chosen):
+            return None, {}
+        ordinary, headers = np.array(slots)[chosen], headers[chosen]
+        are_transposed, sizes = boxes.transposes(header.orientation[chosen]), headers[:, :2]
+        cuts = plan(ordinary, np.where(are_transposed[:, None], sizes[:, ::-1], sizes))
+        contents = [stored[slot] for slot in ordinary.tolist()]
+        targets = list(map(_Target.of, cuts.outs, are_transposed.tolist()))
+        files = holding(np.array(list(map(_address_and_size, contents))), contents)
+        arrays = holding(np.array([_address_and_shape(target.array) for target in targets]), targets)
+        jpegs = _Jpegs(files, headers, cuts.boxes, cuts.filters, arrays)
+        return jpegs, dict(zip(ordinary.tolist(), targets, strict=True))
 
     def _cut(self, picture: Picture, slot: int, plan: Plan) -> np.ndarray:
         """Fills the array that `plan` gives for any picture, and returns it."""
@@ -180,16 +203,13 @@ class BatchDecoder:
         orientation = picture.orientation()
         orientation = orientation if self._options.exif_orientation else 1
         size, is_transposed = (picture.height, picture.width), boxes.transposes(orientation)
-        (upright,), (interpolation,), (out,) = plan(
-            np.array([slot]), np.array([size[:: 1 - 2 * is_transposed]])
-        )
-        box, shrink, rows = _source(upright, interpolation, out.shape[0], out.shape[1], orientation, *size)
+        cuts = plan(np.array([slot]), np.array([size[::-1] if is_transposed else size]))
+        (upright,), (interpolation,), (out,) = cuts
+        target = _Target.of(out, is_transposed)
+        box, shrink, rows = _source(upright, interpolation, *target.array.shape[:2], orientation, *size)
         pixels, reduction = picture.pixels(shrink, rows)
-        target = out.swapaxes(0, 1) if is_transposed else out
-        resample.resize(
-            np.ascontiguousarray(pixels), [edge / reduction for edge in box], interpolation, target
-        )
-        return out
+        resample.resize(pixels, [edge / reduction for edge in box], interpolation, target.array)
+        return target.finished()
 
     def _report(self, batch: Batch, row: int, slot: int, problem: BadContent | None) -> None:
         """Reports a row's bad image, or without a `problem` its dark one."""
@@ -232,24 +252,14 @@ def _open(stored: Any, value_range: ValueRange | None) -> Picture:
     return open_picture(stored, value_range)
 
 
-def _run(job: _JpegJob, data: bytes, memory: np.ndarray, spare: np.ndarray) -> bool:
-    """Does the job, with `memory` for the decoded pixels. False if the decoder refuses the file."""
-    request, box, interpolation, out, is_transposed = job
-    pixels = np.ndarray((request[0], request[1], 4), np.uint8, memory)
-    if is_decoded := jpeg.decode_into(pixels, data, request, spare):
-        resample.resize(pixels, box, interpolation, out.swapaxes(0, 1) if is_transposed else out)
-    return is_decoded
+@brief_kernel
+def _address_and_size(data: bytes) -> tuple[int, int]:
+    return int(np.int64(np.frombuffer(data, np.uint8).ctypes.data)), len(data)
 
 
 @brief_kernel
-def _upright_sizes(headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """From JPEGs' headers: each image's height and width, and whether it is stored transposed."""
-    sizes, are_transposed = np.empty((len(headers), 2), np.int64), np.empty(len(headers), np.bool_)
-    for i in range(len(headers)):
-        height, width, orientation = headers[i, :3]
-        are_transposed[i] = boxes.transposes(orientation)
-        sizes[i, 0], sizes[i, 1] = (width, height) if are_transposed[i] else (height, width)
-    return sizes, are_transposed
+def _address_and_shape(target: np.ndarray) -> tuple[int, int, int]:
+    return int(np.int64(target.ctypes.data)), target.shape[0], target.shape[1]
 
 
 @brief_kernel
@@ -262,35 +272,45 @@ def _source(
     height: int,
     width: int,
 ) -> tuple[boxes.Box, float, int]:
-    """What makes `rows` by `columns` of an upright box, in an image that is stored `height` by `width`.
+    """Where an upright box is in an image that is stored `height` by `width`, to become `rows` by `columns`.
 
     That is the stored box, how many times smaller the decoder may make it, and how many stored rows it needs.
     """
     box = boxes.as_stored(upright, orientation, height, width)
-    if boxes.transposes(orientation):
-        rows, columns = columns, rows
     shrink = min(abs(box.bottom - box.top) / rows, abs(box.right - box.left) / columns)
     shrink = 1.0 if interpolation == resample.NEAREST else shrink  # It must not average, even in decoding.
     return box, shrink, math.ceil(max(box.top, box.bottom))
 
 
-@brief_kernel
-def _jpeg_requests(
-    headers: np.ndarray, upright: np.ndarray, filters: np.ndarray, shapes: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each JPEG, the fields of its `jpeg.Request`, and its box in the pixels that this gives."""
-    requests, edges = np.empty((len(headers), 6), np.int64), np.empty((len(headers), 4))
-    for i in range(len(headers)):
-        height, width, orientation = headers[i, :3]
-        box, shrink, rows = _source(
-            upright[i], filters[i], shapes[i, 0], shapes[i, 1], orientation, height, width
-        )
-        request = jpeg.request_fields(headers[i], shrink, rows)
-        for field in range(len(request)):
-            requests[i, field] = request[field]
-        for side in range(len(box)):
-            edges[i, side] = box[side] / jpeg.Request(*request).reduction
-    return requests, edges
+@kernel
+def _cut_jpegs(
+    files: np.ndarray,
+    headers: np.ndarray,
+    upright: np.ndarray,
+    filters: np.ndarray,
+    targets: np.ndarray,
+    chosen: np.ndarray,
+) -> np.ndarray:
+    """Cuts the `chosen` ones of the fields of `_Jpegs`, and says of each whether that succeeded."""
+    are_cut, memory = np.zeros(len(chosen), np.bool_), np.empty(0, np.uint8)
+    for place, i in enumerate(chosen):
+        height, width, orientation, _, height_at = headers[i, :5]
+        address, rows, columns = targets[i]
+        box, shrink, needed = _source(upright[i], filters[i], rows, columns, orientation, height, width)
+        needed, reduction, is_rough = jpeg.detail(height, width, height_at, shrink, needed)
+        top, left, bottom, right = [edge / reduction for edge in box]
+        shape = -(-needed // reduction), -(-width // reduction), 4
+        size = shape[0] * shape[1] * 4
+        if len(memory) < size:
+            memory = np.empty(size, np.uint8)
+        pixels, data = memory[:size].reshape(shape), array_at(files[i, 0], files[i, 1], np.uint8)
+        part = int(min(top, bottom)), int(min(left, right)), math.ceil(max(left, right))
+        if not libjpeg.decode(data, (height, width), reduction, is_rough, part, height_at > 0, pixels):
+            continue
+        out = array_at(address, rows * columns * 3, np.uint8).reshape(rows, columns, 3)
+        resample.resample(pixels, top, left, bottom, right, filters[i], 1.0, out)
+        are_cut[place] = True
+    return are_cut
 
 
 def _reject_conversation(

@@ -81,8 +81,8 @@ def fitted(height: int, width: int, size: tuple[int, int]) -> tuple[slice, slice
 
 
 @brief_kernel
-def transposes(orientation: int) -> bool:
-    """Whether an EXIF orientation shows the stored rows as columns."""
+def transposes(orientation: Any) -> Any:
+    """Whether an EXIF orientation, or each in an array, shows the stored rows as columns."""
     return orientation >= 5
 
 

@@ -1,14 +1,12 @@
 """Reads a JPEG's header, and decodes no more of the picture than a crop needs."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import struct
+from typing import NamedTuple
 
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel
 from jax_pretrain_data._src.core.errors import BadContent, import_extra
-from jax_pretrain_data._src.core.ranges import copy
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.image.boxes import ORIENTATION_TAG
 from jax_pretrain_data._src.transforms.image.pictures import Decoded
@@ -21,6 +19,7 @@ _FIRST_WITHOUT_SIZE = 0xD0  # Markers from this one to the scan's have no place 
 _NO_FRAMES = (0xC4, 0xC8, 0xCC)  # Other markers below that start a frame, of which Pillow knows more kinds.
 # Colour profiles, Photoshop's resources and the like. Segments 0xE0 and 0xEE say what the channels are.
 _UNUSED_METADATA = frozenset(range(0xE2, 0xF0)) - {0xEE}
+_SAMPLINGS = (0x11, 0x21, 0x12, 0x22, 0x41)  # how many samples of a channel lie across and down a block
 _MAX_SEGMENTS = 1024
 _MARGIN = 2  # rows under a crop, since colour is interpolated between pairs of rows
 _SPARE_ROWS = 16  # that count under a crop in choosing the scale, and so decide the pixels
@@ -36,17 +35,7 @@ class Header(NamedTuple):
     channels: int
     height_at: int  # where the height is stored if decoding can stop early, and else 0
     bits: int
-
-
-class Request(NamedTuple):
-    """What to ask of the decoder."""
-
-    height: int  # of the result
-    width: int
-    reduction: int  # how many times smaller than stored the result is
-    is_rough: int  # whether colour is repeated between its samples, not interpolated
-    height_at: int  # as in the header
-    stop: int  # the stored row at which to stop early, or 0
+    is_ordinary: int  # whether it is grey or colour, sampled in one of the ways that simplejpeg takes
 
 
 def read_header(data: bytes | memoryview) -> Header | None:
@@ -58,8 +47,8 @@ def read_header(data: bytes | memoryview) -> Header | None:
 
 
 @brief_kernel
-def header_fields(data: bytes) -> tuple[int, int, int, int, int, int]:
-    """The fields of a `Header`. Unless this is an ordinary JPEG, `bits` is not 8 and the others are 0."""
+def header_fields(data: bytes) -> tuple[int, int, int, int, int, int, int]:
+    """The fields of a `Header`. Where `read_header` gives none, `bits` is not 8 and the others are 0."""
     frame, orientation, in_one_run, end = 0, 0, True, 2
     for _ in range(_MAX_SEGMENTS if _number(data, 0, 3) == 0xFFD8FF else 0):
         at = end
@@ -68,7 +57,7 @@ def header_fields(data: bytes) -> tuple[int, int, int, int, int, int]:
         if not marker:
             break
         if marker < _FIRST_WITHOUT_SIZE and marker not in _NO_FRAMES and 8 < first <= 16:
-            return 0, 0, 0, 0, 0, first
+            return 0, 0, 0, 0, 0, first, 0
         if marker in (_BASELINE, _EXTENDED, _PROGRESSIVE):
             frame, in_one_run = at + 4, in_one_run and marker != _PROGRESSIVE
         elif marker == _RESTARTS:
@@ -85,9 +74,12 @@ def header_fields(data: bytes) -> tuple[int, int, int, int, int, int]:
                 and min(channels, first) >= 0
             ):
                 height_at = frame + 1 if in_one_run and first == channels else 0
-                return height, width, max(orientation, 1), channels, height_at, 8
+                luma, blue, red = [_number(data, frame + 7 + 3 * channel, 1) for channel in range(3)]
+                is_colour = channels == 3 and luma in _SAMPLINGS and blue == red == _SAMPLINGS[0]
+                is_ordinary = is_colour or (channels == 1 and luma == _SAMPLINGS[0])
+                return height, width, max(orientation, 1), channels, height_at, 8, int(is_ordinary)
             break
-    return 0, 0, 0, 0, 0, 0
+    return 0, 0, 0, 0, 0, 0, 0
 
 
 def without_metadata(data: bytes | memoryview) -> bytes:
@@ -138,17 +130,17 @@ def _orientation(data: bytes, start: int, end: int) -> int:
 
 
 @brief_kernel
-def request_fields(header: np.ndarray, shrink: float, rows: int) -> tuple[int, int, int, int, int, int]:
-    """The fields of the `Request` for `rows` stored rows or more, to be made `shrink` times smaller."""
-    height, width, _, _, height_at, _ = header
+def detail(height: int, width: int, height_at: int, shrink: float, rows: int) -> tuple[int, int, bool]:
+    """How much to decode of a picture whose first `rows` rows are to be made `shrink` times smaller.
+
+    That is how many stored rows, how many times smaller, and whether colour is repeated, not interpolated.
+    """
     # The decoder is told its scale by the size of the result, which for a tiny one would be ambiguous.
     shortest_side = min(width, height, rows + _SPARE_ROWS if height_at else height)
     spare = min(shrink / _OVERSAMPLING, shortest_side / 8)
     reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1  # Other scales are slow.
-    kept = min(max(rows + _MARGIN, 8 * reduction), height) if height_at else height
-    is_rough = int(shrink >= 2)  # Colour is stored at half the size, so that is detail enough.
-    stop = kept if kept < height else 0
-    return -(-kept // reduction), -(-width // reduction), reduction, is_rough, height_at, stop
+    needed = min(max(rows + _MARGIN, 8 * reduction), height) if height_at else height
+    return needed, reduction, shrink >= 2  # Colour is stored at half the size, so that is detail enough.
 
 
 def decode(data: bytes | memoryview, header: Header, shrink: float, rows: int) -> Decoded | None:
@@ -156,38 +148,21 @@ def decode(data: bytes | memoryview, header: Header, shrink: float, rows: int) -
 
     None if the decoder objects to something that does not prove the picture damaged.
     """
-    request = Request(*request_fields(np.array(header), float(shrink), rows))
-    pixels = buffers.empty((request.height, request.width, 4), np.uint8)
-    spare = buffers.empty((len(data),), np.uint8)
-    return Decoded(pixels, request.reduction) if decode_into(pixels, bytes(data), request, spare) else None
-
-
-def decode_into(pixels: np.ndarray, data: Any, request: Sequence[int], spare: np.ndarray) -> bool:
-    """`decode`, given the fields of a request, `pixels` of that size, and as many `spare` bytes as `data`."""
-    height, width, reduction, is_rough, height_at, stop = request
-    if stop:
-        _copy_with_height(data, height_at, stop, spare)
-        data = spare[: len(data)]
-    least = (height, width) if reduction > 1 else (0, 0)
+    height, reduction, is_rough = detail(header.height, header.width, header.height_at, float(shrink), rows)
+    if height < header.height:
+        # Told that the picture ends here, the decoder merely skims the rest for the end marker.
+        data = memoryview(bytearray(data))
+        struct.pack_into(">H", data, header.height_at, height)
+    pixels = buffers.empty((-(-height // reduction), -(-header.width // reduction), 4), np.uint8)
+    options = {"min_height": pixels.shape[0], "min_width": pixels.shape[1]} if reduction > 1 else {}
+    options["fastupsample"] = is_rough
     try:
-        return _decode_jpeg()(data, "RGBX", False, is_rough, *least, 1, pixels).shape == pixels.shape
+        shape = import_extra("simplejpeg", "image").decode_jpeg(data, "RGBX", buffer=pixels, **options).shape
     except ValueError as error:
         complaint = str(error)
-    # Bytes to spare before the end marker are noticed only once every row has been written.
-    if complaint.endswith("bytes before marker 0xd9"):
-        return bool(height_at)
-    if any(words in complaint.lower() for words in _LOST_PIXELS):
-        raise BadContent(f"the JPEG is cut off or damaged ({complaint}). Write it again.")
-    return False
-
-
-@functools.cache
-def _decode_jpeg() -> Any:
-    return import_extra("simplejpeg", "image").decode_jpeg
-
-
-@kernel
-def _copy_with_height(data: bytes, height_at: int, height: int, out: np.ndarray) -> None:
-    """Told that the picture ends at this height, the decoder merely skims the rest for the end marker."""
-    copy(np.frombuffer(data, np.uint8), out[: len(data)])
-    out[height_at], out[height_at + 1] = height >> 8, height & 0xFF
+        if any(words in complaint.lower() for words in _LOST_PIXELS):
+            raise BadContent(f"the JPEG is cut off or damaged ({complaint}). Write it again.") from None
+        # Bytes to spare before the end marker are noticed only once every row has been written.
+        is_complete = header.height_at and complaint.endswith("bytes before marker 0xd9")
+        shape = pixels.shape if is_complete else None
+    return Decoded(pixels, reduction) if shape == pixels.shape else None

@@ -49,18 +49,15 @@ def chosen_filters(interpolation: str, draws: np.ndarray) -> np.ndarray:
 
 
 def resize(pixels: np.ndarray, box: Sequence[float], interpolation: int, out: np.ndarray) -> None:
-    """Scales a `Box` of contiguous uint8 `[H, W, 4]` pixels to fill `out`, which is uint8 `[h, w, 3]`."""
-    top, left, bottom, right = box
-    target = out if out.flags.c_contiguous else np.empty(out.shape, np.uint8)
-    _resample(pixels, float(top), float(left), float(bottom), float(right), interpolation, 1.0, target)
-    if target is not out:
-        out[:] = target
+    """Scales a `Box` of uint8 `[H, W, 4]` pixels to fill contiguous uint8 `[h, w, 3]`."""
+    top, left, bottom, right = map(float, box)
+    resample(np.ascontiguousarray(pixels), top, left, bottom, right, interpolation, 1.0, out)
 
 
 def blur(image: np.ndarray, deviation: float) -> None:
     """A Gaussian blur of uint8 `[H, W, 3]`, in place."""
     height, width = image.shape[:2]
-    _resample(padded(image), 0.0, 0.0, float(height), float(width), GAUSSIAN, deviation, image)
+    resample(padded(image), 0.0, 0.0, float(height), float(width), GAUSSIAN, deviation, image)
 
 
 def padded(image: np.ndarray) -> np.ndarray:
@@ -143,7 +140,7 @@ def _pack(words: np.ndarray, packed: np.ndarray) -> None:
 
 
 @kernel
-def _resample(
+def resample(
     image: np.ndarray,
     top: float,
     left: float,
@@ -153,6 +150,7 @@ def _resample(
     least_width: float,
     out: np.ndarray,
 ) -> None:
+    """`resize` for kernels, of a contiguous `image`. No filter is narrower than `least_width`."""
     assert min(top, bottom) >= 0 and max(top, bottom) <= image.shape[0] and top != bottom
     assert min(left, right) >= 0 and max(left, right) <= image.shape[1] and left != right
     pixels = _words(image)
