@@ -3,6 +3,7 @@
 from jax_pretrain_data import attention, ext, sources, transforms
 from jax_pretrain_data._src.core.errors import ConfigError, DataError
 from jax_pretrain_data._src.integrations.attention import attention_mask
+from jax_pretrain_data._src.loader.config import read_config
 from jax_pretrain_data._src.loader.dataset import Batches, Loader
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import MicroBatch
@@ -28,6 +29,7 @@ __all__ = [
     "attention",
     "attention_mask",
     "ext",
+    "read_config",
     "sources",
     "transforms",
 ]

@@ -4,6 +4,7 @@
 the sources and transforms that it names, and checks every key.
 """
 
+import contextlib
 import glob
 import os
 import re
@@ -84,6 +85,23 @@ class Keys(TypedDict, total=False):
     prefetch: int | None
     cache_dir: str | os.PathLike[str] | None
     cache: CacheMode
+
+
+def read_config(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
+    """A config as plain keys, to read or edit and then pass to `Loader`, which checks them.
+
+    Overrides of the form `dotted.key=value` are applied, and `${config}/` in a path is resolved.
+
+    >>> read_config({"batch_size": 8, "packing": {"length": 4}}, ["packing.length=16"])
+    {'batch_size': 8, 'packing': {'length': 16}}
+    """
+    with naming_file(config):
+        return read_keys(config, overrides)
+
+
+def naming_file(config: Config) -> contextlib.AbstractContextManager[None]:
+    """Has a `ConfigError` begin with the config's path, if it has one."""
+    return prefixed("" if isinstance(config, Mapping) else f"{config}: ")
 
 
 def read_keys(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:

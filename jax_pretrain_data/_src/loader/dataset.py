@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, Unpack
 
 import grain
@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_pretrain_data._src.core.errors import prefixed
-from jax_pretrain_data._src.loader.config import Config, Keys, make_settings, read_keys
+from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.loader.colocated import ColocatedGraph, ColocatedPrefetcher
+from jax_pretrain_data._src.loader.config import Config, Keys, make_settings, naming_file, read_keys
 from jax_pretrain_data._src.loader.find import find
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
@@ -48,7 +49,8 @@ class Batches(grain.IterDataset[Any]):
         self._graph, self._after = graph, after
 
     def __iter__(self) -> LoaderIterator:
-        return LoaderIterator(self._graph, self._after)
+        prefetcher = ColocatedPrefetcher(self._graph) if isinstance(self._graph, ColocatedGraph) else None
+        return LoaderIterator(self._graph, self._after, prefetcher=prefetcher)
 
     def __len__(self) -> int:
         """The exact number of steps. `TypeError` if there is no end."""
@@ -128,6 +130,8 @@ class Loader(Batches):
     Args:
         sharding: Its first entry shards rows, and its second tokens. None gives whole NumPy batches.
         host: In place of `sharding`: `(index, count)` gives that host's share of each batch, in NumPy.
+        colocated: With `sharding`, under a single controller such as Pathways: each accelerator host builds
+            its own rows.
         **keys: The config's top-level keys (`docs/config.md`), with objects for the nested ones.
 
     >>> loader = Loader(
@@ -146,11 +150,14 @@ class Loader(Batches):
         *,
         sharding: NamedSharding | None = None,
         host: tuple[int, int] | None = None,
+        colocated: bool = False,
         **keys: Unpack[Keys],
     ) -> None:
         settings, placement = make_settings(keys), placement_of(sharding, host)
         placement.check_batch_sizes(settings)  # before the sources, which may take long to tokenise
-        super().__init__(Graph(Run(settings), placement))
+        if colocated and sharding is None:
+            raise ConfigError("colocated: it needs `sharding`, whose mesh says which hosts build rows.")
+        super().__init__((ColocatedGraph if colocated else Graph)(Run(settings), placement))
 
     @classmethod
     def from_config(
@@ -160,10 +167,12 @@ class Loader(Batches):
         sharding: NamedSharding | None = None,
         *,
         host: tuple[int, int] | None = None,
+        colocated: bool = False,
     ) -> Self:
         """A loader from a YAML file or a mapping, with overrides of the form `dotted.key=value`."""
-        with prefixed("" if isinstance(config, Mapping) else f"{config}: "):
-            return cls(sharding=sharding, host=host, **make_settings(read_keys(config, overrides))._keys())
+        with naming_file(config):
+            keys = make_settings(read_keys(config, overrides))._keys()
+            return cls(sharding=sharding, host=host, colocated=colocated, **keys)
 
     @property
     def tokenizer(self) -> LoadedTokenizer | None:
@@ -188,7 +197,7 @@ class Loader(Batches):
         placement.check_batch_sizes(settings)
         check_held_out(held_out := Run(settings), run)
         loader = copy.copy(self)
-        loader._graph = Graph(held_out, placement)
+        loader._graph = type(self._graph)(held_out, placement)
         return loader
 
     def check_hosts(self) -> None:
@@ -198,7 +207,7 @@ class Loader(Batches):
         each raises a `ConfigError` that names the processes and the source or key. With a mesh, the first
         `next()` calls it if nobody has.
         """
-        self._graph.hosts.check()
+        self._graph.check_hosts()
 
     def batch(self, step: int) -> dict[str, Any]:
         """One step's batch, without reading any other. `IndexError` past the end."""

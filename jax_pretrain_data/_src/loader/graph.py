@@ -78,7 +78,7 @@ class Graph:
             self._on_host = self._on_host.map(node)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graph, (self.run, self.placement)
+        return type(self), (self.run, self.placement)
 
     def at(self, step: int) -> "Pipeline":
         """The pipeline for the length that a step has."""
@@ -120,6 +120,9 @@ class Graph:
 
     def finish_on_devices(self, element: Element) -> dict[str, Any]:
         return self.at(element.step).finish_on_devices(element)
+
+    def check_hosts(self) -> None:
+        self.hosts.check()
 
 
 class HostSharding:
@@ -220,7 +223,7 @@ class Pipeline:
         on_devices = [node for node in self._transforms if node.bound.on_devices and placement.sharding]
         self._on_host = [node for node in self._transforms if node not in on_devices]
         self._programs = [DeviceProgram(node, placement) for node in on_devices]
-        placed = on_devices[0].before if on_devices else self.spec
+        placed = self._placed = on_devices[0].before if on_devices else self.spec
         self._placing = PlacementNode(run, placement, placed)
         self.row_bytes = sum(
             math.prod(placed.shape(name))
@@ -330,15 +333,22 @@ class Pipeline:
         return _build(self.packing, self._until_finished, step, drawn)
 
     def batch_spec(self, step: int) -> dict[str, jax.ShapeDtypeStruct]:
+        return self._structs(self.spec, step)
+
+    def placed_spec(self, step: int) -> dict[str, jax.ShapeDtypeStruct]:
+        """The arrays that `finish_on_devices` takes."""
+        return self._structs(self._placed, step)
+
+    def _structs(self, spec: Spec, step: int) -> dict[str, jax.ShapeDtypeStruct]:
         shape = self._run.shape(step)
         rows, steps = self._placement.rows_delivered(shape), shape.accumulation_steps
         structs = {}
-        for name, field in self.spec.fields.items():
+        for name, field in spec.fields.items():
             count = rows // self._run.settings.micro_batch_size if field.per_micro_batch else rows
             leading = (steps, count // steps) if steps else (count,)
-            sharding = self._placement.sharding_of(self.spec.token_axis(name), steps)
+            sharding = self._placement.sharding_of(spec.token_axis(name), steps)
             structs[name] = jax.ShapeDtypeStruct(
-                (*leading, *self.spec.shape(name)), field.dtype, sharding=sharding
+                (*leading, *spec.shape(name)), field.dtype, sharding=sharding
             )
         return structs
 
