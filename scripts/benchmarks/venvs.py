@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 from releases import ROOT
@@ -21,6 +22,7 @@ _MAXTEXT_NEEDS = (
     *("transformers==5.27.1", "datasets==5.2.0", "chex", "einshape", "jaxtyping", "jsonlines", "omegaconf"),
     *("ml-collections", "pillow", "psutil", "sentencepiece", "sympy", "tensorboardx", "tiktoken"),
 )
+_TUNIX_NEEDS = ("jax==0.10.2", "flax==0.12.8", "orbax-checkpoint==0.12.13", "datasets==5.2.0")
 
 # For each venv, the arguments of its `pip install` commands.
 PEERS = {
@@ -44,12 +46,16 @@ PEERS = {
         ["webdataset==1.0.2", "transformers==5.27.1", *_MOSAIC_NEEDS],
         ["--no-deps", "mosaicml-streaming==0.13.0"],  # It would bring every cloud's client, and an old NumPy.
     ],
-    "maxtext": [["maxtext==0.2.7", *_MAXTEXT_NEEDS, str(ROOT)]],  # For scripts/check_maxtext.py.
     "newest": [[str(ROOT), "pytest", "hypothesis", "pillow"]],  # For scripts/check_attention.py.
+    "maxtext": [["maxtext==0.2.7", *_MAXTEXT_NEEDS]],  # For scripts/check_maxtext.py.
+    "tunix": [["google-tunix==0.1.7", *_TUNIX_NEEDS]],  # For scripts/check_tunix.py.
 }
 _NEED_PYTHON_3_12 = ("levanter", "maxtext", "megatron-0.21", "newest")
 # Their cloud clients and trackers look for outside addresses. A new namespace has only loopback.
-_LAUNCHERS = dict.fromkeys(("levanter", "litdata", "maxtext"), ("unshare", "--map-root-user", "--net"))
+_LAUNCHERS = dict.fromkeys(
+    ("levanter", "litdata", "maxtext", "tunix"), ("unshare", "--map-root-user", "--net")
+)
+_LAUNCHERS["maxtext"] += ("--pid", "--fork", "--mount-proc")  # It signals every orphan that it can see.
 _OURS = ("jax", "grain", "numba", "numpy", "tokenizers")
 
 
@@ -68,6 +74,16 @@ def python(peer: str) -> Path:
             subprocess.run([venv / "bin/python", "-m", "pip", "install", "--quiet", *arguments], check=True)
         installed.write_text(wanted)
     return venv / "bin/python"
+
+
+def install_our_wheel(peer: str) -> None:
+    """Builds a wheel of the checkout as it is now, and installs that in a peer's venv."""
+    pip = [python(peer), "-I", "-m", "pip", "--quiet"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
+        (wheel,) = Path(folder).glob("*.whl")
+        subprocess.run([*pip, "uninstall", "--yes", "jax-pretrain-data"], check=True)  # It has this version.
+        subprocess.run([*pip, "install", wheel], check=True)
 
 
 def _base_python(peer: str) -> str:

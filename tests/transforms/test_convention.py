@@ -48,6 +48,37 @@ def test_maxtext_counts_only_trained_targets_whatever_their_id():
     }
 
 
+def test_tunix_gets_a_mask_of_the_tokens_that_are_predicted():
+    assert first_row(chat("tunix").batch(0)) == {
+        "input_tokens": [1, 2, 3, 4, 5, 0, 6, 0],
+        "input_mask": [0, 0, 1, 1, 0, 1, 1, 0],
+        "positions": [0, 1, 2, 3, 0, 1, 2, 0],
+        "segment_ids": [1, 1, 1, 1, 2, 2, 2, 0],
+    }
+
+
+def test_tunix_refuses_a_target_in_another_row_unless_it_may_be_dropped():
+    keys = {"transforms": [NextToken(), Convention(name="tunix")], "batch_size": 2, "shuffle": False}
+    with pytest.raises(jpd.ConfigError, match=r"(?s)tunix cannot train the last token.*dropped_labels"):
+        causal_loader([[1, 2, 3, 4, 5, 6]], 4, **keys).batch(0)
+    allowed = causal_loader([[1, 2, 3, 4, 5, 6]], 4, allow=["dropped_labels"], **keys)
+    assert allowed.batch(0)["input_mask"].tolist() == [[0, 1, 1, 1], [0, 1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        (Sets(targets=lambda row: row["targets"] + 1), "these targets are others"),
+        (Sets(loss_weights=lambda row: row["loss_weights"] / 2), "loss_weights holds 0.5"),
+        (Sets(pair_mask=lambda row: np.ones(1, bool)), "does not know 'pair_mask'"),
+        (SequenceLayout(layout="zigzag", shards=2), "cannot take tokens in zigzag order"),
+    ],
+)
+def test_rows_that_tunixs_loss_cannot_express_are_refused(before, message):
+    with pytest.raises(jpd.ConfigError, match=message):
+        chat("tunix", before).batch(0)
+
+
 def test_transformers_gets_unshifted_labels_and_no_attention_mask():
     assert first_row(chat("transformers").batch(0)) == {
         "input_ids": [1, 2, 3, 4, 5, 0, 6, 0],

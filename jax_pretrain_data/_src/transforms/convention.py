@@ -31,6 +31,10 @@ _NEEDED_TO_TRAIN = {
     "images": "a model would be trained on text about images that it never sees",
     "pair_mask": "rejected answers would be trained like chosen ones",
 }
+NO_LAST_TARGET = (
+    "cannot train the last token of a row, whose target is in another row if a record is cut. Pack with "
+    "best_fit, and without overlong: split."
+)
 _NEXT_SENTENCE = "next_sentence_labels"
 _PADDLE_MULTIPLE = 8
 _PADDLE_BLOCKED = np.float32(-1e9)
@@ -59,8 +63,8 @@ class Convention(MapTransform):
     `docs/conventions.md` lists each convention's fields.
 
     Attributes:
-        name: `maxtext` or `megatron` for causal targets, `mlperf`, `paddle` or `colossalai` for masked
-            ones, and `transformers` for either.
+        name: `maxtext`, `tunix` or `megatron` for causal targets, `mlperf`, `paddle` or `colossalai` for
+            masked ones, and `transformers` for either.
         strict: Leaves out the fields that the system does not know, `row_mask` and `source_ids` among
             them. By default they stay.
 
@@ -71,7 +75,7 @@ class Convention(MapTransform):
     [-100, 2, 3, -100, 5, -100]
     """
 
-    name: Literal["maxtext", "transformers", "megatron", "mlperf", "paddle", "colossalai"]
+    name: Literal["maxtext", "tunix", "transformers", "megatron", "mlperf", "paddle", "colossalai"]
     strict: bool = False
 
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
@@ -156,6 +160,28 @@ def _maxtext(spec: Spec, context: TransformContext) -> Conversion:
     renamed = {"inputs": "input_ids", "inputs_position": "positions", "inputs_segmentation": "segment_ids"}
     made = {"targets_position": spec.fields["positions"], "targets_segmentation": PER_TOKEN}
     return Conversion(renamed | {"targets": "targets"}, made, convert)
+
+
+def _tunix(spec: Spec, context: TransformContext) -> Conversion:
+    for name, harm in _NEEDED_TO_TRAIN.items():
+        if name in spec:
+            raise ConfigError(f"has a loss that does not know {name!r}, so {harm}. Use rows of plain text.")
+
+    def convert(batch: Batch) -> Batch:
+        is_trained = _labels(batch, IGNORE) != IGNORE
+        if (is_trained[:, :-1] & (batch["targets"][:, :-1] != batch["input_ids"][:, 1:])).any():
+            raise ConfigError(
+                "predicts the next of its input_tokens, but these targets are others. Make them with "
+                "next_token, of labels that equal the ids."
+            )
+        if is_trained[:, -1].any():
+            context.checks.report("dropped_labels", NO_LAST_TARGET)
+        mask = buffers.empty(is_trained.shape, np.int32)
+        mask[:, 0], mask[:, 1:] = 0, is_trained[:, :-1]
+        return {"input_mask": mask}
+
+    renamed = {"input_tokens": "input_ids", "positions": "positions", "segment_ids": "segment_ids"}
+    return Conversion(renamed, {"input_mask": PER_TOKEN}, convert)
 
 
 def _megatron(spec: Spec, context: TransformContext) -> Conversion:
@@ -365,7 +391,7 @@ def _flat_targets(
     return indices, varlen.take(varlen.joined(dense, size), indices, counts, fill), counts
 
 
-_CAUSAL = {"maxtext": _maxtext, "megatron": _megatron, "transformers": _causal_transformers}
+_CAUSAL = {"maxtext": _maxtext, "tunix": _tunix, "megatron": _megatron, "transformers": _causal_transformers}
 _MASKED = {
     "transformers": _masked_transformers,
     "mlperf": _mlperf,
