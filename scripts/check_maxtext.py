@@ -1,8 +1,8 @@
-"""Checks scripts/train_maxtext.py against MaxText itself: python scripts/check_maxtext.py [CASE ...]
+"""Checks `python -m jax_pretrain_data.maxtext` against MaxText: python scripts/check_maxtext.py [CASE ...]
 
 In each case, 4 steps and a resume on another number of processes must give the losses of 8 steps straight,
 and each evaluation must count every target once. The plain case also shows that a wrong position would be
-noticed. MaxText is installed into a venv of its own on first use, and runs where there is only loopback.
+noticed. MaxText has a venv of its own, with a wheel of this checkout, and runs where there is only loopback.
 """
 
 import json
@@ -38,12 +38,28 @@ class Case(NamedTuple):
     settings: list[str]  # Each gives 8 rows a step.
     before: int  # the processes that save
     after: int  # those that resume
+    resumed: tuple[str, ...] = ()  # further settings of the resume
+    devices_after: int = DEVICES
 
 
 CASES = {
     "plain": Case(["per_device_batch_size=4"], 1, 2),
     "accumulation": Case(["per_device_batch_size=2", "gradient_accumulation_steps=2"], 2, 1),
     "context": Case(["per_device_batch_size=4", "ici_context_parallelism=2"], 1, 2),
+    # MaxText's own simulation of an elastic run that has lost one of 4 devices, and pads 8 rows to 12.
+    "colocated": Case(
+        ["per_device_batch_size=4", "enable_single_controller=true", "colocated_python_data_input=true"],
+        1,
+        1,
+        (
+            "per_device_batch_size=2",
+            "elastic_global_batch_size_mode=constant_grad_accum",
+            "elastic_simulate_job_devices=4",
+            "ici_fsdp_parallelism=1",
+            "ici_data_parallelism=3",
+        ),
+        devices_after=3,
+    ),
 }
 
 
@@ -72,18 +88,18 @@ def write_configs(folder: Path) -> None:
         (folder / f"{name}.yaml").write_text(json.dumps({"sources": sources, **common, **keys}))
 
 
-def train(run: Path, processes: int, steps: int, arguments: list[str]) -> Results:
+def train(run: Path, processes: int, steps: int, arguments: list[str], devices: int = DEVICES) -> Results:
     """Starts or resumes the run whose checkpoints are in `run`. Gives the steps that this start took."""
     folder, metrics = run.parent, run.parent / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
-    command = [*venvs.command("maxtext"), "-m", "for_maxtext.local_run", str(processes)]
+    command = [*venvs.command("maxtext"), ROOT / "scripts/run_maxtext_locally.py", str(processes)]
     command += [f"--config={folder}/train.yaml", f"--eval_config={folder}/eval.yaml", *TINY_AND_OFFLINE]
     command += [f"base_output_directory={folder}", f"run_name={run.name}", f"metrics_file={metrics}"]
     command += [f"jax_cache_dir={folder}/compiled", f"steps={steps}", *arguments]
     environment = os.environ | {
-        "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'scripts'}",
+        "PYTHONPATH": "",
         "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": str(DEVICES // processes),
+        "JAX_NUM_CPU_DEVICES": str(devices // processes),
         "DECOUPLE_GCLOUD": "TRUE",
     }
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -112,7 +128,9 @@ def check(name: str, folder: Path) -> bool:
     print(f"{name}: {' '.join(case.settings)}; {case.before} then {case.after} processes", flush=True)
     straight = train(folder / f"{name}-straight", 1, STEPS, case.settings)
     first = train(stopped, case.before, STOP, case.settings)
-    rest = train(shutil.copytree(stopped, folder / f"{name}-resumed"), case.after, STEPS, case.settings)
+    copy = shutil.copytree(stopped, folder / f"{name}-resumed")
+    settings = {setting.partition("=")[0]: setting for setting in (*case.settings, *case.resumed)}
+    rest = train(copy, case.after, STEPS, list(settings.values()), case.devices_after)
     resumed = Results(*(before | after for before, after in zip(first, rest, strict=True)))
     for label, results in (("straight", straight), ("resumed ", resumed)):
         print(f"  {label} {' '.join(f'{loss:.6f}' for loss in results.losses.values())}")
@@ -155,6 +173,7 @@ def main(argv: list[str]) -> int:
     names = argv[1:] or list(CASES)
     if set(names) - set(CASES):
         raise app.UsageError(f"Name cases from {', '.join(CASES)}, or none to check all.")
+    venvs.install_our_wheel("maxtext")
     with tempfile.TemporaryDirectory() as folder:
         write_configs(Path(folder))
         outcomes = [check(name, Path(folder)) for name in names]

@@ -1,15 +1,21 @@
-"""The parts of scripts/train_maxtext.py that need no MaxText. scripts/check_maxtext.py runs the whole."""
+"""The parts of the MaxText adapter that need no MaxText. scripts/check_maxtext.py runs the whole."""
 
+import ast
 import json
+import subprocess
 import sys
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
-from for_maxtext import hooks, loaders
-from for_maxtext.feeds import EvaluationFeed, TrainingFeed
-from tests.support import DATA, ROOT, assert_same_batch, joined
+from jax_pretrain_data._src.integrations import maxtext as adapter
+from jax_pretrain_data._src.loader.colocated import ColocatedGraph
+from tests.support import DATA, ROOT, assert_same_batch, causal_loader, joined
 
 LENGTHS = range(2, 13)
 STRICT = {"kind": "convention", "name": "maxtext", "strict": True}
@@ -17,9 +23,12 @@ STRICT = {"kind": "convention", "name": "maxtext", "strict": True}
 
 def maxtext_config(**changes):
     sizes = dict.fromkeys(["to_load", "to_train_on", "to_load_eval", "to_eval_on"], 4)
-    keys = {key: default for key, (default, _) in loaders.FIXED.items()}
+    keys = {key: default for key, (default, _) in adapter.FIXED.items()}
     keys |= {f"global_batch_size_{name}": rows for name, rows in sizes.items()}
-    keys |= {"max_target_length": 16, "steps": 8, "eval_interval": 2, "eval_steps": -1}
+    keys |= {"max_target_length": 16, "steps": 8, "eval_interval": -1, "eval_steps": -1}
+    keys |= {"logical_global_batch_size_to_load": None, "logical_axis_rules_for_eval": "for evaluation"}
+    keys |= {"elastic_enabled": False, "elastic_backup_kind": "checkpoint", "elastic_min_slice_count": -1}
+    keys |= {"colocated_python_data_input": False}
     return SimpleNamespace(**keys | {"vocab_size": 13, "packing": True, "max_segments_per_seq": -1} | changes)
 
 
@@ -39,15 +48,36 @@ def path(tmp_path):
     return str(tmp_path / "run.yaml")
 
 
+def sharding(config, mesh, rules=None):
+    return NamedSharding(mesh, PartitionSpec(None if rules else ("data",)))
+
+
+def feeds(*flags, **changes):
+    mesh = Mesh(np.array(jax.devices()[:1]), ("data",))
+    return adapter.open_feeds(adapter.Data(*flags), sharding, maxtext_config(**changes), mesh)
+
+
 def training(path, *overrides, **changes):
-    return loaders.for_training(path, overrides, maxtext_config(**changes), None)
+    return feeds(path, overrides, **changes)[0]
 
 
+@pytest.mark.parametrize("colocated", [False, True])
 @pytest.mark.parametrize("overrides", [[], ["transforms.1={kind: convention, name: maxtext}"]])
-def test_batches_are_the_configs_in_maxtexts_shape(path, overrides):
+def test_batches_are_the_configs_in_maxtexts_shape(path, overrides, colocated):
     shape = ["batch_size=4", "accumulation_steps=null", "packing.length=16"]
-    expected = jpd.Loader.from_config(path, [*shape, f"transforms.1={json.dumps(STRICT)}"]).batch(3)
-    assert_same_batch(training(path, *overrides).batch(3), expected)
+    expected = jpd.Loader.from_config(path, [*shape, f"transforms.1={json.dumps(STRICT)}"]).batch(0)
+    feed = training(path, *overrides, colocated_python_data_input=colocated)
+    assert_same_batch(next(feed), expected)
+    assert isinstance(feed.local_iterator._graph, ColocatedGraph) == colocated
+
+
+def test_an_elastic_run_on_fewer_slices_pads_the_same_rows(path):
+    loaded = dict.fromkeys(["global_batch_size_to_load", "global_batch_size_to_train_on"], 6)
+    padded, usual = next(training(path, logical_global_batch_size_to_load=4, **loaded)), next(training(path))
+    assert_same_batch(padded, {name: np.pad(field, ((0, 2), (0, 0))) for name, field in usual.items()})
+    live = NamedSharding(AbstractMesh((3, 4), ("data", "fsdp")), PartitionSpec(("data", "fsdp"), None))
+    assert adapter._dividing(16, live).spec == PartitionSpec("fsdp", None)
+    assert adapter._dividing(24, live) == live
 
 
 BLEND = {"format": "megatron_blend", "data_path": [str(DATA / "megatron/a")], "length": 8, "samples": 40}
@@ -60,21 +90,24 @@ BLEND = {"format": "megatron_blend", "data_path": [str(DATA / "megatron/a")], "l
         (["stages=[{step: 1, skip: 1}, {step: 9, batch_size: 8}]"], {}, "stages.1.batch_size: MaxText has"),
         (["steps=7"], {}, "steps: MaxText's is 8, but .* ends after 7"),
         (["transforms.1={kind: convention, name: megatron}"], {}, "transforms.1.kind: .* once and last"),
-        (["transforms.1={kind: sequence_layout, layout: zigzag, shards: 2}"], {}, "in zigzag order"),
+        (["transforms.1={kind: sequence_layout, layout: zigzag, shards: 1}"], {}, "in zigzag order"),
         (["transforms=[]"], {}, "add next_token"),
         (
             [f"sources.data={json.dumps(BLEND | {'seed': 1})}", "packing=null", "transforms=[]"],
             {},
             "max_target_length: MaxText's is 16, but .* rows of 8 tokens",
         ),
-        ([], {"vocab_size": 12}, "vocab_size: MaxText's is 12, but a row holds the id 12"),
+        ([], {"vocab_size": 12}, "data.jsonl.* holds the id 12, but `vocab_size` is 12"),
+        (["vocab_size=99"], {"vocab_size": 12}, "`vocab_size` is 12"),
+        (["vocab_size=11"], {}, "`vocab_size` is 11"),
+        (["stages=3"], {}, "stages: got 3"),
         ([], {"packing": False}, "packing: MaxText's is false"),
-        ([], {"max_segments_per_seq": 2}, "max_segments_per_seq: MaxText's is 2, but a row has"),
+        ([], {"max_segments_per_seq": 2}, "max_segments_per_seq: MaxText's is 2, but a row can have"),
     ],
 )
-def test_a_config_that_does_not_fit_is_refused(path, overrides, changes, message):
-    with pytest.raises(jpd.ConfigError, match=message):
-        joined(training(path, "steps=8", *overrides, **changes))
+def test_a_config_that_does_not_fit_is_refused_at_the_start(path, overrides, changes, message):
+    with pytest.raises((jpd.ConfigError, jpd.DataError), match=message):
+        training(path, "steps=8", *overrides, **changes)
 
 
 def test_rows_at_the_limit_on_segments_pass(path):
@@ -82,6 +115,7 @@ def test_rows_at_the_limit_on_segments_pass(path):
     assert (
         joined(training(path, "steps=8", packing, max_segments_per_seq=2))["inputs_segmentation"].max() == 2
     )
+    assert joined(training(path, "steps=8", max_segments_per_seq=7))["inputs_segmentation"].max() > 2
 
 
 @pytest.mark.parametrize(
@@ -90,65 +124,66 @@ def test_rows_at_the_limit_on_segments_pass(path):
         ({"enable_rampup_batch_size": True}, "enable_rampup_batch_size"),
         ({"data_shuffle_seed": 1}, "data_shuffle_seed"),
         ({"eval_interval": -1}, "eval_interval"),
+        ({"elastic_enabled": True, "elastic_backup_kind": "snapshot"}, "elastic_backup_kind"),
+        ({"elastic_enabled": True, "elastic_min_slice_count": 1}, "elastic_global_batch_size_mode"),
         ({"global_batch_size_to_train_on": 2}, "per_device_batch_size"),
         ({"global_batch_size_to_eval_on": 2}, "eval_per_device_batch_size"),
     ],
 )
-def test_settings_of_maxtext_that_cannot_hold_are_refused(changes, key):
-    loaders.check_settings(maxtext_config(), evaluates=True)
+def test_settings_of_maxtext_that_cannot_hold_are_refused(path, changes, key):
     with pytest.raises(jpd.ConfigError, match=f"^{key}: "):
-        loaders.check_settings(maxtext_config(**changes), evaluates=True)
+        feeds(path, [], path, ["epochs=1"], **{"eval_interval": 2} | changes)
 
 
 def test_the_page_lists_every_refused_setting():
     page = (ROOT / "docs/migrate/maxtext.md").read_text()
-    assert [key for key in loaders.FIXED if f"`{key}`" not in page] == []
+    assert [key for key in adapter.FIXED if f"`{key}`" not in page] == []
 
 
 def test_without_another_config_the_held_out_records_are_evaluated(path):
-    def ids(loader):
-        rows = joined(loader)
+    def ids(rows):
         return set(rows["inputs"][rows["inputs_segmentation"] != 0].tolist())
 
-    config = maxtext_config(steps=1, global_batch_size_to_load_eval=2)
-    validation = loaders.for_validation(path, ["holdout=0.4"], [], config, None)
-    trained = ids(loaders.for_training(path, ["holdout=0.4", "epochs=1", "remainder=pad"], config, None))
-    assert validation.spec()["inputs"].shape == (2, 16)
-    assert trained and ids(validation) == set(LENGTHS) - trained != set()
+    sizes = dict.fromkeys(["global_batch_size_to_load_eval", "global_batch_size_to_eval_on"], 2)
+    feed, evaluation = feeds(
+        path, ["holdout=0.4", "epochs=1", "remainder=pad"], steps=1, eval_interval=2, **sizes
+    )
+    trained, batches = ids(joined(feed)), list(evaluation)
+    assert batches[0]["inputs"].shape == (2, 16) and batches[0]["inputs"].sharding.spec == PartitionSpec(None)
+    assert trained and ids(joined(batches)) == set(LENGTHS) - trained != set()
 
 
 def test_each_evaluation_gives_every_target_once(path):
     overrides = ["epochs=1", "packing.method=none"]
-    feed = EvaluationFeed(loaders.for_evaluation(path, overrides, maxtext_config(), None))
+    _, feed = feeds(path, [], path, overrides, eval_interval=2)
     for _ in range(2):
         feed.reset()
         rows = joined(feed)
         counted = rows["targets"][rows["targets_segmentation"] != 0]
         assert sorted(counted) == [n for n in LENGTHS for _ in range(n - 1)]
     with pytest.raises(jpd.ConfigError, match="never ends"):
-        loaders.for_evaluation(path, [], maxtext_config(), None)
+        feeds(path, [], path, eval_interval=2)
     with pytest.raises(jpd.ConfigError, match="eval_steps: MaxText would evaluate 2 of the 3"):
-        loaders.for_evaluation(path, overrides, maxtext_config(eval_steps=2), None)
+        feeds(path, [], path, overrides, eval_interval=2, eval_steps=2)
 
 
 def test_the_position_is_that_of_the_step_however_much_is_built_ahead(path):
-    loader = training(path, "prefetch=6", "threads=2")
-    feed, resumed = TrainingFeed(loader), TrainingFeed(loader)
+    feed, resumed, fresh = (training(path, "prefetch=6", "threads=2") for _ in range(3))
     for step in range(3):
         with feed.one_step(step):
             next(feed)
     resumed.local_iterator.set_state(feed.local_iterator.get_state())
     with resumed.one_step(3):
-        assert_same_batch(next(resumed), loader.batch(3))
+        assert_same_batch(next(resumed), next(feed))
         next(resumed)  # as a MaxText would that read ahead
-    for wrong, at in ((resumed, 5), (TrainingFeed(loader), 0)):
+    for wrong, at in ((resumed, 5), (fresh, 0)):
         with pytest.raises(jpd.ConfigError, match=f"step 4, but the loader at step {at}"), wrong.one_step(4):
             pass
 
 
 def test_an_error_of_the_data_is_not_taken_for_its_end(path):
-    feed = TrainingFeed(training(path, vocab_size=2))
-    with pytest.raises(jpd.ConfigError, match="vocab_size"), feed.one_step(0):
+    feed = adapter.TrainingFeed(causal_loader([[1, 2, 3]] * 9, 4, vocab_size=3))
+    with pytest.raises(jpd.DataError, match="vocab_size"), feed.one_step(0):
         try:
             next(feed)
         except ValueError as error:
@@ -156,20 +191,33 @@ def test_an_error_of_the_data_is_not_taken_for_its_end(path):
 
 
 def test_a_maxtext_whose_hooks_have_moved_is_refused(monkeypatch):
-    for module_path, functions in hooks.HOOKS.values():
+    for module_path, functions in adapter.HOOKS.items():
         monkeypatch.setitem(sys.modules, module_path, module := ModuleType(module_path))
         for name, parameters in functions.items():
             setattr(module, name, eval(f"lambda {', '.join(parameters.split())}: None"))
-    maxtext = hooks.find()
-    maxtext.positions.for_save = lambda step, data_iterator, expansion_factor_real_data: None
-    with pytest.raises(hooks.UnfitMaxText, match=r"grain_utility has no for_save\(data_iterator, "):
-        hooks.find()
-    del maxtext.pipelines.create_data_iterator
-    with pytest.raises(hooks.UnfitMaxText, match="has no create_data_iterator"):
-        hooks.find()
+    maxtext = adapter.find_maxtext()
+    maxtext.grain_utility.for_save = lambda step, data_iterator, expansion_factor_real_data: None
+    with pytest.raises(jpd.ConfigError, match=r"grain_utility has no for_save\(data_iterator, "):
+        adapter.find_maxtext()
+    del maxtext.input_pipeline_interface.create_data_iterator
+    with pytest.raises(jpd.ConfigError, match="has no create_data_iterator"):
+        adapter.find_maxtext()
     monkeypatch.setitem(sys.modules, maxtext.train.__name__, None)
-    with pytest.raises(hooks.UnfitMaxText, match="cannot be imported .* Install maxtext==0.2.7"):
-        hooks.find()
-    hooks.attach(maxtext, None)
-    with pytest.raises(hooks.UnfitMaxText, match="does not read from create_data_iterator"):
+    with pytest.raises(jpd.ConfigError, match="cannot be imported .* Install maxtext==0.2.7"):
+        adapter.find_maxtext()
+    adapter.attach(maxtext, None)
+    with pytest.raises(jpd.ConfigError, match="does not read from create_data_iterator"):
         maxtext.train.training_loop_iteration({}, {"data_iterator": iter([]), "step": 0}, {})
+
+
+def test_the_adapter_uses_only_public_names():
+    nodes = list(ast.walk(ast.parse(Path(adapter.__file__).read_text())))
+    assert not [node for node in nodes if isinstance(node, ast.ImportFrom) and "pretrain" in node.module]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr.startswith("_")]
+    assert {ast.unparse(node.value) for node in attributes if node.attr != "__name__"} == {"self", "os"}
+
+
+def test_without_maxtext_the_command_says_what_to_install(path):
+    command = [sys.executable, "-m", "jax_pretrain_data.maxtext", f"--config={path}", "steps=1"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 1 and done.stderr.rstrip().endswith("Install maxtext==0.2.7.")

@@ -1,8 +1,12 @@
-"""Runs the trainer on CPUs in a new network namespace. Give the process count, then its arguments."""
+"""For check_maxtext.py: `python -m jax_pretrain_data.maxtext` as several processes, in a network namespace.
+
+Give the process count, then that command's arguments.
+"""
 
 import json
 import multiprocessing
 import multiprocessing.connection
+import runpy
 import subprocess
 import sys
 from typing import Any
@@ -12,10 +16,7 @@ _COORDINATOR = "127.0.0.1:9876"  # Nothing else runs in the namespace, so the po
 
 def _train(count: int, index: int, arguments: list[str]) -> None:
     import jax  # Only the children need these.
-    from absl import app
     from maxtext.common.metric_logger import MetricLogger
-
-    import train_maxtext
 
     if count > 1:
         jax.distributed.initialize(
@@ -27,7 +28,8 @@ def _train(count: int, index: int, arguments: list[str]) -> None:
         )
     # MaxText's own writer empties the file at each evaluation, and runs on every process.
     MetricLogger.write_metrics_locally = _append_metrics if index == 0 else lambda *_: None
-    app.run(train_maxtext.main, [train_maxtext.__file__, *arguments])
+    sys.argv[1:] = arguments
+    runpy.run_module("jax_pretrain_data.maxtext", run_name="__main__")
 
 
 def _append_metrics(logger: Any, metrics: dict[str, Any], step: int) -> None:

@@ -1,1 +1,0 @@
-"""The parts of `scripts/train_maxtext.py`. None of them imports MaxText."""
