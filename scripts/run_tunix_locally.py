@@ -1,16 +1,17 @@
 """For check_tunix.py: fine-tunes a tiny Qwen3 in Tunix's venv. It writes into the working directory."""
 
+import functools
 import json
 import re
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
-from jax.experimental.pallas import tpu as pallas_tpu
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tunix.models.qwen3 import model as qwen3
 from tunix.sft.peft_trainer import PeftTrainer, TrainingConfig
@@ -137,7 +138,8 @@ def resumes(accumulation: int | None) -> list[bool]:
         outcomes.append(
             agree("the first is that of its records alone", straight[:1], [loss_of_records_alone()])
         )
-        with pallas_tpu.force_tpu_interpret_mode():
+        interpreted = functools.partial(qwen3.splash.make_splash_mha, interpret=True)
+        with mock.patch.object(qwen3.splash, "make_splash_mha", interpreted):
             flash, _ = tunix_losses(1, use_flash_attention=True, flash_attention_block_size=LENGTH)
         outcomes.append(agree("and that of flash attention, interpreted", flash, straight[:1]))
     return outcomes
