@@ -44,6 +44,7 @@ _UNIT, _WIDTH, _STEPS = "M tokens/s", 4, 2
 
 def tasks(data: Path, size: Size) -> list[Task]:
     prefix, made = _corpus(data, size), []
+    _check_evictable(f"{prefix}.bin")
     for name, packing in _ROWS.items():
         ours = Rate("disk.cold_rate", {"config": _config(prefix, packing)}, gives=FIVE_FIELDS)
         peers = [] if made else _cold_peers(prefix, packing["length"])
@@ -96,7 +97,7 @@ def waste(config: dict[str, Any]) -> float:
     _evict(_tokens_file(config))
     before = _disk_bytes()
     tokens = sum(int((batch["segment_ids"] > 0).sum()) for batch in loader)
-    return _read_since(before) / (_WIDTH * tokens)
+    return (_disk_bytes() - before) / (_WIDTH * tokens)
 
 
 def _cold_rate(seconds: float, start: Callable[[], Any], path: str) -> float:
@@ -107,7 +108,7 @@ def _cold_rate(seconds: float, start: Callable[[], Any], path: str) -> float:
             before, started = _disk_bytes(), time.perf_counter()
             for _ in batches:
                 count += 1
-                if _read_since(before) > most or spent + time.perf_counter() - started > seconds:
+                if _disk_bytes() - before > most or spent + time.perf_counter() - started > seconds:
                     break
             spent += time.perf_counter() - started
         del batches
@@ -125,12 +126,14 @@ def _disk_bytes() -> int:
     return int(Path("/proc/self/io").read_text().partition("\nread_bytes:")[2].split()[0])
 
 
-def _read_since(before: int) -> int:
-    if not (count := _disk_bytes() - before):
-        raise RuntimeError(
-            "Nothing came from a disk, so the data is not cold. Name a folder on one with --data."
-        )
-    return count
+def _check_evictable(path: str) -> None:
+    with open(path, "rb") as file:
+        os.fsync(file)
+        _evict(path)
+        before = _disk_bytes()
+        file.read(1)
+    if _disk_bytes() == before:
+        raise SystemExit(f"{path} cannot be made cold. Name a folder on a local disk with --data.")
 
 
 def _corpus(data: Path, size: Size) -> str:

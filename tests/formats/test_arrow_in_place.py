@@ -36,11 +36,15 @@ def write(path, rows, **options):
     return path
 
 
-def loader(*paths, method="best_fit", **keys):
-    packing = {"method": method, "length": 16} | ({} if method == "concat" else {"overlong": "split"})
-    sources = {f"s{number}": jpd.sources.Arrow(path=path) for number, path in enumerate(paths)}
+BEST_FIT, CONCAT = {"method": "best_fit", "overlong": "split"}, {"method": "concat"}
+
+
+def loader(*paths, packing=BEST_FIT, lengths=None, **keys):
+    sources = {
+        f"s{number}": jpd.sources.Arrow(path=path, lengths=lengths) for number, path in enumerate(paths)
+    }
     keys = {"transforms": [{"kind": "next_token"}], "batch_size": 64, **keys}
-    return jpd.Loader(sources=sources, packing=packing, **keys)
+    return jpd.Loader(sources=sources, packing=packing | {"length": 16}, **keys)
 
 
 def assert_same_rows(ours, expected):
@@ -59,15 +63,18 @@ def test_the_cache_holds_no_tokens(tmp_path, cache_dir, suffix):
     assert 0 < cached_bytes(cache_dir) < path.stat().st_size / 100
 
 
-@pytest.mark.parametrize("method", ["concat", "best_fit"])
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"packing": CONCAT}, {"packing": CONCAT | {"shuffle_documents": True}, "lengths": {"min": 5}}],
+)
 @pytest.mark.parametrize("names", [["input_ids"], ["input_ids", "labels"], ["input_ids", "loss_mask"], TYPES])
-def test_rows_are_those_of_the_copy(tmp_path, limits, names, method):
+def test_rows_are_those_of_the_copy(tmp_path, limits, names, keys):
     limits(chunk_records=10)  # Chunks are slices of a batch.
     for suffix in ("arrow", "parquet"):
         for number in range(4):
             write(tmp_path / f"{suffix}{number % 2}/{number}.{suffix}", records(seed=number, names=names))
     ours, copied = (
-        loader(tmp_path / f"{suffix}0", tmp_path / f"{suffix}1", method=method, weights={"s0": 1, "s1": 2})
+        loader(tmp_path / f"{suffix}0", tmp_path / f"{suffix}1", weights={"s0": 1, "s1": 2}, **keys)
         for suffix in ("arrow", "parquet")
     )
     assert_same_rows(ours, copied)
