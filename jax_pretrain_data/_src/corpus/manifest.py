@@ -6,6 +6,7 @@ read whole also gets a SHA-256, which its derived data is stored under. That has
 status, so a file that was only touched or copied is hashed again, but not tokenised again.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -23,9 +24,11 @@ from jax_pretrain_data._src.derived import Build, Entry, EntryReader, EntryWrite
 from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
 from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 from jax_pretrain_data._src.storage.locations import absolute
+from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.storage.writing import CacheError
 
 _HASH = np.dtype("S32")
+_HASHED_AT_ONCE = 2 << 20  # bytes
 _NAMED = 3  # paths in a message
 
 
@@ -170,8 +173,11 @@ def needs_pass(file: File) -> bool:
 
 def _hash_entry(file: File, context: Context) -> Entry:
     def build(writer: object) -> dict[str, str]:
+        hashed = hashlib.sha256()
         with file.open() as stream:
-            return {"hash": hashlib.file_digest(stream, "sha256").hexdigest()[:32]}  # type: ignore[call-overload]
+            for block in one_ahead(iter(functools.partial(stream.read, _HASHED_AT_ONCE), b"")):
+                hashed.update(block)
+        return {"hash": hashed.hexdigest()[:32]}
 
     key = [file.identity, file.name, file.version, file.touched, file.inode]
     return context.cache.entry("file-hash", key, build, of=file.path)

@@ -97,7 +97,7 @@ class TokenStore:
     ) -> dict[str, np.ndarray]:
         def read(layout: TokenLayout, own: np.ndarray | slice) -> dict[str, np.ndarray]:
             if layout.in_file:
-                return self._read_in_file(layout, files[own], Pieces(*(values[own] for values in pieces)))
+                return self._read_in_file(layout, files[own], Pieces(*(values[own] for values in pieces[:4])))
             return _decoded(self._gather.read_joined(files[own], offsets[own], sizes[own]), layout)
 
         if len(self.layouts) == 1:
