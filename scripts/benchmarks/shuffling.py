@@ -2,8 +2,8 @@
 and here has all its lengths in memory. With shuffled documents a row reads its part of the cached order, and
 then each of its four or so documents. megatron-core shuffles documents too. No index is timed.
 
-Starts are those of [scale](#scale), from disk. The resume is at step 10^7, which on 10^8 documents lies in
-the 75th epoch. Neighbours are counted in 20 batches, from 20 files that stand for 20 topics of equal size.
+Starts are those of [scale](#scale), from disk. The resume is at step 10^7, which on 10^8 documents is about
+75 epochs in. Neighbours are counted in 20 batches, from 20 files that stand for 20 topics of equal size.
 """
 
 import dataclasses
