@@ -212,7 +212,7 @@ def after_prompt(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
 
 
 def plain_turn(role: str, text: str) -> Turn:
-    return Turn({"role": role, "content": text}, is_trained=role == "assistant")
+    return Turn({"role": role, "content": text}, role == "assistant")
 
 
 def read_turns(column: str, stored: Any) -> list[Turn]:

@@ -82,7 +82,7 @@ class _Renderer:
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         conversation = self._prepared(conversation)
         rendered = self._run_template(conversation.messages, conversation)
-        text, blocks = text_and_blocks(rendered)
+        text = rendered.replace(GENERATION, "")
         if text.count(SECRET) != text.count(ALIAS_START):  # These tokens would differ between hosts.
             raise BadContent(
                 "the chat template escapes or cuts a text that spells a control token, or a generation "
@@ -90,6 +90,7 @@ class _Renderer:
             )
         if found := self._layouts.trained(conversation, rendered, text):
             return found
+        text, blocks = text_and_blocks(rendered)
         try:
             return self._trained(conversation, text, blocks, mark_blanks=True)
         except BadContent:
