@@ -25,8 +25,8 @@ python scripts/benchmark.py gpt sft              # only prints those sections
 python scripts/benchmark.py all --beside=HEAD~1  # our rates over those of a commit; needs no peers
 ```
 
-Run them in the `.venv` that `scripts/test.sh` makes, on an idle machine. `sft`, `prepare`, `bert`, `image`
-and `formats` need the real files that `JPD_REAL_DATA` names (see [test data](test-data.md)). `scale` needs
+Run them in the `.venv` that `scripts/test.sh` makes, on an idle machine. `sft`, `prepare`, `chat`, `bert`,
+`image` and `formats` need the real files in `JPD_REAL_DATA` ([test data](test-data.md)). `scale` needs
 `fuse3` for its mount. Data takes up to 5 GB of disk. The peers are pinned in `scripts/benchmarks/venvs.py`.
 They go in `.venv-peers`, or where `JPD_PEERS` says, and take about 20 GB.
 Levanter needs `python3.12` on the `PATH`. It and LitData need `unshare`, since they run with no network.
