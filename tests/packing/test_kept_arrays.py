@@ -165,3 +165,12 @@ def test_a_number_for_each_record_works_under_concat(tmp_path, shuffle_documents
     real = batch["segment_ids"] > 0
     of_tokens = np.take_along_axis(batch["reward"], np.maximum(batch["segment_ids"] - 1, 0), 1)
     assert (of_tokens[real] == batch["input_ids"][real] / 2).all()
+
+
+def test_arrays_beside_text_stay_16_bits_too(tmp_path):
+    arrays = [top([*text.encode(), 256], np.float16) for text in ("ab", "cde")]
+    inner = pa.FixedSizeListArray.from_arrays(pa.array(np.concatenate(arrays).reshape(-1)), K)
+    table = pa.table({"text": ["ab", "cde"], "logits": pa.ListArray.from_arrays([0, 3, 7], inner)})
+    pyarrow.parquet.write_table(table, path := tmp_path / "text.parquet")
+    source = {"format": "arrow", "path": path, "keep_columns": ["top"], "columns": {"top": "logits"}}
+    assert_at_their_tokens(joined(loader_of(source, 8)), np.float16)

@@ -43,6 +43,8 @@ class Context:
     in_loader: bool = False
     objective: Objective | None = None  # what the run's transforms make targets for
     raw_columns: frozenset[str] = frozenset()  # those that transforms want as they are stored
+    segment_columns: frozenset[str] = frozenset()  # those of them that packed rows carry for each segment
+    shows_numbers: bool = True  # whether columns of numbers become fields
     shows_all_columns: bool = True  # whether a user's code sees them. If not, only numbers and those count.
     all_columns_raw: bool = False  # whether a plain Grain transform comes first, and so sees whole records
 

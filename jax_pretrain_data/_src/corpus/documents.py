@@ -16,6 +16,7 @@ from jax_pretrain_data._src.corpus.content_hash import hash_of_ids, hash_with_nu
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces
 from jax_pretrain_data._src.corpus.records import Collection
 
+RECORDS = "records"  # The name under which `attached` gives whole records.
 _HASHED_TOKENS = 1 << 16  # A record may have 2^30, and these tell it from the others.
 
 
@@ -30,6 +31,7 @@ class DocumentSpec:
         record_fields: The same for fields with a value for each record.
         end_tokens: Every record's first and last token, if each piece of a cut record needs them too.
         has_excluded_records: Whether a read may report pieces as `excluded`.
+        has_records: Whether `attached` can give the stored records.
         lengths_are_costly: Whether `lengths` needs a pass over the data. If so, `read` needs no `firsts`.
         is_in_place: Whether documents are nothing but ids of one type, so that `in_place` can serve them.
     """
@@ -40,6 +42,7 @@ class DocumentSpec:
     record_fields: Mapping[str, np.dtype] = dataclasses.field(default_factory=dict)
     end_tokens: tuple[int, int] | None = None
     has_excluded_records: bool = False
+    has_records: bool = False
     lengths_are_costly: bool = False
     is_in_place: bool = False
 

@@ -24,7 +24,7 @@ from jax_pretrain_data._src.core.spec import IMAGE_COUNT, IMAGE_MARKS
 from jax_pretrain_data._src.corpus.cells import cells_of_records
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_with_numbers
 from jax_pretrain_data._src.corpus.context import Context
-from jax_pretrain_data._src.corpus.documents import Documents, DocumentSpec, Tokens
+from jax_pretrain_data._src.corpus.documents import RECORDS, Documents, DocumentSpec, Tokens
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces, index_lengths
 from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.selecting.conditions import Condition
@@ -231,6 +231,7 @@ class PythonDocuments(Documents):
             token_fields=dict.fromkeys(token_fields, np.dtype(np.int32)),
             record_fields=dict.fromkeys(record_fields, np.dtype(np.int32)),
             end_tokens=context.encoder.end_tokens if context.encoder and first.are_documents else None,
+            has_records=True,
             lengths_are_costly=True,
         )
 
@@ -265,7 +266,10 @@ class PythonDocuments(Documents):
         return False
 
     def attached(self, name: str, records: np.ndarray) -> list[Any]:
-        return [images_of(record, None, self._context.reading) for record in self._records.read(records)]
+        read = self._records.read(records)
+        return [
+            record if name == RECORDS else images_of(record, None, self._context.reading) for record in read
+        ]
 
     def __len__(self) -> int:
         return len(self._records)

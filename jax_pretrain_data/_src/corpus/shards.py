@@ -31,7 +31,7 @@ from jax_pretrain_data._src.derived import Cache, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import File, digest
 from jax_pretrain_data._src.text.columns import Columns, Record, holds_only_ids, renamed, worth_reading
 from jax_pretrain_data._src.text.encoded import Encoded
-from jax_pretrain_data._src.text.keep_columns import with_kept_of_table, without_kept
+from jax_pretrain_data._src.text.keep_columns import arrays_in, with_kept_of_table, without_kept
 from jax_pretrain_data._src.text.options import ContentOptions
 from jax_pretrain_data._src.text.stored_ids import ids_of_table
 
@@ -235,10 +235,27 @@ class Shard(abc.ABC):
         if batches is None:
             return self.scan_chunks()
         return (
-            Chunk(ids_in_bulk(batch, columns, reading) or self.records_in(batch), progress)
+            Chunk(
+                ids_in_bulk(batch, columns, reading) or self._with_arrays(batch, columns, reading), progress
+            )
             for batch, progress in batches
             if batch.num_rows
         )
+
+    def _with_arrays(
+        self, batch: "pyarrow.RecordBatch", columns: Columns, reading: ContentOptions
+    ) -> Sequence[Any]:
+        """The records of a batch, in which kept lists of lists are NumPy arrays."""
+        stored = {(columns or {}).get(name, name) for name in reading.keep_columns} & {*batch.column_names}
+        arrays = {name: found for name in stored if (found := arrays_in(batch[name]))}
+        if not arrays:
+            return self.records_in(batch)
+        return [
+            record
+            if isinstance(record, BadContent)
+            else {**record, **{name: own[n] for name, own in arrays.items()}}
+            for n, record in enumerate(self.records_in(batch.drop_columns(list(arrays))))
+        ]
 
     def scan_cells(self, names: Sequence[str]) -> Scan:
         """The values of the columns that `where` compares. A dotted name looks into a column."""

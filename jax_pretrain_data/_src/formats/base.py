@@ -36,15 +36,15 @@ from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens, TokenRang
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
 from jax_pretrain_data._src.derived import Artifact
 from jax_pretrain_data._src.formats.random_access import NumberedShard, RangeShard
-from jax_pretrain_data._src.sources.images import StoredImages, records_with_images
 from jax_pretrain_data._src.sources.keys import Packing
 from jax_pretrain_data._src.sources.opening import MaybePacking
+from jax_pretrain_data._src.sources.raw_columns import StoredRecords, stored_records
 from jax_pretrain_data._src.sources.source import FileSource
 from jax_pretrain_data._src.storage import splits
 from jax_pretrain_data._src.storage.file import File
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.paths import find_files, has_suffix, has_text_suffix
-from jax_pretrain_data._src.text.columns import check_names
+from jax_pretrain_data._src.text.columns import content_columns
 from jax_pretrain_data._src.text.keep_columns import check_kept_names
 from jax_pretrain_data._src.text.options import ContentOptions, TrainOn
 from jax_pretrain_data._src.transforms.base import BatchTransform
@@ -201,8 +201,8 @@ class Format(FileSource):
         context = self._with_content_options(shards, context)
         context.files.map(lambda shard: shard.watch_every_file(), shards)
         if not self.preprocess:
-            check_names(self.columns, context.reading)
-            return token_caches(shards, self.columns, context)
+            columns = content_columns(self.columns, context.reading, context.segment_columns)
+            return token_caches(shards, columns, context)
         described = preprocess.cache_description(self.preprocess)
         shards = [
             preprocess.Preprocessed(shard, self.columns, self.preprocess, described, context.encoder)
@@ -240,22 +240,25 @@ class Format(FileSource):
     ) -> Listing:
         """`shards` has the format's own for each of `tokens`."""
         rule = ContentRule(self.columns, has_images=bool(context.reading.image_tokens))
+        is_cached = isinstance(tokens[0], CachedTokens)  # Otherwise the files hold only ids.
+        raw_columns = context.segment_columns.difference(self.keep_columns) if is_cached else ()
 
         def open_documents(context: Context) -> Documents:
             root, for_content = str(self.image_root or ""), self._with_content_options(shards, context)
-            images = functools.partial(
-                StoredImages, shards, self.columns, self.preprocess or (), root, for_content
-            )
-            documents = ShardDocuments(tokens, shards, context, open_originals=images, unread=unread)
+            documents = ShardDocuments(tokens, shards, context, unread=unread)
+            if raw_columns or documents.spec.attachments:
+                keys = self.columns, self.preprocess or (), root, raw_columns
+                documents.attach(StoredRecords(shards, *keys, for_content))
             if unread.is_share and not documents.lengths.token_count:
                 raise EmptyShare.of(context)
             return documents
 
         def inputs() -> list[Artifact]:
             artifacts = token_artifacts(tokens, context)
-            if context.reading.image_tokens:
+            if raw_columns or context.reading.image_tokens:
+                for_content = self._with_content_options(shards, context)
                 artifacts.append(
-                    records_with_images(tokens, shards, self._with_content_options(shards, context))
+                    stored_records(tokens, shards, for_content, has_raw_columns=bool(raw_columns))
                 )
             return artifacts
 

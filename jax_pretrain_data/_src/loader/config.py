@@ -9,7 +9,7 @@ import glob
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, Literal, Required
 
 import grain
 
@@ -24,14 +24,14 @@ from jax_pretrain_data._src.formats.prepared import format_1
 from jax_pretrain_data._src.loader.settings import MicroBatch, Settings
 from jax_pretrain_data._src.order.schedule import Stage
 from jax_pretrain_data._src.order.weights import with_zeros
-from jax_pretrain_data._src.sources.keys import Packing
+from jax_pretrain_data._src.sources.keys import RowKeywords
 from jax_pretrain_data._src.storage.decoding import is_valid, open_text
 from jax_pretrain_data._src.storage.file_kinds import format_by_name
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.locations import absolute, locations
 from jax_pretrain_data._src.storage.search import has_wildcard
 from jax_pretrain_data._src.storage.settings import Storage, check_endpoint, default_cache_dir
-from jax_pretrain_data._src.text.options import ImageTokens, Tokenizer
+from jax_pretrain_data._src.text.options import Tokenizer
 from jax_pretrain_data._src.transforms.base import BatchTransform
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
@@ -56,7 +56,7 @@ _TRANSFORM_BASES = {
 }
 
 
-class Keys(TypedDict, total=False):
+class Keys(RowKeywords, total=False):
     """The keywords of `Loader`, for editors and type checkers. `docs/config.md` describes each."""
 
     sources: Required[Mapping[str, Any]]
@@ -70,9 +70,6 @@ class Keys(TypedDict, total=False):
     weights: Mapping[str, float] | None
     accumulation_steps: int | None
     stages: Sequence[Stage | Mapping[str, Any]] | None
-    tokenizer: Tokenizer | Mapping[str, Any] | None
-    image_tokens: ImageTokens | Mapping[str, Any] | None
-    packing: Packing | Mapping[str, Any] | None
     transforms: Sequence[Any] | None
     micro_batch: MicroBatch | Mapping[str, Any] | None
     holdout: float | None

@@ -27,6 +27,7 @@ from jax_pretrain_data._src.order.shuffle import Geometry, geometry_of
 from jax_pretrain_data._src.order.stream import Balance, Stream
 from jax_pretrain_data._src.order.weights import groups_in_use
 from jax_pretrain_data._src.packing.rows import IdleRows, Picks, Rows, Span
+from jax_pretrain_data._src.sources.raw_columns import segment_columns
 from jax_pretrain_data._src.sources.source import list_artifacts, open_rows, with_any_rows
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.storage.locations import place_of
@@ -60,6 +61,7 @@ def run_context(settings: Settings, asked: set[str] | None = None) -> Context:
         in_loader=True,
         objective=next((item.objective for item in declared if item.objective), None),
         raw_columns=frozenset(name for item in declared for name in item.raw_columns),
+        segment_columns=segment_columns(declared, settings.reading),
         shows_all_columns=not all(
             isinstance(item, MapTransform | RandomMapTransform) for item in settings.transforms
         ),

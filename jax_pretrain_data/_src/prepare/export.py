@@ -61,7 +61,7 @@ def export(keys: Mapping[str, Any], settings: Settings, path: str, runner: Runne
     context, path = run_context(settings), absolute(path).rstrip("/")
     shards = {name: _packed_shards(settings, name, context) for name in settings.sources}
     refuse_inside(path, settings, shards)
-    if not (names := _exportable(settings, shards, runner)):
+    if not (names := _exportable(settings, shards, context, runner)):
         raise ConfigError("--export: no source of this config holds documents or conversations to export.")
     folder = ExportFolder(path, names, context.files)
     config = {key: value for key, value in keys.items() if key not in _NOT_OF_THE_DATA}
@@ -97,16 +97,18 @@ def _packed_shards(settings: Settings, name: str, context: Context) -> list[Shar
         return list(source._shards(own)) if source.packing or settings.packing else []
 
 
-def _exportable(settings: Settings, shards: Mapping[str, list[Shard]], runner: Runner | None) -> list[str]:
+def _exportable(
+    settings: Settings, shards: Mapping[str, list[Shard]], context: Context, runner: Runner | None
+) -> list[str]:
     # An export names a record by its shard's file and a number, which a folder of images does not.
     names = [
         name for name, own in shards.items() if own and not any(shard.has_a_file_a_record for shard in own)
     ]
-    if not settings.image_tokens:
+    if not settings.image_tokens and not context.segment_columns:
         return names
-    # Images are read from the original files, and only tokenising shows which sources have any.
+    # Images and raw columns are read from the original files, and tokenising shows which sources have any.
     rows = _rows_by_name(prepare(settings, runner))
-    return [name for name in names if not rows[name].documents.spec.attachments]
+    return [name for name in names if not rows[name].documents.spec.has_records]
 
 
 def _write_sources(

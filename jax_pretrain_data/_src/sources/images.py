@@ -12,13 +12,11 @@ if a cut before the token would split an image or its framing.
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import kernel
-from jax_pretrain_data._src.core.counting import Parts
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.spec import (
     IMAGE_COUNT,
@@ -30,19 +28,8 @@ from jax_pretrain_data._src.core.spec import (
     Spec,
     standard,
 )
-from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import Documents
-from jax_pretrain_data._src.corpus.image_paths import ImagePaths
-from jax_pretrain_data._src.corpus.manifest import hash_files, read_whole
-from jax_pretrain_data._src.corpus.preprocess import Preprocessing
-from jax_pretrain_data._src.corpus.shard_records import ShardRecords, by_number
-from jax_pretrain_data._src.corpus.shards import Shard
-from jax_pretrain_data._src.corpus.tokens.manifest import describe_each
-from jax_pretrain_data._src.corpus.tokens.shards import TokenShard
-from jax_pretrain_data._src.derived import Artifact, Part
 from jax_pretrain_data._src.packing.attachments import RowContents, SizedAttachment
-from jax_pretrain_data._src.text.columns import Columns
-from jax_pretrain_data._src.text.images import images_of
 
 # What `_write_indices` finds of each image in a row. Its number counts within its record.
 _PIECE, _SEGMENT_ID, _NUMBER = range(3)
@@ -144,44 +131,3 @@ def _write_indices(
                     target[at + i] = image * count + within
             at += lengths[segment]
     return True
-
-
-class StoredImages:
-    """Reads the images of a format's records from its files: the `Originals` of its documents."""
-
-    def __init__(
-        self,
-        shards: Sequence[Shard],
-        columns: Columns,
-        preprocess: Sequence[Any],
-        root: str,
-        context: Context,
-    ) -> None:
-        self._shards = shards
-        self._preprocessing = Preprocessing(columns, preprocess, context.encoder)
-        self._reading, self._paths = context.reading, ImagePaths(root, context.files)
-        self.records = ShardRecords(shards, None, dataclasses.replace(context, shows_all_columns=True))
-
-    def attached(self, name: str, records: np.ndarray, files: Parts) -> list[list[Any]]:
-        """Each record's images, as bytes or paths."""
-        found, shards = [], files.holding(records).tolist()
-        for stored, shard in zip(self.records.read(records), shards, strict=True):
-            images = images_of(self._preprocessing.apply(stored), self._preprocessing.columns, self._reading)
-            found.append([self._paths.rooted_image(image, self._shards[shard].file) for image in images])
-        return found
-
-
-def records_with_images(tokens: Sequence[TokenShard], shards: Sequence[Shard], context: Context) -> Artifact:
-    """What `StoredImages` needs to read each shard. Only tokenising shows whether a source has images."""
-    context = dataclasses.replace(context, shows_all_columns=True)
-
-    def build(number: int) -> None:
-        hash_files(read_whole([tokens[number]], context), context)
-        len(by_number(shards[number], context))
-
-    def parts() -> list[Part]:
-        describe_each(tokens, context)
-        has_images = any(IMAGE_COUNT in shard.summary.layout.record_fields for shard in tokens)
-        return [Part(number, shard.file.size) for number, shard in enumerate(shards) if has_images]
-
-    return Artifact("records with images", build, parts, sum(shard.file.size for shard in shards))

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Annotated, Any, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypedDict
 
 import pydantic
 
@@ -15,6 +16,7 @@ from jax_pretrain_data._src.packing.keys import PackingKeys
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.images import Images
 from jax_pretrain_data._src.sources.opening import MaybePacking, Opening
+from jax_pretrain_data._src.sources.raw_columns import RawColumns
 from jax_pretrain_data._src.sources.source import Source, list_artifacts, open_rows
 from jax_pretrain_data._src.text.options import ContentOptions, ImageTokens, Tokenizer
 
@@ -41,12 +43,13 @@ class Packing(PackingKeys):
     _SAME_FOR_ALL_SOURCES: ClassVar[tuple[str, ...]] = ("max_length", "max_images")
 
     def _attachments(self, documents: Documents, context: Context) -> tuple[Attachment, ...]:
+        raw_columns = RawColumns.wanted(documents, context)
         if self.max_images:
             image_tokens = context.reading.image_tokens
-            return (Images(self.max_images, image_tokens.count if image_tokens else 0),)
+            return (Images(self.max_images, image_tokens.count if image_tokens else 0), *raw_columns)
         if Images.name in documents.spec.attachments:
             raise ConfigError(f"packing.max_images: source {context.name!r} has images. Set it.")
-        return ()
+        return raw_columns
 
     def rows(self, source: Any, *, tokenizer: Tokenizer | None = None) -> "PackedSource":
         """A Grain source of `source`'s packed rows, in stored order.
@@ -108,3 +111,11 @@ class RowKeys(Options):
                 f"{'packing.max_images' if self.image_tokens else 'image_tokens'}: images in conversations "
                 "need both image_tokens and the run's packing.max_images. Set it."
             )
+
+
+class RowKeywords(TypedDict, total=False):
+    """`RowKeys` as keywords of `Loader`, for editors and type checkers."""
+
+    tokenizer: Tokenizer | Mapping[str, Any] | None
+    image_tokens: ImageTokens | Mapping[str, Any] | None
+    packing: Packing | Mapping[str, Any] | None

@@ -107,15 +107,21 @@ def _further_columns(options: ContentOptions) -> tuple[str, ...]:
     return (*options.keep_columns, *(_OF_PAIRS if options.pairs else of_images))
 
 
-def check_names(columns: Columns, options: ContentOptions) -> None:
-    """Refuses a misspelt name in the `columns` key, which would hide a column such as the labels."""
+def content_columns(columns: Columns, options: ContentOptions, raw_columns: Collection[str]) -> Columns:
+    """The `columns` key without names that only transforms read. Refuses any other that is not ours.
+
+    A misspelt name would hide a column such as the labels.
+    """
     known = dict.fromkeys(name for kind in Content for name in kind.needed + kind.optional)
     known |= dict.fromkeys(_further_columns(options))
+    if columns and (others := set(raw_columns).difference(known)):
+        columns = {ours: theirs for ours, theirs in columns.items() if ours not in others} or None
     for name in columns or ():
         if name not in known and not name.startswith(_UNUSED):
             raise ConfigError(
                 f"columns: {quoted(name)} is none of our names, which go on the left. {suggest(name, known)}"
             )
+    return columns
 
 
 def candidates(columns: Columns) -> list[Content]:

@@ -1,7 +1,8 @@
 """The documents of a source's token shards: files of ids, or our own token caches."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -38,7 +39,6 @@ class ShardDocuments(Documents):
     Args:
         stored: The format's own shard for each of `shards`.
         summary: Stands for the manifest, where sources are joined.
-        open_originals: Called if the documents have attachments.
         working_directory: As for `ShardList`, like `unread`.
     """
 
@@ -48,7 +48,6 @@ class ShardDocuments(Documents):
         stored: Sequence[Shard],
         context: Context,
         summary: SourceSummary | None = None,
-        open_originals: Callable[[], Originals] | None = None,
         working_directory: str = "",
         unread: Unread = ALL_READ,
     ) -> None:
@@ -75,9 +74,13 @@ class ShardDocuments(Documents):
         # A record that `preprocess` dropped has no tokens, and a subset leaves it out.
         self.has_dropped_records = any(layout.has_dropped_records for layout in store.layouts)
         self._has_bad_records = any(shard.summary.bad_count for shard in shards)
-        self._originals = open_originals() if open_originals and self.spec.attachments else None
-        if self._originals:  # Attachments are far more costly to read at random than tokens are.
-            self.default_window = self._originals.records.default_window
+        self._originals: Originals | None = None
+
+    def attach(self, originals: Originals) -> None:
+        """Lets `attached` read the records again."""
+        self._originals, self.spec = originals, dataclasses.replace(self.spec, has_records=True)
+        # They are far more costly to read at random than tokens are.
+        self.default_window = originals.records.default_window
 
     @property
     def blocks(self) -> np.ndarray | None:
@@ -95,7 +98,7 @@ class ShardDocuments(Documents):
 
     @property
     def join_key(self) -> Hashable:
-        if (spec := self.spec).record_fields:
+        if (spec := self.spec).record_fields or self._originals:
             return None
         stored = frozenset(
             (layout.dtype, layout.columns, layout.has_labels, layout.has_gaps, layout.has_mask)

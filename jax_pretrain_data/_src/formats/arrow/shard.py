@@ -82,7 +82,7 @@ class ArrowShard(Shard):
                 in_file = _in_file(table, batch, columns, len(encoded.ids))
                 yield Chunk(encoded._replace(in_file=in_file), progress)
             else:
-                yield Chunk(_records(batch), progress)
+                yield Chunk(self._with_arrays(batch, columns, reading), progress)
 
     def _table(self) -> TableFile:
         return open_table(self.file) if self._groups is None else Parquet(self.file, self._groups)
@@ -172,7 +172,8 @@ class _Blocks(NumberedRecords):
 
     def _is_used(self, field: pyarrow.Field) -> bool:
         context = self._context
-        return context.shows_all_columns or field.name in context.raw_columns or _may_hold_numbers(field.type)
+        is_field = context.shows_numbers and _may_hold_numbers(field.type)
+        return is_field or context.shows_all_columns or field.name in context.raw_columns
 
 
 def _may_hold_numbers(kind: pyarrow.DataType) -> bool:
