@@ -1,7 +1,7 @@
 """The `exclude` key: its lists, and which records they name.
 
 An entry of a list names a record by its file and its number there, which an edit of the file can give to
-another record. So `find` adds a `record_hash`, and for an entry without one the cache remembers the hash. It
+another record. So the `find` command adds a `record_hash`, and the cache remembers one for other entries. It
 has two halves: one of the file, with which an unchanged file needs no read, and one of the record. The hash
 can refuse an entry, but never move it.
 """

@@ -1,6 +1,6 @@
 """A source's manifest: all that a start needs to know of its files, so that it lists them and opens none.
 
-It is stored under the source's place and settings, and holds the listing that it was built from, with the
+It is stored under the source's paths and settings, and holds the listing that it was built from, with the
 files' hashes. A file's sampled `identity`, size and time miss an edit that keeps all three, so a file that is
 read whole also gets a SHA-256, which its derived data is stored under. That hash is cached under the file's
 status, so a file that was only touched or copied is hashed again, but not tokenised again.
@@ -107,8 +107,8 @@ def open_manifest(
 def _take_hashes(stored: EntryReader, files: Sequence[File], touched: np.ndarray, context: Context) -> str:
     """Gives the files their stored hashes, or else says which have changed.
 
-    A file that was touched but kept its time, as a copy does, is sampled again if it is read in place. If it
-    is read whole it must be hashed again, which a start under `cache: require` leaves to `prepare`.
+    A file whose ctime has changed but not its mtime, as after `cp -p`, is sampled again if it is read in
+    place. If it is read whole it must be hashed again, which `cache: require` leaves to `prepare`.
     """
     identities = stored.array("identities").astype(str).tolist()
     contents = stored.array("contents").astype(str).tolist() or [""] * len(files)

@@ -15,7 +15,7 @@ class ValidationSettings(Settings):
     """Settings that give the held-out records. Their states and those of training do not mix.
 
     Attributes:
-        may_fail: Sources that the training run has retired. One that fails to open gives no rows.
+        may_fail: Sources without weight in the training run's last stage. They give no rows if they fail.
     """
 
     may_fail: tuple[str, ...] = ()

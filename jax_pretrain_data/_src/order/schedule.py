@@ -315,7 +315,7 @@ class Schedule:
         return period.mixture.cursors.epochs - self.cursors_after(period.step).epochs
 
     def restarted(self, period: Period) -> list[int]:
-        """The sources that lose the rest of their epoch, for lack of blocks that serve both lengths."""
+        """The sources that lose the rest of their epoch at a change of length, as without `max_length`."""
         is_restarted = self.passed_over(period) > 0
         if self.steps is not None and is_restarted.any():  # One that is never drawn again repeats nothing.
             is_restarted &= self.cursors_after(self.steps).given > period.mixture.cursors.given

@@ -189,7 +189,7 @@ class LocalFile(File):
         if (stamp.size, stamp.modified) != (known.size, known.modified):
             raise self._changed()
         # `chmod`, `chown` and `ln` move the change time too. So may a network file system when it fetches a
-        # file from a colder tier, and its inode numbers need not last. Then the samples decide.
+        # file from a colder tier, and its inode numbers need not last. Then a sample of its bytes decides.
         if not (self._is_on_network or (stamp.inode == known.inode and _access(status) != access)):
             raise FileChanged(
                 f"{self.path}: the file changed while it was being read, though it has the same size and "
@@ -202,7 +202,7 @@ class LocalFile(File):
         self._known = stamp, _access(status)
 
     def _samples(self) -> bytes:
-        # A write within the same tick as the last would leave the stamp as it is, so data waits that out.
+        # A write within the same tick as the last would leave the stamp as it is, so wait for the next.
         if 0 <= (age := time.time() - self.touched / 1e9) < _TICK:
             time.sleep(_TICK - age)
         return super()._samples()

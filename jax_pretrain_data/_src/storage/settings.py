@@ -83,7 +83,7 @@ def default_cache_dir() -> str:
 
 
 def local_cache_dir(cache_dir: str | None) -> str:
-    """Where downloads and spools go, also when the cache itself is in a bucket."""
+    """Where downloads and temporary files go, also when the cache itself is in a bucket."""
     folders = (cache_dir, default_cache_dir(), user_cache_dir())
     return os.path.abspath(os.path.expanduser(next(path for path in folders if path and "://" not in path)))
 

@@ -150,7 +150,10 @@ def _is_tf_example(data: bytes) -> bool:
 
 
 def suspects(texts: Iterable[str], encoder: Encoder) -> list[str]:
-    """The texts that start or end in a control token, or spell messages. Their ends clear most at once."""
+    """The texts that start or end in a control token, or spell messages.
+
+    For speed, their first and last characters rule most texts out.
+    """
     controls = encoder.controls
     initials, finals = controls.initials, controls.finals
     return [

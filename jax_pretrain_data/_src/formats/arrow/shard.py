@@ -45,7 +45,7 @@ def block_cache(window: int | None) -> _Cache:
     """A cache for all the files of a source, whose shuffle mixes `window` records at once if that is set."""
 
     def size(key: tuple[_Blocks, int]) -> int:
-        """A block counts by its bytes or by its share of `window`, whichever is less."""
+        """A block counts by its bytes or by its share of `window`, whichever is less, so a window fits."""
         (blocks, number), most = key, LIMITS.window_bytes
         by_records = int(blocks.counts[number]) * most // window if window else most
         # A block can be larger than a window, which then spans two of them.
@@ -163,7 +163,7 @@ class _Blocks(NumberedRecords):
         return [found[i] for i in range(len(records))]
 
     def _read_rows(self, number: int, rows: np.ndarray) -> list[Record | BadContent]:
-        # In a large source, only a shuffle window soon comes back to a block, and that announces it.
+        # In a large source, only a shuffle window soon comes back to a block, which `will_read` has cached.
         is_one_off = self._is_large and (self, number) not in self._cache
         if is_one_off and (table := self._table.rows(number, rows, self._is_used)) is not None:
             return _records(table)

@@ -127,7 +127,10 @@ def weighted_length(samples: int, weights: Sequence[float], version: Version) ->
 
 
 class Epochs(NamedTuple):
-    """How often one corpus is read. Each pair counts what is shuffled together first, and then everything."""
+    """How often one corpus is read.
+
+    Megatron may shuffle the last epoch apart. So each pair has the count before that epoch, and the total.
+    """
 
     sequences: range
     epochs: tuple[int, int]
@@ -301,8 +304,8 @@ def shuffle_apart(values: np.ndarray, cut: int, random: np.random.RandomState) -
 
 
 def next_partners(random: np.random.RandomState, top: int) -> np.ndarray:
-    """The next few partners of a shuffle that has come down to `top`."""
-    # A word yields at most one partner, so none is taken from the next shuffle, or has the wrong width.
+    """The next few indices with which NumPy's Fisher-Yates shuffle swaps, once it has come down to `top`."""
+    # A random word yields at most one, so no word is taken from the next shuffle, or has the wrong width.
     words: np.ndarray
     if top >= 2**32:
         words = random.randint(0, 2**64, min(LIMITS.blend_chunk, top - 2**32 + 1), dtype=np.uint64)

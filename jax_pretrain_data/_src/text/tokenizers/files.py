@@ -33,7 +33,7 @@ class TokenizerFiles:
         self._named = named = files.file(path)
         self._folder = os.path.dirname(path) if named else path
         self._is_hub = not named and "://" not in path and not os.path.isdir(path)
-        # Hosts that each kept a branch in their own home would come to hold different commits of it.
+        # Only a shared cache keeps a Hub branch. Caches in home folders would come to hold different commits.
         if not self._is_hub or files.memo.is_personal:
             self._load()
         elif archive := files.memo.remember("tokenizer", [path, revision], self._archive, of=path):
