@@ -64,6 +64,7 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
         "from an image folder": (_config("image_folder", classes, _CROP), None),
     }
     with Worker() as worker:
+        worker.call("gil.check")  # first, while no other thread is at work
         for name, (config, most) in cases.items():
             share = worker.call("cores.gil_share", seconds=SAMPLED_ROUNDS * size.seconds, config=config)
             yield Figure(f"CPU time that holds the GIL, {name}", 100 * share, "%", at_most=most)
@@ -94,7 +95,6 @@ def cpu_rate(seconds: float, config: dict[str, Any]) -> float:
 def gil_share(seconds: float, config: dict[str, Any]) -> float:
     from benchmarks import gil  # It compiles its handler.
 
-    gil.check()
     with _steady(config) as batches:
         return gil.share_held(lambda: next(batches), seconds)
 
