@@ -11,7 +11,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 
-_SMALLEST_SHARE = 4  # items. Handing a share to a thread holds the GIL for longer than an image does.
+_SMALLEST_SHARE = 16  # items. Handing a share to a thread holds the GIL for as long as several images do.
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgroups v2 and v1

@@ -27,6 +27,11 @@ def varied_files():
 FILES = varied_files()
 
 
+@pytest.fixture(autouse=True)
+def small_shares(monkeypatch):
+    monkeypatch.setattr(cores, "_SMALLEST_SHARE", 4)
+
+
 def loader(files, *later, decode=None, **keys):
     return jpd.Loader(
         sources={"photos": [{"image": file} for file in files]},
