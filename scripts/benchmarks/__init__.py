@@ -21,6 +21,7 @@ SECTIONS = (
     "objectives",
     "carrying",
     "prepare",
+    "proxy",
     "chat",
     "bert",
     "image",

@@ -60,7 +60,7 @@ def tasks(data: Path, size: Size) -> list[Task]:
 
 def figures(data: Path, size: Size) -> Iterator[Figure]:
     tokenizer = huggingface_hub.hf_hub_download(TOKENIZER, "tokenizer.json")
-    english, code = _topics(size.of(CHARACTERS), tokenizers.Tokenizer.from_file(tokenizer))
+    english, code = _topics(size.of(CHARACTERS), tokenizers.Tokenizer.from_file(tokenizer).compile())
     copies = size.of(TEXT_BYTES // CHARACTERS)
     both = english.documents + code.documents
     mixed = [both[number] for number in np.random.default_rng(0).permutation(len(both))]
@@ -138,7 +138,7 @@ def _inspect(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def _topics(characters: int, tokenizer: tokenizers.Tokenizer) -> Iterator[_Text]:
+def _topics(characters: int, tokenizer: Any) -> Iterator[_Text]:
     """English, and code. A document's tokens include its end token."""
     rng = np.random.default_rng(0)
     for text in texts.topics(characters):
@@ -148,7 +148,10 @@ def _topics(characters: int, tokenizer: tokenizers.Tokenizer) -> Iterator[_Text]
         documents = [
             document.replace("<|endoftext|>", "") for document in rng.permutation(np.array(documents, object))
         ]
-        yield _Text(documents, sum(len(ids) + 1 for ids in tokenizer.encode_batch(documents)))
+        yield _Text(
+            documents,
+            sum(len(one.ids) + 1 for one in tokenizer.encode_batch(documents, add_special_tokens=False)),
+        )
 
 
 def _linked(folder: Path, count: int, suffix: str, parts: Sequence[Any], write: Any) -> Path:

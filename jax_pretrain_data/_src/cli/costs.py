@@ -6,10 +6,12 @@ and counts of requests, which hold on any machine.
 
 import collections
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from jax_pretrain_data._src.cli.estimate import Scale
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.length_index import HELD, page_size
 from jax_pretrain_data._src.corpus.tokens.documents import ShardDocuments
@@ -47,7 +49,9 @@ class _Reads(NamedTuple):
     stored_per_record: float  # the size of those files for each record, in bytes
 
 
-def estimate(run: Run, row_shares: dict[str, float], hosts: int) -> dict[str, int]:
+def estimate(
+    run: Run, row_shares: dict[str, float], scales: Mapping[str, Scale], hosts: int
+) -> dict[str, int]:
     """`row_shares` has each source's share of a batch."""
     graph, batch_size = Graph(run, Placement(hosts, [hosts // 2])), run.shape(0).rows
     costs = collections.defaultdict[str, float](float)
@@ -59,9 +63,10 @@ def estimate(run: Run, row_shares: dict[str, float], hosts: int) -> dict[str, in
         rows = run.sources_at[length][number] if in_batch else run.sources[number]
         if not (isinstance(rows, PackedRows) and isinstance(stored := rows.documents.stored, ShardDocuments)):
             continue
-        for key, cost in _fixed_costs(rows, stored).items():
+        scale = scales[run.names[number]].stored
+        for key, cost in _fixed_costs(rows, stored, scale).items():
             costs[key] += cost
-        for reads in _reads_of_a_row(rows, stored) if in_batch else ():
+        for reads in _reads_of_a_row(rows, stored, scale) if in_batch else ():
             if rows.blocks_in_use(graph.at(0).share):
                 requests, size = _in_chunks(rows, reads, lane_shares)
             else:
@@ -74,25 +79,32 @@ def estimate(run: Run, row_shares: dict[str, float], hosts: int) -> dict[str, in
     return {key: math.ceil(costs[key]) for key in LABELS}
 
 
-def _fixed_costs(rows: PackedRows, stored: ShardDocuments) -> dict[str, float]:
-    records, page = len(stored), page_size(len(stored))
-    files = sum(len(shard.files) for shard in stored.shards)
+def _fixed_costs(rows: PackedRows, stored: ShardDocuments, scale: float) -> dict[str, float]:
+    """`stored` may be a sample of a source that is `scale` times as large."""
+    page = page_size(records := round(scale * len(stored)))
+    files = sum(
+        len(shard.files)
+        for shard in (*stored.shards, *(stored.shard_list.unread.shards if scale > 1 else ()))
+    )
     cached = [shard.summary for shard in stored.shards if shard.entry]
     return {
-        "cache_bytes": sum(summary.lengths_at + 12 * summary.record_count for summary in cached)
-        + (PIECE_BYTES * rows.plan.piece_count if isinstance(rows.plan, BestFit) else 0)
-        + (16 * len(rows.documents) if isinstance(rows.plan, ShuffledConcat) else 0),
+        "cache_bytes": scale
+        * (
+            sum(summary.lengths_at + 12 * summary.record_count for summary in cached)
+            + (PIECE_BYTES * rows.plan.piece_count if isinstance(rows.plan, BestFit) else 0)
+            + (16 * len(rows.documents) if isinstance(rows.plan, ShuffledConcat) else 0)
+        ),
         "start_bytes": files * _BYTES_PER_FILE + (4 * records if page == HELD else 12 * records / page),
         "start_requests": _REQUESTS_PER_SOURCE + math.ceil(files / LIMITS.keys_per_page),
     }
 
 
-def _reads_of_a_row(rows: PackedRows, stored: ShardDocuments) -> list[_Reads]:
+def _reads_of_a_row(rows: PackedRows, stored: ShardDocuments, scale: float) -> list[_Reads]:
     plan, lengths = rows.plan, rows.documents.lengths
     width = max(shard.summary.layout.width for shard in stored.shards)
     records = len(plan.selection.records) / len(rows)
     kept = lengths.record_count / len(stored) if lengths is not stored.lengths else None
-    reads, page = [], page_size(len(stored))
+    reads, page = [], page_size(round(scale * len(stored)))
     if isinstance(plan, BestFit):
         runs = pieces = plan.piece_count / len(rows)
         reads.append(_Reads(pieces, pieces * PAGE, PIECE_BYTES * pieces / records))
@@ -101,7 +113,7 @@ def _reads_of_a_row(rows: PackedRows, stored: ShardDocuments) -> list[_Reads]:
         reads.append(_Reads(2, 2 * PAGE + 16 * (LIMITS.documents_per_group + records), 16))
     else:  # Consecutive records are one range, unless those between them were left out.
         runs, pieces = 1 + max(0, records - 1) * (1 - (kept or 1)), 1
-        if not lengths.is_held:
+        if not lengths.is_held or (scale > 1 and page != HELD):
             reads.append(_Reads(1, 4 * (page + records), 4))
     if kept:
         reads.append(_Reads(pieces, pieces * PAGE, 16))

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from rich.console import Console
 
 from jax_pretrain_data._src.cli import costs, recipe
+from jax_pretrain_data._src.cli.estimate import SampledRun
 from jax_pretrain_data._src.cli.output import percent, print_table, render_page, rounded
 from jax_pretrain_data._src.cli.recipe import Figures
 from jax_pretrain_data._src.core.errors import printable
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
-from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 
 _LONGEST_BAR = 30
@@ -33,8 +33,7 @@ class _Table(NamedTuple):
 
 def run(settings: Settings, hosts: int) -> dict[str, Any]:
     Placement(hosts, shards_are="--hosts").check_batch_sizes(settings)
-    opened = Run(settings)
-    opened.unopened.check_all()
+    opened = SampledRun(settings)
     graph = Graph(opened, Placement())
     spec = {
         name: {"shape": field.shape, "dtype": field.dtype.name} for name, field in graph.batch_spec(0).items()
@@ -42,7 +41,7 @@ def run(settings: Settings, hosts: int) -> dict[str, Any]:
     return {
         "steps": opened.schedule.steps,
         "hosts": hosts,
-        **recipe.describe(graph, hosts),
+        **recipe.describe(graph, opened.scales, hosts),
         "bad_records": opened.context.bad_records.count,
         "spec": spec,
     }
@@ -101,6 +100,7 @@ def _sources_table(result: Figures) -> _Table:
             else [rounded(figures["drawn"]), figures["epochs"]]
         )
         counts = [rounded(figures.get(key)) for key in ("records", "available", "kept")]
+        counts.insert(1, rounded(figures.get("text_bytes"), "KMGTP"))
         return [label, *counts, *use, *(percent(figures.get(key)) for key in ("share", "trained", "fill"))]
 
     lines = []
@@ -113,8 +113,9 @@ def _sources_table(result: Figures) -> _Table:
     if len(result["groups"]) > 1:
         lines.append(line("all sources", result["total"]))
     use = ["steps per epoch"] if is_endless else ["drawn", "epochs"]
-    headers = ["source", "records", "available", "kept", *use, "share", "trained", "fill"]
-    return _Table(f"Sources, in {result['unit']}", headers, lines)
+    headers = ["source", "records", "text bytes", "available", "kept", *use, "share", "trained", "fill"]
+    estimated = " (estimates)" if result["estimated"] else ""
+    return _Table(f"Sources, in {result['unit']}{estimated}", headers, lines)
 
 
 def _mixture(result: Figures, stage: Figures) -> dict[str, dict[str, float]]:
@@ -149,6 +150,16 @@ def _stages_table(result: Figures) -> _Table:
 
 def _notes(result: Figures) -> Iterator[str]:
     """What is lost or left unused. Sources with the same unused columns share a line."""
+    if sampled := [result["sources"][name] for name in result["estimated"]]:
+        records, seconds = (
+            sum(own.get(key, 0) for own in sampled) for key in ("sampled_records", "tokenise_cpu_seconds")
+        )
+        disk = rounded(result["costs"]["cache_bytes"], "KMGTP")
+        yield (
+            f"The figures of {_first_few(result['estimated'])} are estimates, from a sample of {records:,} "
+            f"records. `prepare` makes them exact. It will tokenise for about {seconds / 60:,.1f} "
+            f"CPU-minutes, and the cache will hold about {disk} bytes."
+        )
     for stage in result["stages"]:
         at = f"At step {stage['first_step']:,}"
         if stage["skip"]:

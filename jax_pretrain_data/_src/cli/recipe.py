@@ -6,12 +6,13 @@ sources that get their weight from one pattern.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jax_pretrain_data._src.cli import costs
+from jax_pretrain_data._src.cli.estimate import Scale, scaled, text_figures
 from jax_pretrain_data._src.core.counting import divide_up
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.run import Run
@@ -26,16 +27,21 @@ from jax_pretrain_data._src.sources.source import RecordSource
 Figures = dict[str, Any]
 
 _SAMPLED_ROWS, _SAMPLED_TOKENS = 256, 1 << 20  # at most, for a source's trained share
-_SUMMED = ("records", "available", "kept", "drawn", "share")
+_SUMMED = ("records", "text_bytes", "available", "kept", "drawn", "share")
 
 
-def describe(graph: Graph, hosts: int) -> Figures:
+def describe(graph: Graph, scales: Mapping[str, Scale], hosts: int) -> Figures:
     run = graph.run
     summaries = {
         rows: _summary(rows) for at_length in run.sources_at.values() for rows in at_length if len(rows)
     }
     summaries |= {rows: _summary(rows) for rows in run.sources if rows not in summaries}
     unit = "tokens" if all("tokens_in_rows" in own for own in summaries.values() if own["rows"]) else "rows"
+    for rows in filter(len, run.sources):
+        summaries[rows] |= text_figures(rows, is_timed=bool(scales[rows.context.name].sampled_records))
+    summaries = {
+        rows: scaled(own, scales[rows.context.name]) if len(rows) else own for rows, own in summaries.items()
+    }
     periods = run.schedule.periods_in_run()
     ends = [*(period.step for period in periods[1:]), run.schedule.steps]
     stages = [_stage(graph, period, end, summaries, hosts) for period, end in zip(periods, ends, strict=True)]
@@ -54,6 +60,7 @@ def describe(graph: Graph, hosts: int) -> Figures:
         source["share"] = source["drawn"] / max(1, all_drawn)
     return {
         "unit": unit,
+        "estimated": [name for name, scale in scales.items() if scale.sampled_records],
         "tokens": periods[-1].tokens_before(ends[-1]) if ends[-1] and periods[-1].length else None,
         "sources": sources,
         "groups": {
@@ -63,7 +70,7 @@ def describe(graph: Graph, hosts: int) -> Figures:
         "total": _total(list(sources.values())),
         "stages": stages,
         "costs": costs.estimate(
-            run, {name: own["row_share"] for name, own in stages[0]["sources"].items()}, hosts
+            run, {name: own["row_share"] for name, own in stages[0]["sources"].items()}, scales, hosts
         ),
     }
 
@@ -144,8 +151,8 @@ def _shares(run: Run, period: Period, end: int | None, summaries: dict[Rows, Fig
             "tokens": None if end is None or not all_tokens else round(tokens[i]),
             "row_share": float(row_shares[i]),
             "token_share": float(tokens[i] / all_tokens) if all_tokens else None,
-            "epochs": None if end is None else float(rows[i] / len(sources[i])),
-            "steps_per_epoch": float(len(sources[i]) / row_shares[i] / period.shape.rows),
+            "epochs": None if end is None else float(rows[i] / summaries[sources[i]]["rows"]),
+            "steps_per_epoch": float(summaries[sources[i]]["rows"] / row_shares[i] / period.shape.rows),
         }
         for i in np.flatnonzero(rows)
     }

@@ -7,6 +7,7 @@ slow to read at random. Both work out any draw without the ones before it, and b
 
 import collections
 import functools
+import math
 import zlib
 from typing import Any, NamedTuple
 
@@ -30,13 +31,17 @@ class Geometry(NamedTuple):
     whole_blocks: int = 0
 
 
-def geometry_of(rows: Rows) -> Geometry:
-    """Under `packing.max_length`, a block is that many tokens. Otherwise the epoch is a single window."""
+def geometry_of(rows: Rows, scale: float = 1) -> Geometry:
+    """Under `packing.max_length`, a block is that many tokens. Otherwise the epoch is a single window.
+
+    With `scale`, the rows are a sample of a source that is so many times as large.
+    """
+    size = math.ceil(scale * len(rows))
     if rows.token_blocks is None:
-        return Geometry(len(rows), len(rows))
-    block_rows, whole_blocks = rows.token_blocks
+        return Geometry(size, size)
+    block_rows, whole_blocks = rows.token_blocks[0], int(scale * rows.token_blocks[1])
     blocks_per_window = max(1, whole_blocks // _WINDOWS_PER_EPOCH) if rows.context.shuffle else 1
-    return Geometry(len(rows), blocks_per_window * block_rows, block_rows, whole_blocks)
+    return Geometry(size, blocks_per_window * block_rows, block_rows, whole_blocks)
 
 
 class Order:

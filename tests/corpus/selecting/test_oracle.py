@@ -42,10 +42,12 @@ def random_files(rng, tokens, count):
     return [[record() for _ in range(rng.randint(1, 15) + 50 * (not file))] for file in range(count)]
 
 
-def read_alone(name, source):
+def read_alone(name, source, **keys):
     """Each record's tokens by its file and number, with one a row and nothing shuffled."""
     packing = {"method": "none", "length": 32}
-    loader = jpd.Loader(sources={name: source}, packing=packing, shuffle=False, epochs=1, batch_size=128)
+    loader = jpd.Loader(
+        sources={name: source}, packing=packing, shuffle=False, epochs=1, batch_size=128, **keys
+    )
     batch = loader.batch(0)
     return {
         (span.file, span.record): batch["input_ids"][row, : span.stop].tolist()
@@ -162,6 +164,38 @@ def add_shuffled_documents(sources, keys):
             source.keys.setdefault("packing", {"shuffle_documents": False})
 
 
+def add_attributes(rng, sources, folder):
+    """Each source of files is also filtered by a column of attribute files."""
+    for name, source in sources.items():
+        if source.keys["format"] != "python":
+            by_file = itertools.groupby(source.stored, lambda place: place[0])
+            tags = {place: rng.randrange(5) for place in source.stored}
+            files = [[{"tag": tags[place]} for place in places] for _, places in by_file]
+            source.keys["attributes"] = write(folder / "tags" / name, rng.choice(["json", "arrow"]), files)[
+                "path"
+            ]
+            source.keys["where"] = source.keys.get("where", {}) | {"tag": {"min": 1}}
+            source.kept = [place for place in source.kept if tags[place]]
+
+
+def shrink(sources, keys, share):
+    """The keys of a whole run, of which `keys` are the share. Other keys choose within that share."""
+    for name, source in sources.items():
+        deciding = ("format", "path", "source", "preprocess", "records", "fraction")
+        held = read_alone(
+            name, {key: source.keys[key] for key in deciding if key in source.keys}, shrink_to=share
+        )
+        assert held.items() < source.stored.items()
+        source.kept = [place for place in source.kept if place in held]
+
+    def whole(owner):
+        return owner | {
+            key: round(owner[key] / share) for key in ("step", "steps", "tokens", "skip") if key in owner
+        }
+
+    return whole(keys) | {"stages": list(map(whole, keys["stages"])), "shrink_to": share}
+
+
 def add_regroup(rng, keys):
     keys["micro_batch"] = {"size": 2, "balance": rng.choice(["tokens", "attention"])}
     for owner in (keys["micro_batch"], *keys["stages"]):
@@ -256,7 +290,10 @@ def test_a_random_recipe(tmp_path, limits, seed):
             add_shuffled_documents(sources, keys)
         if seed % 3 == 0:
             add_regroup(random.Random(-seed), keys)
-        loader = jpd.Loader(sources={name: one.keys for name, one in sources.items()}, **keys)
+        if seed % 5 == 1 or seed % 8 == 0:
+            add_attributes(random.Random(-seed), sources, tmp_path)
+        written = shrink(sources, keys, 0.5) if seed % 4 == 0 or seed % 10 == 1 else keys
+        loader = jpd.Loader(sources={name: one.keys for name, one in sources.items()}, **written)
         batches, traces = iter(loader), [loader.trace(step) for step in range(len(loader))]
         states, epochs, places = [], [], collections.defaultdict(set)
         for step, trace in enumerate(traces):
@@ -269,7 +306,7 @@ def test_a_random_recipe(tmp_path, limits, seed):
         windows = windows_of(keys, map(loader.batch, range(len(loader))))
         check_epochs(sources, keys, traces, epochs, {window[-1] for window in windows})
         if "micro_batch" in keys:
-            check_windows({name: one.keys for name, one in sources.items()}, keys, traces, windows)
+            check_windows({name: one.keys for name, one in sources.items()}, written, traces, windows)
 
         excluded, stop = set(), rng.randrange(len(traces))
         for name, source in sources.items():
@@ -282,7 +319,7 @@ def test_a_random_recipe(tmp_path, limits, seed):
             excluded.update(chosen)
         entries = [{"file": file, "record": record} for file, record in sorted(excluded)]
         with_list = {name: one.keys | {"exclude": entries} for name, one in sources.items()}
-        resumed = iter(jpd.Loader(sources=with_list, **keys, cache="require"))
+        resumed = iter(jpd.Loader(sources=with_list, **written, cache="require"))
         resumed.set_state(states[stop])
         for batch, trace in zip(resumed, traces[stop:], strict=True):
             assert_same_batch(batch, naive_batch(sources, trace, batch["input_ids"].shape[1], excluded))
