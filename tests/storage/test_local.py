@@ -120,8 +120,9 @@ def test_a_file_stays_readable_after_a_change_of_directory(path, monkeypatch):
     assert file.read(0, 5) == DATA[:5]
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's /proc")
+@needs_kernels
 def test_a_loader_holds_no_map_of_data_or_cache_and_its_descriptors_end_with_it(tmp_path, cache_dir):
+    gc.collect()  # The loaders of earlier tests may hold all the descriptors that are spare.
     data = write_shards(tmp_path / "data", shards=20, documents=500, longest=300)
     loader = gpt_loader(data, method="best_fit", packing={"overlong": "split"}, batch_size=512)
     loader.batch(0)
@@ -244,6 +245,16 @@ def test_so_is_a_change_to_any_image_of_a_folder(tmp_path, change):
     CHANGES[change](tmp_path / "cat/1.png")
     with pytest.raises(jpd.DataError, match="cat/1.png: the file changed"):
         source[1]
+
+
+@needs_kernels
+def test_an_open_file_whose_folder_is_swapped_still_gives_its_own_rows(tmp_path):
+    loader = gpt_loader(write_shards(tmp_path / "data"))
+    expected = loader.batch(0)
+    (tmp_path / "data").rename(tmp_path / "old")
+    shutil.copytree(tmp_path / "old", tmp_path / "data")
+    (tmp_path / "data/0.bin").write_bytes(bytes((tmp_path / "old/0.bin").stat().st_size))
+    assert_same_batch(loader.batch(0), expected)
 
 
 def test_a_new_mode_or_link_is_no_change(running, tmp_path, monkeypatch):

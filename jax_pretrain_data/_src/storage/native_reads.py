@@ -59,7 +59,7 @@ _STATX_WORDS, _INODE_WORD, _SIZE_WORD, _CTIME_WORD, _MTIME_WORD = 32, 4, 5, 12, 
 _WARM_NANOSECONDS, _WARM_NANOSECONDS_PER_SPAN = 2_000_000, 50_000
 _MOST_ADVISED = 128 << 10  # Linux cuts one piece of advice to the device's read-ahead, which is usually this.
 _SELECT_LIMIT = 1024  # Other code may need the descriptors below it, since `select` takes no others.
-_MOST_HELD = 1 << 16
+_MOST_HELD = 1 << 16  # descriptors, however high the process's limit is
 
 
 class NativeReader:
