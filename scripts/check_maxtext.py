@@ -1,6 +1,6 @@
 """Checks `python -m jax_pretrain_data.maxtext` against MaxText: python scripts/check_maxtext.py [CASE ...]
 
-In each case, 4 steps and a resume on another number of processes must give the losses of 8 steps straight,
+In each case, 4 steps and a resume on other processes or devices must give the losses of 8 steps straight,
 and each evaluation must count every target once. The plain case also shows that a wrong position would be
 noticed. MaxText has a venv of its own, with a wheel of this checkout, and runs where there is only loopback.
 """
@@ -46,19 +46,12 @@ CASES = {
     "plain": Case(["per_device_batch_size=4"], 1, 2),
     "accumulation": Case(["per_device_batch_size=2", "gradient_accumulation_steps=2"], 2, 1),
     "context": Case(["per_device_batch_size=4", "ici_context_parallelism=2"], 1, 2),
-    # MaxText's own simulation of an elastic run that has lost one of 4 devices, and pads 8 rows to 12.
     "colocated": Case(
         ["per_device_batch_size=4", "enable_single_controller=true", "colocated_python_data_input=true"],
         1,
         1,
-        (
-            "per_device_batch_size=2",
-            "elastic_global_batch_size_mode=constant_grad_accum",
-            "elastic_simulate_job_devices=4",
-            "ici_fsdp_parallelism=1",
-            "ici_data_parallelism=3",
-        ),
-        devices_after=3,
+        resumed=("per_device_batch_size=8",),
+        devices_after=1,
     ),
 }
 

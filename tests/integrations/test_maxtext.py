@@ -10,7 +10,7 @@ from types import ModuleType, SimpleNamespace
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.integrations import maxtext as adapter
@@ -26,9 +26,7 @@ def maxtext_config(**changes):
     keys = {key: default for key, (default, _) in adapter.FIXED.items()}
     keys |= {f"global_batch_size_{name}": rows for name, rows in sizes.items()}
     keys |= {"max_target_length": 16, "steps": 8, "eval_interval": -1, "eval_steps": -1}
-    keys |= {"logical_global_batch_size_to_load": None, "logical_axis_rules_for_eval": "for evaluation"}
-    keys |= {"elastic_enabled": False, "elastic_backup_kind": "checkpoint", "elastic_min_slice_count": -1}
-    keys |= {"colocated_python_data_input": False}
+    keys |= {"logical_axis_rules_for_eval": "for evaluation", "colocated_python_data_input": False}
     return SimpleNamespace(**keys | {"vocab_size": 13, "packing": True, "max_segments_per_seq": -1} | changes)
 
 
@@ -69,15 +67,6 @@ def test_batches_are_the_configs_in_maxtexts_shape(path, overrides, colocated):
     feed = training(path, *overrides, colocated_python_data_input=colocated)
     assert_same_batch(next(feed), expected)
     assert isinstance(feed.local_iterator._graph, ColocatedGraph) == colocated
-
-
-def test_an_elastic_run_on_fewer_slices_pads_the_same_rows(path):
-    loaded = dict.fromkeys(["global_batch_size_to_load", "global_batch_size_to_train_on"], 6)
-    padded, usual = next(training(path, logical_global_batch_size_to_load=4, **loaded)), next(training(path))
-    assert_same_batch(padded, {name: np.pad(field, ((0, 2), (0, 0))) for name, field in usual.items()})
-    live = NamedSharding(AbstractMesh((3, 4), ("data", "fsdp")), PartitionSpec(("data", "fsdp"), None))
-    assert adapter._dividing(16, live).spec == PartitionSpec("fsdp", None)
-    assert adapter._dividing(24, live) == live
 
 
 BLEND = {"format": "megatron_blend", "data_path": [str(DATA / "megatron/a")], "length": 8, "samples": 40}
@@ -124,8 +113,7 @@ def test_rows_at_the_limit_on_segments_pass(path):
         ({"enable_rampup_batch_size": True}, "enable_rampup_batch_size"),
         ({"data_shuffle_seed": 1}, "data_shuffle_seed"),
         ({"eval_interval": -1}, "eval_interval"),
-        ({"elastic_enabled": True, "elastic_backup_kind": "snapshot"}, "elastic_backup_kind"),
-        ({"elastic_enabled": True, "elastic_min_slice_count": 1}, "elastic_global_batch_size_mode"),
+        ({"elastic_min_slice_count": 1}, "elastic_min_slice_count"),
         ({"global_batch_size_to_train_on": 2}, "per_device_batch_size"),
         ({"global_batch_size_to_eval_on": 2}, "eval_per_device_batch_size"),
     ],

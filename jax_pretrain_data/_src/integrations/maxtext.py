@@ -14,7 +14,6 @@ import functools
 import importlib
 import inspect
 import json
-import math
 import os
 import sys
 import traceback
@@ -23,9 +22,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 from absl import app, flags
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 import jax_pretrain_data as jpd
 
@@ -57,6 +55,9 @@ FIXED: dict[str, tuple[Any, str]] = {
     "enable_diloco": (False, "its batches have another axis"),
     "enable_emergency_checkpoint": (False, _NO_POSITION),
     "enable_multi_tier_checkpointing": (False, _NO_POSITION),
+    # Without it, MaxText itself refuses snapshots of the position, and a global batch that it would pad.
+    "grain_use_elastic_iterator": (False, "the position is ours; use elastic_backup_kind=checkpoint"),
+    "elastic_min_slice_count": (-1, "on fewer slices the batch would shrink, so a run must wait for all"),
     "training_objective": ("causal_lm", _OTHER_FIELDS),
     "use_dpo": (False, _OTHER_FIELDS),
     "use_multimodal": (False, _OTHER_FIELDS),
@@ -152,8 +153,8 @@ def _other_version(what: str) -> jpd.ConfigError:
 class TrainingFeed:
     """MaxText saves `local_iterator`, whose state counts the batches delivered and not those built ahead."""
 
-    def __init__(self, batches: jpd.Batches) -> None:
-        self.local_iterator = iter(batches)
+    def __init__(self, loader: jpd.Loader) -> None:
+        self.local_iterator = iter(loader)
         self._step: int | None = None  # the next to deliver, once MaxText has restored the iterator
         self._error: Exception | None = None
 
@@ -209,15 +210,14 @@ def open_feeds(
     data: Data, input_sharding: Callable[..., NamedSharding], config: Any, mesh: Mesh
 ) -> tuple[TrainingFeed, EvaluationFeed | None]:
     _check_settings(config, data)
-    loaded, sharding = config.global_batch_size_to_load, input_sharding(config, mesh)
-    rows = config.logical_global_batch_size_to_load or loaded  # fewer, if an elastic run has lost slices
-    training = _open(data.path, data.overrides, config, rows, _dividing(rows, sharding))
+    rows, sharding = config.global_batch_size_to_load, input_sharding(config, mesh)
+    training = _open(data.path, data.overrides, config, rows, sharding)
     if (steps := _steps(training)) < config.steps:
         raise jpd.ConfigError(
             f"steps: MaxText's is {config.steps}, but {data.path} ends after {steps}, and MaxText would stop "
             "without a last checkpoint. Lower it, or make the data last."
         )
-    feed = TrainingFeed(training if rows == loaded else training.map(_padding(loaded, sharding)))
+    feed = TrainingFeed(training)
     if config.eval_interval <= 0:
         return feed, None
 
@@ -226,8 +226,8 @@ def open_feeds(
     if data.eval_path:
         evaluation = _open(data.eval_path, overrides, config, eval_rows, eval_sharding)
     else:
-        if eval_sharding != _dividing(rows, sharding):  # A validation has its loader's sharding.
-            training = _open(data.path, data.overrides, config, eval_rows, eval_sharding)
+        if eval_sharding != sharding:  # A validation has its loader's sharding.
+            training = _open(data.path, data.overrides, config, rows, eval_sharding)
         evaluation = training.validation([*overrides, f"batch_size={eval_rows}"])
     if (steps := _steps(evaluation)) == sys.maxsize:
         raise jpd.ConfigError(f"--eval_config: {data.eval_path} never ends. Add --eval_set=epochs=1.")
@@ -239,36 +239,10 @@ def open_feeds(
     return feed, EvaluationFeed(evaluation)
 
 
-def _dividing(rows: int, sharding: NamedSharding) -> NamedSharding:
-    """The sharding, less any leading axes of its rows without which it would not divide them."""
-    entry, *others = sharding.spec
-    axes = (entry,) if isinstance(entry, str) else entry or ()
-    while rows % math.prod(sharding.mesh.shape[axis] for axis in axes):
-        axes = axes[1:]
-    return sharding.update(spec=PartitionSpec(axes, *others))
-
-
-def _padding(rows: int, sharding: NamedSharding) -> Callable[[Any], Any]:
-    """Fills a batch up with rows of segment 0, which MaxText's loss ignores."""
-
-    def pad(batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return {name: jnp.pad(field, ((0, rows - len(field)), (0, 0))) for name, field in batch.items()}
-
-    return jax.jit(jax.sharding.auto_axes(pad, out_sharding=sharding), out_shardings=sharding)
-
-
 def _check_settings(config: Any, data: Data) -> None:
     for key, (default, reason) in FIXED.items():
         if getattr(config, key) != default:
             raise jpd.ConfigError(f"{key}: {reason}. Leave MaxText's at {json.dumps(default)}.")
-    if config.elastic_enabled and config.elastic_backup_kind != "checkpoint":
-        raise jpd.ConfigError(f"elastic_backup_kind: {_NO_POSITION}. Set it to checkpoint.")
-    may_shrink = config.elastic_enabled and config.elastic_min_slice_count != -1
-    if may_shrink and not config.logical_global_batch_size_to_load:
-        raise jpd.ConfigError(
-            "elastic_global_batch_size_mode: on fewer slices the batch would shrink, and a step would mean "
-            "other rows. Set it to constant_grad_accum or constant_padded."
-        )
     if config.eval_interval <= 0 and (data.eval_path or data.eval_overrides):
         raise jpd.ConfigError("eval_interval: without it, MaxText would never evaluate. Set it.")
     sizes = {"": (config.global_batch_size_to_load, config.global_batch_size_to_train_on)}
