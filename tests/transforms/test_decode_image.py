@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.transforms.image import jpeg
+from jax_pretrain_data._src.image import jpeg
 from jax_pretrain_data.transforms import DecodeImage
 from tests.image_support import apply, decode, encoded, mutated, picture, psnr, write_lines
 from tests.support import joined

@@ -17,8 +17,9 @@ import pydantic
 from jax_pretrain_data._src.core.cores import in_shares
 from jax_pretrain_data._src.core.errors import ConfigError, quoted, suggest
 from jax_pretrain_data._src.core.spec import Batch, Spec
+from jax_pretrain_data._src.image import resample
 from jax_pretrain_data._src.transforms.base import Bound, RandomMapTransform, TransformContext
-from jax_pretrain_data._src.transforms.image import resample, slots
+from jax_pretrain_data._src.transforms.image import slots
 from jax_pretrain_data._src.transforms.image.operations import prepared
 
 Level = Annotated[int, pydantic.Field(ge=0, le=255)]

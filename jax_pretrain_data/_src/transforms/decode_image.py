@@ -14,9 +14,9 @@ from jax_pretrain_data._src.core.compiling import brief_kernel
 from jax_pretrain_data._src.core.errors import ConfigError
 from jax_pretrain_data._src.core.options import Fraction
 from jax_pretrain_data._src.core.spec import IMAGE_OWNERS, Axis, Batch, Spec, standard
+from jax_pretrain_data._src.image import boxes, resample
 from jax_pretrain_data._src.storage import buffers
 from jax_pretrain_data._src.transforms.base import Bound, TransformContext
-from jax_pretrain_data._src.transforms.image import boxes, resample
 from jax_pretrain_data._src.transforms.image.batches import BatchDecoder, Cuts, DecodingTransform
 
 Side = Annotated[int, pydantic.Field(gt=0, le=2**14)]

@@ -8,7 +8,8 @@ from PIL import Image
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.core import cores
-from jax_pretrain_data._src.transforms.image import batches, libjpeg
+from jax_pretrain_data._src.image import libjpeg
+from jax_pretrain_data._src.transforms.image import batches
 from tests.image_support import encoded, mutated, picture
 
 

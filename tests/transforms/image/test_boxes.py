@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from jax_pretrain_data._src.core.random import make_key
+from jax_pretrain_data._src.image.boxes import RANDOM_BOX_DRAWS, center_box, random_box
 from jax_pretrain_data._src.transforms.base import draws
-from jax_pretrain_data._src.transforms.image.boxes import RANDOM_BOX_DRAWS, center_box, random_box
 
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 

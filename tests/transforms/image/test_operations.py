@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
-from jax_pretrain_data._src.transforms.image import resample
-from jax_pretrain_data._src.transforms.image.boxes import Box
+from jax_pretrain_data._src.image import resample
+from jax_pretrain_data._src.image.boxes import Box
 from jax_pretrain_data._src.transforms.image.operations import prepared
 from tests.image_support import picture, psnr
 

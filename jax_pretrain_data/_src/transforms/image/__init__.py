@@ -1,1 +1,1 @@
-"""What the image transforms are made of: decoding, cropping, resampling, augmenting and erasing."""
+"""What the image transforms share: decoding a batch, its slots, and the operations that augment."""

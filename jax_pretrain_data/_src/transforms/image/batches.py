@@ -20,10 +20,10 @@ from jax_pretrain_data._src.core.errors import BadContent, ConfigError
 from jax_pretrain_data._src.core.options import Positive
 from jax_pretrain_data._src.core.spec import FOLLOWING, IGNORE, IMAGE_OWNERS, LABELS, LOCATIONS, Batch, Spec
 from jax_pretrain_data._src.corpus.image_paths import MissingImage, stored_image
+from jax_pretrain_data._src.image import boxes, jpeg, libjpeg, resample
+from jax_pretrain_data._src.image.decoding import open_picture
+from jax_pretrain_data._src.image.pictures import Picture, ValueRange
 from jax_pretrain_data._src.transforms.base import RandomMapTransform, TransformContext, location_of
-from jax_pretrain_data._src.transforms.image import boxes, jpeg, libjpeg, resample
-from jax_pretrain_data._src.transforms.image.decoding import open_picture
-from jax_pretrain_data._src.transforms.image.pictures import Picture, ValueRange
 from jax_pretrain_data._src.transforms.image.slots import in_use
 
 _ROWS_JUDGED = 32

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jax_pretrain_data._src.core.compiling import kernel
-from jax_pretrain_data._src.transforms.image.resample import BILINEAR, NEAREST, blur
+from jax_pretrain_data._src.image.resample import BILINEAR, NEAREST, blur
 
 _PHASES = 256  # places between two pixels
 

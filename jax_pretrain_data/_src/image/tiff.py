@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image, TiffImagePlugin
 
 from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
-from jax_pretrain_data._src.transforms.image import boxes
-from jax_pretrain_data._src.transforms.image.pictures import PHOTOMETRY, Samples, StoredValues, tiff_samples
+from jax_pretrain_data._src.image import boxes
+from jax_pretrain_data._src.image.pictures import PHOTOMETRY, Samples, StoredValues, tiff_samples
 
 _WIDTH, _HEIGHT, _BANDS, _PLANES, _TILE_WIDTH, _TILE_HEIGHT = 256, 257, 277, 284, 322, 323  # tags
 _EXTRA_BANDS, _NO_ALPHA, _PREMULTIPLIED = 338, (0,), (1,)  # a tag, and two of its values

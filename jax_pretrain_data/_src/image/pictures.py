@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent
-from jax_pretrain_data._src.transforms.image.resample import padded
+from jax_pretrain_data._src.image.resample import padded
 
 ValueRange = tuple[float, float] | Literal["auto"]
 

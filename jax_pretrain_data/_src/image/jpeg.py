@@ -7,9 +7,9 @@ import numpy as np
 
 from jax_pretrain_data._src.core.compiling import brief_kernel
 from jax_pretrain_data._src.core.errors import BadContent, import_extra
+from jax_pretrain_data._src.image.boxes import ORIENTATION_TAG
+from jax_pretrain_data._src.image.pictures import Decoded
 from jax_pretrain_data._src.storage import buffers
-from jax_pretrain_data._src.transforms.image.boxes import ORIENTATION_TAG
-from jax_pretrain_data._src.transforms.image.pictures import Decoded
 
 START = b"\xff\xd8\xff"
 

@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
-from jax_pretrain_data._src.storage.file_kinds import pointer_problem
-from jax_pretrain_data._src.transforms.image import jpeg
-from jax_pretrain_data._src.transforms.image.boxes import exif_orientation
-from jax_pretrain_data._src.transforms.image.pictures import (
+from jax_pretrain_data._src.image import jpeg
+from jax_pretrain_data._src.image.boxes import exif_orientation
+from jax_pretrain_data._src.image.pictures import (
     Decoded,
     Picture,
     Samples,
@@ -32,7 +31,8 @@ from jax_pretrain_data._src.transforms.image.pictures import (
     opacity_of,
     tiff_samples,
 )
-from jax_pretrain_data._src.transforms.image.resample import padded
+from jax_pretrain_data._src.image.resample import padded
+from jax_pretrain_data._src.storage.file_kinds import pointer_problem
 
 # A source may hand one lazy Pillow image to several threads, and loading it is not thread-safe.
 _LOADING = [threading.Lock() for _ in range(61)]
@@ -205,7 +205,7 @@ def _as_stored(image: Any) -> np.ndarray:
 
 def _tiff() -> Any:
     _pillow()  # If Pillow is missing, this says how to install it.
-    from jax_pretrain_data._src.transforms.image import tiff
+    from jax_pretrain_data._src.image import tiff
 
     return tiff
 
