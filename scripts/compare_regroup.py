@@ -2,7 +2,7 @@
 
     python scripts/sample_data.py corpus && python scripts/compare_regroup.py
 
-The data is that of configs/long_context.yaml in rows of 256 bytes. Its sources differ in length, so `regroup`
+The data is that of configs/long_context.yaml in rows of 128 bytes. Its sources differ in length, so `regroup`
 sorts them into steps of their own. A seed fixes the weights and the order, so the runs of a pair start alike
 and see the same rows in each window.
 """
@@ -26,7 +26,7 @@ OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE, b2=0.9
 
 def held_out_loss(seed: int, regroup: int) -> float:
     mesh = jax.make_mesh((jax.device_count(), 1, 1), ("data", "sequence", "model"), (AxisType.Auto,) * 3)
-    overrides = [f"seed={seed}", f"steps={STEPS}", f"micro_batch.regroup={regroup}", "packing.length=256"]
+    overrides = [f"seed={seed}", f"steps={STEPS}", f"micro_batch.regroup={regroup}", "packing.length=128"]
     sharding = NamedSharding(mesh, PartitionSpec("data"))
     loader = jpd.Loader.from_config("configs/long_context.yaml", overrides, sharding)
     task = infer_task(loader, "causal", vocab_size=259)

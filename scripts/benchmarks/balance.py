@@ -1,7 +1,8 @@
 """What `micro_batch.balance` and `regroup` cost one host, and what `regroup` gains. The corpus has 600,000
 log-normal documents (median 600, sigma 1.1), too many for a host to hold their lengths. It and the prepared
 cache lie on a minimal S3 server, which counts requests and bytes from a run's first step on. Ratios are to
-the same run without `micro_batch`. CPU time is that of the host's whole process.
+the same run without `micro_batch`. CPU time is that of the host's whole process, and is measured with the
+corpus on a local disk too, since requests take CPU of their own.
 
 `balance` has 100 sources, which read that corpus in orders of their own, and a batch of 2,048 rows of 8,192
 tokens on 512 hosts. `regroup` has one row of 32,768 tokens on each of 64 hosts. Live tiles have a side of
@@ -25,7 +26,7 @@ from benchmarks.corpora import hollow_corpus
 from benchmarks.slow_store import Store, slow_store
 from benchmarks.tasks import Figure, Size, Task
 
-DOCUMENTS, SOURCES, STEPS, WINDOWS, TILE = 600_000, 100, 400, 10, 512
+DOCUMENTS, SOURCES, STEPS, WINDOWS, TILE = 600_000, 100, 200, 10, 512
 GFLOP_FIXED, GFLOP_ATTENTION = 15, 8.6
 PACKINGS = {"concat": {"method": "concat"}, "best_fit": {"method": "best_fit", "overlong": "split"}}
 
@@ -55,8 +56,10 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
             plain, balanced = _costs_of_a_host(config, 512, store)
             yield Figure(f"balance, {name}: requests", balanced[0] / plain[0], "x", at_most=2)
             yield Figure(f"balance, {name}: bytes", balanced[1] / plain[1], "x", at_most=2)
-            yield Figure(f"balance, {name}: CPU added to a step", balanced[2] - plain[2], "ms", at_most=10)
-            yield Figure(f"balance, {name}: CPU of the whole step", balanced[2], "ms")
+            yield Figure(f"balance, {name}: a step's CPU from the bucket, without it", plain[2], "ms")
+            yield Figure(f"balance, {name}: a step's CPU from the bucket", balanced[2], "ms")
+            _, balanced = _costs_of_a_host(_on_disk(config, prefix), 512, store)
+            yield Figure(f"balance, {name}: a step's CPU from disk", balanced[2], "ms", at_most=10)
 
             config |= {
                 "sources": {"web": source},
@@ -67,12 +70,12 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
             }
             plain, regrouped = _costs_of_a_host(config, 64, store)
             yield Figure(f"regroup: 16, {name}: requests", regrouped[0] / plain[0], "x", at_most=2)
-            local = config | {
-                "sources": {"web": source | {"path": prefix}},
-                "transforms": [],
-                "cache_dir": None,
-            }
-            yield from _tile_figures(name, local)
+            yield from _tile_figures(name, _on_disk(config, prefix) | {"transforms": []})
+
+
+def _on_disk(config: Config, prefix: str) -> Config:
+    sources = {name: source | {"path": prefix} for name, source in config["sources"].items()}
+    return config | {"sources": sources, "cache_dir": None}
 
 
 def _costs_of_a_host(config: Config, hosts: int, store: Store) -> list[np.ndarray]:
@@ -81,7 +84,9 @@ def _costs_of_a_host(config: Config, hosts: int, store: Store) -> list[np.ndarra
         file.write(json.dumps(config))
         file.flush()
         command = ["-m", "jax_pretrain_data", "prepare", f"--config={file.name}", "--workers=1"]
-        subprocess.run([sys.executable, *command], check=True, stdout=subprocess.DEVNULL)
+        done = subprocess.run([sys.executable, *command], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
 
     def so_far() -> np.ndarray:
         return np.array([store.counts.requests, store.counts.bytes, 1000 * time.process_time()])
