@@ -5,9 +5,10 @@ the same run without `micro_batch`. CPU time is that of the host's whole process
 corpus on a local disk too, since requests take CPU of their own.
 
 `balance` has 100 sources, which read that corpus in orders of their own, and a batch of 2,048 rows of 8,192
-tokens on 512 hosts. `regroup` has one row of 32,768 tokens on each of 64 hosts. Live tiles have a side of
-512, and are a share of the causal ones. The bound on the speed-up is a model, not a measurement: a token of
-Llama 3 8B costs 15 GFLOP, and 8.6 more if every tile is live, and the slowest device sets the pace.
+tokens on 512 hosts. It gives some hosts rows of more documents than others, so the busiest is measured.
+`regroup` has one row of 32,768 tokens on each of 64 hosts. Live tiles have a side of 512, and are a share of
+the causal ones. The bound on the speed-up is a model, not a measurement: a token of Llama 3 8B costs 15
+GFLOP, and 8.6 more if every tile is live, and the slowest device sets the pace.
 """
 
 import json
@@ -53,12 +54,13 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
                 "storage": store.storage,
                 "cache_dir": f"s3://{Path(cache).name}",
             }
-            plain, balanced = _costs_of_a_host(config, 512, store)
+            host = _busiest_host(_on_disk(config, prefix), 512)
+            plain, balanced = _costs_of_a_host(config, host, store)
             yield Figure(f"balance, {name}: requests", balanced[0] / plain[0], "x", at_most=2)
             yield Figure(f"balance, {name}: bytes", balanced[1] / plain[1], "x", at_most=2)
             yield Figure(f"balance, {name}: a step's CPU from the bucket, without it", plain[2], "ms")
             yield Figure(f"balance, {name}: a step's CPU from the bucket", balanced[2], "ms")
-            _, balanced = _costs_of_a_host(_on_disk(config, prefix), 512, store)
+            _, balanced = _costs_of_a_host(_on_disk(config, prefix), host, store)
             yield Figure(f"balance, {name}: a step's CPU from disk", balanced[2], "ms", at_most=10)
 
             config |= {
@@ -68,7 +70,7 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
                 "steps": 16 * size.of(WINDOWS),
                 "micro_batch": {"size": 1, "balance": "attention", "regroup": 16},
             }
-            plain, regrouped = _costs_of_a_host(config, 64, store)
+            plain, regrouped = _costs_of_a_host(config, (0, 64), store)
             yield Figure(f"regroup: 16, {name}: requests", regrouped[0] / plain[0], "x", at_most=2)
             yield from _tile_figures(name, _on_disk(config, prefix) | {"transforms": []})
 
@@ -78,7 +80,14 @@ def _on_disk(config: Config, prefix: str) -> Config:
     return config | {"sources": sources, "cache_dir": None}
 
 
-def _costs_of_a_host(config: Config, hosts: int, store: Store) -> list[np.ndarray]:
+def _busiest_host(config: Config, hosts: int) -> tuple[int, int]:
+    """The host with the most segments in the first steps. One source stands for all, which are alike."""
+    one = {"sources": {"web": config["sources"]["source0"]}, "transforms": [], "steps": 16}
+    segments = sum(batch["segment_ids"].max(axis=1) for batch in jpd.Loader(**config | one))
+    return int(np.reshape(segments, (hosts, -1)).sum(axis=1).argmax()), hosts
+
+
+def _costs_of_a_host(config: Config, host: tuple[int, int], store: Store) -> list[np.ndarray]:
     """A step's requests, bytes and CPU milliseconds, without `micro_batch` and with it."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
         file.write(json.dumps(config))
@@ -92,7 +101,7 @@ def _costs_of_a_host(config: Config, hosts: int, store: Store) -> list[np.ndarra
         return np.array([store.counts.requests, store.counts.bytes, 1000 * time.process_time()])
 
     def costs(keys: Config) -> np.ndarray:
-        loader = jpd.Loader(**config | keys, cache="require", host=(hosts // 2, hosts))
+        loader = jpd.Loader(**config | keys, cache="require", host=host)
         before = so_far()
         steps = sum(1 for _ in loader)
         return (so_far() - before) / steps
