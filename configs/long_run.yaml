@@ -21,7 +21,7 @@ sources:
   books: {format: json, path: data/sample/corpus/books.jsonl, lengths: {min: 256}}
 weights: {"web/*": 0.85, code: 0.15}
 tokenizer: {path: bytes}
-packing: {method: concat, length: 128, max_length: 512}
+packing: {method: concat, length: 128, max_length: 512, shuffle_documents: true}
 transforms:
   - {kind: next_token}
 stages:

@@ -111,7 +111,8 @@ def fixed_checkout(tmp_path_factory):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_first_batches_of_each_recipe(fixed_checkout, monkeypatch, recipe):
     monkeypatch.chdir(fixed_checkout)
-    loader = jpd.Loader.from_config(f"configs/{recipe}.yaml")
+    as_pinned = ["packing.shuffle_documents=false"] if recipe == "long_run" else []
+    loader = jpd.Loader.from_config(f"configs/{recipe}.yaml", as_pinned)
     steps, boxes, plan = {}, {}, jpd.transforms.DecodeImage._cuts
 
     def noting_boxes(self, crop, slots, *more):
@@ -133,6 +134,14 @@ def test_first_batches_of_each_recipe(fixed_checkout, monkeypatch, recipe):
         steps[f"step {step}"] = fields | ({"boxes": digest(in_order)} if boxes else {})
         boxes.clear()
     assert_golden(f"recipes/{recipe}", steps)
+
+
+def test_the_order_of_shuffled_documents():
+    documents = [[number] * (number * number % 11) for number in range(700)]
+    packing = {"method": "concat", "length": 16, "max_length": 32, "shuffle_documents": True}
+    loader = jpd.Loader(sources={"data": documents}, packing=packing, batch_size=200, seed=3)
+    steps = {f"step {step}": digest(loader.batch(step)["input_ids"]) for step in (0, 1, 10**9)}
+    assert_golden("shuffled_documents", steps)
 
 
 def test_a_state_of_format_1_resumes():
