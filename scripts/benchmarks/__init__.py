@@ -11,6 +11,7 @@ It uses only the package's public names, so that it also runs on other commits. 
 
 SECTIONS = (
     "disk",
+    "pod",
     "gpt",
     "scale",
     "balance",
