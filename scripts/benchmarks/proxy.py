@@ -102,8 +102,16 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
             sources = write(Path(scratch))
             # At a smaller size the share is larger, so that it still holds records.
             share = min(0.5, SHARE / size.share**2)
-            if not number:
-                list(_measure("Compiling", sources, tokenizer, share, Path(scratch, "first")))
+            if not number:  # The first run compiles the kernels.
+                list(
+                    _measure(
+                        name,
+                        {"small": sources["small"]._replace(weight=1)},
+                        tokenizer,
+                        share,
+                        Path(scratch, "first"),
+                    )
+                )
             yield from _measure(name, sources, tokenizer, share, Path(scratch, "cache"))
 
 

@@ -151,6 +151,20 @@ def test_the_size_of_compressed_text_is_judged_from_its_start(tmp_path, codec):
     )
 
 
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_share_of_uneven_lines_is_true_to_the_bytes(tmp_path, compress):
+    rng = random.Random(0)
+    texts = [[rng.randbytes(int(rng.lognormvariate(3, 1)) + 1).hex() for _ in range(500)] for _ in range(30)]
+    for file, lines in enumerate(texts):
+        (tmp_path / f"{file}.txt").write_bytes(compress("".join(line + "\n" for line in lines).encode()))
+    whole, earlier = sum(len(line) + 1 for lines in texts for line in lines), set()
+    for given in (0.02, 0.021, 0.03):
+        keys = config({"format": "text", "path": str(tmp_path)}, packing={"method": "concat", "length": 512})
+        spans = list(itertools.chain(*jpd.Loader(**keys, shrink_to=given).trace(0)))
+        assert sum(span.stop - span.start for span in spans) == pytest.approx(given * whole, rel=0.02)
+        assert earlier < (earlier := {(span.file, span.record) for span in spans})
+
+
 def test_only_the_share_is_read(tmp_path):
     source = write(tmp_path, "jsonl", [150_000])
     batches = iter(jpd.Loader(**config(source, shrink_to=0.002, holdout=0.1)))

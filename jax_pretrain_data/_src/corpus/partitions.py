@@ -91,6 +91,9 @@ class _Partition(DerivedShard):
     def count_records(self, most: int | None = None) -> int:
         return self.original.count_records(most)
 
+    def bytes_covered(self, slices: Slices) -> int:
+        return self.original.bytes_covered(slices)
+
     def stretches(self, slices: Slices) -> Sequence[Stretch]:
         return [
             stretch._replace(shard=_Partition(stretch.shard, self._values))

@@ -214,6 +214,10 @@ class Shard(abc.ABC):
         """The records that `shrink_to` keeps. A format that cuts its files otherwise keeps other records."""
         return slices.first_records([(self, self.count_records())])
 
+    def bytes_covered(self, slices: Slices) -> int:
+        """How many stored bytes those `stretches` take, if that is quickly known, or else the slices' own."""
+        return slices.size
+
     def scan_chunks(self) -> Iterator[Chunk]:
         records: list[Record | BadContent] = []
         lines: list[int] = []

@@ -2,7 +2,8 @@
 
 The files, end to end, are cut into equal strata, and the share is one *slice* of bytes from each. A slice
 starts at the same byte whatever the share, so a smaller share lies within a larger. Each format turns its
-file's slices into stretches of records (`Shard.stretches`).
+file's slices into stretches of records (`Shard.stretches`). Records are taken whole, so all slices are then
+widened or narrowed alike, until their records cover the share of the bytes as nearly as they can.
 
 Which records a share holds depends only on the files' contents and order, and can never change.
 """
@@ -11,7 +12,8 @@ import bisect
 import fractions
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -37,9 +39,10 @@ from jax_pretrain_data._src.corpus.shards import (
 from jax_pretrain_data._src.derived import Cache, EntryWriter
 
 # More strata even out what the files hold, but each rounds to whole records and costs a seek.
-_FEWEST_STRATA, _MOST_STRATA, _STRATUM_BYTES = 16, 256, 128 << 20
+_FEWEST_STRATA, _MOST_STRATA, _STRATUM_BYTES = 16, 64, 128 << 20
 # Decompressed bytes from which the size of compressed text is judged: of all files, and at most of one.
-_PROBE_BYTES, _LONGEST_PROBE = 256 << 20, 32 << 20
+_PROBE_BYTES, _LONGEST_PROBE = 64 << 20, 32 << 20
+_WIDTHS_AN_OCTAVE = 256  # that slices can have
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Its multiples modulo 2**64 are spread as evenly as any can be.
 
 _ALWAYS_COUNTED = 1 << 30  # bytes of a source that are counted to see how far `records` reaches
@@ -59,7 +62,7 @@ class EmptyShare(ConfigError):
         )
 
 
-def slices_of(sizes: Sequence[int], share: float) -> dict[int, list[tuple[int, int]]]:
+def slices_of(sizes: Sequence[int], share: float | fractions.Fraction) -> dict[int, list[tuple[int, int]]]:
     """The ascending ranges of bytes that a share takes from files of these sizes, by file.
 
     >>> slices_of([300, 100, 1200], 0.02)[0], slices_of([300, 100, 1200], 0.1)[0]
@@ -98,16 +101,52 @@ def are_in_share(records: range, share: float) -> np.ndarray:
 
 def share_of(shards: Sequence[Shard], context: Context) -> tuple[list[Shard], Unread]:
     """The shards of the files that `shrink_to` reaches, cut down to its share, and the other shards."""
-    if not (slices := slices_of([shard.file.size for shard in shards], context.shrink_to or 1)):
-        raise EmptyShare.of(context)
+    sizes, share = [shard.file.size for shard in shards], context.shrink_to or 1
     probe = min(_LONGEST_PROBE, _PROBE_BYTES // min(len(shards), _MOST_STRATA))
-    read = [
-        shards[number]
-        if ranges == [(0, shards[number].file.size)]
-        else Share(shards[number], Slices(ranges, _spread(number) / 2**64, probe), context.cache)
-        for number, ranges in slices.items()
-    ]
-    return read, Unread([shard for number, shard in enumerate(shards) if number not in slices], is_share=True)
+
+    def cut(width: int) -> dict[int, Slices | None]:
+        """Each file's slices, or None if they are all of it."""
+        octave, step = divmod(width, _WIDTHS_AN_OCTAVE)
+        of_a_stratum = (1 + fractions.Fraction(step, _WIDTHS_AN_OCTAVE)) * fractions.Fraction(2) ** octave
+        return {
+            number: None if ranges == [(0, sizes[number])] else Slices(ranges, _spread(number) / 2**64, probe)
+            for number, ranges in slices_of(sizes, min(of_a_stratum, fractions.Fraction(1))).items()
+        }
+
+    def covered(width: int) -> int:
+        def of_file(item: tuple[int, Slices | None]) -> int:
+            return shards[item[0]].bytes_covered(item[1]) if item[1] else sizes[item[0]]
+
+        return sum(context.files.map(of_file, [*cut(width).items()]))
+
+    def build(writer: EntryWriter) -> dict[str, int]:
+        mantissa, exponent = math.frexp(share)
+        start = int((exponent + 2 * mantissa - 2) * _WIDTHS_AN_OCTAVE)
+        return {"width": _nearest(functools.cache(covered), share * sum(sizes), start)}
+
+    if not any(sizes):
+        raise EmptyShare.of(context)
+    key = [context.place, distinct_settings(shards), sizes, [shard.file.version for shard in shards], share]
+    entry = context.cache.entry("share-width", key, build, of=f"source {context.name!r}", is_dispensable=True)
+    if not (taken := cut(entry.notes["width"])):
+        raise EmptyShare.of(context)
+    read = [Share(shards[n], slices, context.cache) if slices else shards[n] for n, slices in taken.items()]
+    return read, Unread([shard for number, shard in enumerate(shards) if number not in taken], is_share=True)
+
+
+def _nearest(rising: Callable[[int], int], target: float, start: int) -> int:
+    """Of the two arguments between which a function reaches `target`, the nearer. It is sought from `start`.
+
+    >>> [_nearest(lambda n: n // 10 * 10, target, start=0) for target in (74, 76, -74)]
+    [79, 80, -70]
+    """
+    low, high = start - 1, start
+    while rising(low) >= target:
+        low -= 8 + start - low
+    while rising(high) < target:
+        high += 8 + high - start
+    above = low + bisect.bisect_left(range(low, high), target, key=rising)
+    return above if rising(above) - target <= target - rising(above - 1) else above - 1
 
 
 def reached_by(shards: Sequence[Shard], stop: int, context: Context) -> tuple[Sequence[Shard], Unread]:

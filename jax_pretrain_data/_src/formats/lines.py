@@ -12,7 +12,7 @@ import functools
 import io
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Self, TextIO
+from typing import Literal, Self, TextIO
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from jax_pretrain_data._src.storage.file import File, open_ranges
 from jax_pretrain_data._src.text.columns import Record
 from jax_pretrain_data._src.text.limits import MAX_RECORD_BYTES, TOO_LARGE
 
+_SHORT_START = 1 << 20  # stored bytes. It decides what `shrink_to` keeps, so it can never change.
 _SEARCHED_AT_ONCE = 1 << 14
 _DECODED_AT_ONCE = 1 << 14  # A single emoji makes every character of a string take four bytes.
 
@@ -71,6 +72,8 @@ class LineShard(Shard):
     _part: tuple[int, int] | None = None  # the bytes in which its lines start, if it is not the whole file
     _is_compressed = False  # If so, `_part` counts decompressed bytes, and starts at 0 and ends with a line.
     _is_first_part = True
+    _stored_as: Literal["plain", "compressed", "otherwise"] | None = None
+    _text_size = 0  # of a compressed file, once it has been judged
 
     @abc.abstractmethod
     def parse(self, lines: list[str]) -> Sequence[Record | BadContent]:
@@ -130,12 +133,26 @@ class LineShard(Shard):
             part._part, part._is_first_part = (start, stop), not start
         return parts
 
+    def _how_stored(self) -> Literal["plain", "compressed", "otherwise"]:
+        """Whether its records are lines of UTF-8, and if so how those are stored."""
+        if self._stored_as is None:
+            with open_text(self.file) as text:
+                has_lines = text.stream.encoding == "utf-8-sig" and self.scan_otherwise() is None
+            self._stored_as = (
+                ("plain" if is_plain_utf8(self.file) else "compressed") if has_lines else "otherwise"
+            )
+        return self._stored_as
+
+    def bytes_covered(self, slices: Slices) -> int:
+        # Rounding hardly changes a long start of a compressed file, which is slow to measure.
+        if self._how_stored() == "plain" or (self._stored_as == "compressed" and slices.size < _SHORT_START):
+            return min(self.file.size, round(sum(stretch.size for stretch in self.stretches(slices))))
+        return slices.size
+
     def stretches(self, slices: Slices) -> Sequence[Stretch]:
-        with open_text(self.file) as text:
-            is_utf8 = text.stream.encoding == "utf-8-sig"
-        if not is_utf8 or self.scan_otherwise() is not None:
+        if self._how_stored() == "otherwise":
             return super().stretches(slices)
-        if not is_plain_utf8(self.file):
+        if self._stored_as == "compressed":
             return [self._compressed_start(slices)]
         bounds = [0, *map(self._line_start, itertools.chain(*slices.ranges))]
         parts = self._between(bounds)  # A gap comes before each slice.
@@ -159,7 +176,8 @@ class LineShard(Shard):
 
     def _compressed_start(self, slices: Slices) -> Stretch:
         """As large a share of the text as the slices are of the file."""
-        size, end = decompressed_size(self.file, slices.probe), 0
+        self._text_size = self._text_size or decompressed_size(self.file, slices.probe)
+        size, end = self._text_size, 0
         wanted = size * slices.size // self.file.size
         with open_decompressed(self.file) as plain:
             while (line := len(plain.readline(MAX_RECORD_BYTES))) and end + slices.rounding * line < wanted:
