@@ -104,7 +104,7 @@ class WindowedOrder(Order):
 
     @property
     def cache_key(self) -> list[Any]:
-        return [*super().cache_key, self._sizes, zlib.crc32(self._blocks)]
+        return [*super().cache_key, self._sizes, zlib.crc32(self._blocks.data)]
 
     def pick(self, slots: np.ndarray, draws: np.ndarray, members: np.ndarray) -> Picks:
         if not self._shuffles:
