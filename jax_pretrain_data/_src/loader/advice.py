@@ -64,9 +64,9 @@ class Advice:
         """The top-level keys to replace."""
         settings, schedule = self._settings, self._schedule
         periods = [(change["step"], change) for change in past] + [(self._step, None)]
-        top: dict[str, Any] = {"batch_size": past[0]["batch_size"], "weights": self._past_weights(past[0])}
-        before = top | {"length": schedule.packing_length, "accumulation_steps": settings.accumulation_steps}
-        before["regroup"] = settings.regroup
+        top = {"batch_size": past[0]["batch_size"], "weights": self._past_weights(past[0])}
+        before: dict[str, Any] = top | {"length": schedule.packing_length, "regroup": settings.regroup}
+        before["accumulation_steps"] = settings.accumulation_steps
         stages: list[dict[str, Any]] = []
         for step, change in periods:
             values, skip = self._values(step, change)
