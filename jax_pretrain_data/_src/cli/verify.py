@@ -18,6 +18,7 @@ from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import NothingToValidate, Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.loader.validation import in_stored_order, unshuffled
 
 _ONE_PASS = {"shuffle": False, "epochs": 1, "bad_records": "mask", "remainder": "pad", "stages": ()}
 _ONE_PASS |= dict.fromkeys(("steps", "tokens", "weights", "accumulation_steps", "micro_batch"))
@@ -40,10 +41,10 @@ def run(settings: Settings) -> dict[str, Any]:
 
 
 def _one_pass(settings: Settings, name: str, kept: list[Any]) -> Settings:
-    source = settings.sources[name]
+    source, packing = in_stored_order(settings.sources[name]), unshuffled(settings.first_packing(name))
     if name in settings.own_sources:
         source = dataclasses.replace(source, repeat=None, max_epochs=None)
-    own = {"sources": {name: source}, "packing": settings.first_packing(name), "transforms": tuple(kept)}
+    own = {"sources": {name: source}, "packing": packing, "transforms": tuple(kept)}
     keys = settings._keys() | _ONE_PASS | own
     return type(settings)._from_mapping(keys | ({"may_fail": ()} if settings.is_validation else {}))
 

@@ -52,9 +52,9 @@ def validation_keys(settings: Settings) -> dict[str, Any]:
     """A training run's keys for one pass in stored order, without its weights, budgets or stages."""
     if not settings.holdout and not any(map(_has_holdout, settings.sources.values())):
         raise ConfigError("holdout: validation needs held-out records. Set it, as in holdout: 0.001")
-    sources = {name: _in_stored_order(_once(source)) for name, source in settings.sources.items()}
+    sources = {name: in_stored_order(_once(source)) for name, source in settings.sources.items()}
     one_pass = {"sources": sources, "shuffle": False, "epochs": 1, "remainder": "pad", "stages": ()}
-    one_pass["packing"] = _unshuffled(settings.packing)
+    one_pass["packing"] = unshuffled(settings.packing)
     if settings.micro_batch:  # Balancing would reorder a batch's rows.
         one_pass["micro_batch"] = dataclasses.replace(settings.micro_batch, balance="none", regroup=None)
     keys = {field.name: getattr(settings, field.name) for field in dataclasses.fields(Settings)}
@@ -67,19 +67,20 @@ def _once(source: Any) -> Any:
     return source
 
 
-def _in_stored_order(source: Any) -> Any:
+def in_stored_order(source: Any) -> Any:
     """A source without `shuffle_documents`, which a source that it wraps may have too."""
     if not isinstance(source, Source):
         return source
     changes = {
         key: changed
-        for key, change in (("packing", _unshuffled), ("source", _in_stored_order))
+        for key, change in (("packing", unshuffled), ("source", in_stored_order))
         if (changed := change(getattr(source, key, None))) is not getattr(source, key, None)
     }
     return dataclasses.replace(source, **changes) if changes else source
 
 
-def _unshuffled(packing: Any) -> Any:
+def unshuffled(packing: Any) -> Any:
+    """A `Packing` without `shuffle_documents`. None stays None."""
     is_shuffled = getattr(packing, "shuffle_documents", None)
     return dataclasses.replace(packing, shuffle_documents=None) if is_shuffled else packing
 
