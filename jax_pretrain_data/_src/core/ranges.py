@@ -1,5 +1,7 @@
 """Kernels that check and copy ranges of arrays."""
 
+from typing import Any
+
 import numba
 import numpy as np
 
@@ -15,7 +17,7 @@ def find(data: np.ndarray, byte: int, start: int) -> int:
     >>> [find(np.array([9, 0, 9], np.uint8), 9, start) for start in (0, 1, 3)]
     [0, 2, -1]
     """
-    first = np.int64(data.ctypes.data)
+    first: Any = np.int64(data.ctypes.data)
     found = _memchr(first + start, byte, len(data) - start) if 0 <= start < len(data) else 0
     return found - first if found else -1
 

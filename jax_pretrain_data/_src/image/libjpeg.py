@@ -92,10 +92,11 @@ def decode(
         is_partial: Whether the file is one run of codes. Only then may `out` end early, and is work spared.
     """
     state = np.zeros(_LINES + len(out), np.int64)
-    address, lines = np.int64(state.ctypes.data), state[_LINES:]
+    address: Any = np.int64(state.ctypes.data)
+    lines = state[_LINES:]
     for y in range(len(out)):
         lines[y] = np.int64(out.ctypes.data) + y * out.strides[0]
-    file = np.int64(data.ctypes.data), len(data)
+    file: Any = np.int64(data.ctypes.data), len(data)
     is_decoded = _guarded(address, file, size, reduction, is_rough, part, is_partial, out.shape[:2])
     _destroy(address)
     at = state[_NEXT_BYTE] - file[0] - 2  # Reading `state` also keeps it alive until here.
