@@ -37,6 +37,7 @@ PEERS = {
     ],
     "trl": [["trl==1.20.0", "transformers==5.27.1", "datasets==5.2.0", _TORCH, _H5PY, _NUMPY]],
     "transformers": [["transformers==5.27.1", _OLD_TOKENIZERS, "jinja2==3.1.6", _NUMPY]],
+    "processors": [["transformers==5.27.1", _OLD_TOKENIZERS, "pillow==13.0.0", _NUMPY]],
     "datatrove": [["datatrove==0.10.1", "orjson==3.13.0", _OLD_TOKENIZERS, _NUMPY]],
     "lightbinpack": [["lightbinpack==0.1.1", _NUMPY]],  # It is built from source, with g++ and OpenMP.
     "h5py": [[_H5PY, _TORCH, _NUMPY]],

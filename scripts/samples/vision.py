@@ -1,8 +1,13 @@
-"""Conversations in LLaVA's form, about one to three drawn shapes each. The images are files beside them."""
+"""Conversations in LLaVA's form, about one to three drawn shapes each. The images are files beside them.
+
+`varied/` has the same conversations, with each image stretched to a size of its own.
+"""
 
 import json
 import random
 from pathlib import Path
+
+from PIL import Image
 
 from samples.images import BACKGROUNDS, COLOURS, CORNERS, draw
 
@@ -21,4 +26,11 @@ def write(folder: Path) -> None:
             question, answer = rng.choice([("Which colour?", colour), ("What is it?", f"a {colour} {shape}")])
             turns += [{"from": "human", "value": f"<image>\n{question}"}, {"from": "gpt", "value": answer}]
         records.append({"id": number, "image": paths if len(paths) > 1 else paths[0], "conversations": turns})
-    (folder / "conversations.json").write_text(json.dumps(records, indent=1), encoding="utf-8")
+    (folder / "varied/images").mkdir(parents=True, exist_ok=True)
+    for path in sorted((folder / "images").iterdir()):
+        with Image.open(path) as image:
+            image.resize((rng.randint(24, 160), rng.randint(24, 160))).save(
+                folder / "varied/images" / path.name
+            )
+    for own in (folder, folder / "varied"):
+        (own / "conversations.json").write_text(json.dumps(records, indent=1), encoding="utf-8")

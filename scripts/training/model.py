@@ -15,7 +15,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
-from training.task import Batch, Task
+from training.task import POOLED, Batch, Task
 
 _PATCH = 16  # pixels a side
 _BETA = 0.1  # how firmly DPO holds the policy to its reference
@@ -102,13 +102,30 @@ class ImageEncoder(nnx.Module):
         self.queries = nnx.Linear(size.width, task.image_tokens, use_bias=False, rngs=rngs)
         self.projection = nnx.Linear(size.width, size.width, rngs=rngs)
 
-    def __call__(self, batch: Batch, text: jax.Array) -> jax.Array:
-        """The embeddings `text`, with images' features in place of their placeholders."""
+    def __call__(self, batch: Batch) -> jax.Array:
+        """The features, `[B, slots, placeholders, width]`."""
         patches = nnx.gelu(patches_of(batch["images"], self.patches))
         features = jnp.einsum("bipq,bipd->biqd", nnx.softmax(self.queries(patches), axis=2), patches)
-        features = self.projection(features).reshape(len(text), -1, text.shape[-1])
-        indices = batch["image_indices"][..., None]
-        return jnp.where(indices >= 0, jnp.take_along_axis(features, jnp.maximum(indices, 0), axis=1), text)
+        return self.projection(features)
+
+
+class PatchEncoder(nnx.Module):
+    """Averages squares of patches, as Gemma 4 does. Only `patch_positions` tells it an image's shape."""
+
+    def __init__(self, task: Task, size: Size, rngs: nnx.Rngs) -> None:
+        self.patches = nnx.Linear(3 * _PATCH**2, size.width, rngs=rngs)
+        self.places = nnx.Linear(2, size.width, use_bias=False, rngs=rngs)
+        self.projection = nnx.Linear(size.width, size.width, rngs=rngs)
+
+    def __call__(self, batch: Batch) -> jax.Array:
+        """The features, `[B, slots, the most placeholders, width]`."""
+        pixels, positions = batch["patches"], batch["patch_positions"]
+        pixels = pixels / 127.5 - 1 if pixels.dtype == jnp.uint8 else pixels
+        patches = nnx.gelu(self.patches(pixels) + jnp.sin(self.places(positions.astype(jnp.float32))))
+        x, y = jnp.unstack(positions // POOLED, axis=-1)
+        tokens = jnp.where(x >= 0, y * (x.max(axis=-1, keepdims=True) + 1) + x, -1)
+        shares = jax.nn.one_hot(tokens, pixels.shape[-2] // POOLED**2) / POOLED**2
+        return self.projection(jnp.einsum("bipq,bipd->biqd", shares, patches))
 
 
 class LanguageModel(nnx.Module):
@@ -119,13 +136,16 @@ class LanguageModel(nnx.Module):
         self.transformer = Transformer(size, rngs, causal=task.objective != "masked")
         self.token_types = nnx.Embed(2, size.width, rngs=rngs) if task.objective == "masked" else None
         self.next_sentence = nnx.Linear(size.width, 2, rngs=rngs) if task.next_sentence else None
-        self.images = ImageEncoder(task, size, rngs) if task.image_tokens else None
+        encoder = PatchEncoder if task.has_patches else ImageEncoder
+        self.images = encoder(task, size, rngs) if task.image_tokens else None
 
     def __call__(self, batch: Batch) -> dict[str, jax.Array]:
         """The logits of each head: `token` is `[B, L, vocabulary]`, and `next_sentence` is `[B, K, 2]`."""
         x = self.tokens(batch["input_ids"])
         if self.images is not None and "image_indices" in batch:
-            x = self.images(batch, x)
+            features = self.images(batch).reshape(len(x), -1, x.shape[-1])
+            indices = batch["image_indices"][..., None]
+            x = jnp.where(indices >= 0, jnp.take_along_axis(features, jnp.maximum(indices, 0), axis=1), x)
         if self.token_types is not None and "token_type_ids" in batch:
             x += self.token_types(batch["token_type_ids"])
         x = self.transformer(x, batch)

@@ -12,6 +12,7 @@ import jax_pretrain_data as jpd
 Batch = Mapping[str, jax.Array]
 
 OBJECTIVES = ("causal", "masked", "contrastive", "preference")
+POOLED = 3  # At native resolution, a placeholder stands for a square of this many patches a side.
 
 _TOKEN_FIELDS = ("input_ids", "segment_ids", "positions", "targets", "loss_weights")
 _CONTRASTIVE_FIELDS = ("images", "input_ids", "segment_ids")
@@ -29,6 +30,7 @@ class Task:
     vocab_size: int
     next_sentence: bool = False
     image_tokens: int = 0  # placeholders an image, if conversations have images
+    has_patches: bool = False  # whether those keep their resolution, so that `image_tokens` is the most
 
     def check(self, batch: Batch) -> None:
         """Refuses a batch that the model cannot take. JAX itself never raises on an index out of range."""
@@ -57,8 +59,14 @@ def infer_task(loader: jpd.Loader, objective: str | None = None, vocab_size: int
     if vocab_size is None:
         largest = max(int(_largest_id(batch)) for batch in batches)
         vocab_size = max(_SMALLEST_VOCABULARY, 1 << largest.bit_length())
-    image_tokens = int(_image_tokens(loader.warmup_batch())) if "image_indices" in spec else 0
-    return Task(objective, vocab_size, objective == "masked" and "next_sentence_labels" in spec, image_tokens)
+    task = Task(objective, vocab_size, objective == "masked" and "next_sentence_labels" in spec)
+    if "image_indices" not in spec:
+        return task
+    if "patches" in spec:
+        return dataclasses.replace(
+            task, image_tokens=spec["patches"].shape[-2] // POOLED**2, has_patches=True
+        )
+    return dataclasses.replace(task, image_tokens=int(_image_tokens(loader.warmup_batch())))
 
 
 def _require_fields(fields: Mapping[str, object], objective: str) -> None:
@@ -68,7 +76,8 @@ def _require_fields(fields: Mapping[str, object], objective: str) -> None:
     elif objective == "preference":
         needed, fix = (*_TOKEN_FIELDS, "pair_mask"), "Set the source's `pairs`, add a next_token transform"
     elif "image_indices" in fields:
-        needed, fix = (*_TOKEN_FIELDS, "images"), "Add the next_token and decode_image transforms"
+        pixels = "patches" if "patches" in fields else "images"
+        needed, fix = (*_TOKEN_FIELDS, pixels), "Add the next_token and decode_image transforms"
     if missing := [name for name in needed if name not in fields]:
         raise UnfitRun(
             f"The trainer needs {', '.join(missing)}, but these batches have {', '.join(sorted(fields))}. "

@@ -25,6 +25,7 @@ CAUSAL = Task("causal", vocab_size=64)
 FURTHER_TASKS = {
     "pairs": Task("preference", 260),
     "pictures": Task("causal", 260, image_tokens=3),
+    "patches": Task("causal", 260, image_tokens=6, has_patches=True),
     "taught": CAUSAL,
 }
 LAYOUTS = (None, "zigzag", "striped", "document_zigzag")
@@ -119,10 +120,11 @@ def write_pairs_and_pictures(folder):
         pairs.append({"prompt": prompt, "chosen": chosen, "rejected": rejected + "!"})
         paths = [f"{number}-{place}.png" for place in range(number % 3)]
         for path in paths:
-            picture(16, 32, seed=int(rng.integers(1000))).save(folder / path)
+            picture(16, 16 + 8 * number, seed=int(rng.integers(1000))).save(folder / path)
         chats.append(chat("user", "<image>" * len(paths) + prompt, "assistant", chosen, images=paths))
     stored(folder, pairs, "pairs.jsonl")
     stored(folder, chats, "pictures.jsonl")
+    stored(folder, chats, "patches.jsonl")
     taught = conversations()
     for record in taught:
         top = rng.normal(size=(len(record["input_ids"]), CAUSAL.vocab_size)).argsort()[:, :5]
@@ -138,6 +140,10 @@ def batch_of(name, folder, method, layout=None, sharding=None):
     elif name == "pictures":
         keys |= {"packing": {"max_images": 3}, "image_tokens": {"token": "<mask>", "count": 3}}
         keys["transforms"].append(jpd.transforms.DecodeImage(size=(16, 32), crop="stretch"))
+    elif name == "patches":
+        keys["packing"] = {"max_images": 3}
+        keys["image_tokens"] = {"token": "<mask>", "count": 6, "native": "gemma4"}
+        keys["transforms"].append(jpd.transforms.PatchImage())
     if layout:
         keys["transforms"].append(
             jpd.transforms.SequenceLayout(layout=layout, shards=sharding.mesh.shape["sequence"])

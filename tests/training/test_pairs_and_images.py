@@ -78,7 +78,7 @@ def test_changing_an_image_moves_the_logits_of_its_own_segment_only(folder):
     np.testing.assert_array_equal(moved, expected)
 
 
-@pytest.mark.parametrize("recipe", ["dpo", "distill", "vision_language"])
+@pytest.mark.parametrize("recipe", ["dpo", "distill", "vision_language", "native_vision"])
 def test_the_loss_of_a_recipe_falls_across_a_resume(checkout, tmp_path, recipe):
     flags = {"config": f"configs/{recipe}.yaml", "checkpoint_dir": str(tmp_path / "saved")}
     for steps in (3, 20):

@@ -16,13 +16,13 @@ from jax_pretrain_data._src import transforms
 from jax_pretrain_data._src.cli.output import render_page
 from jax_pretrain_data._src.core.errors import ConfigError, import_extra, printable
 from jax_pretrain_data._src.core.spec import ALWAYS_PRESENT, Batch, Spec
+from jax_pretrain_data._src.image.patches import reassembled
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.rows import Span
 from jax_pretrain_data._src.text.tokenizers.encoder import Encoder
-from jax_pretrain_data._src.transforms.image import slots
 
 # These only reorder, rename or rescale what a row holds, which would hide it from a reader.
 _LEFT_OUT = (transforms.SequenceLayout, transforms.Convention, transforms.NormalizeImage)
@@ -52,11 +52,24 @@ def run(settings: Settings, step: int, rows: int, *, with_images: bool) -> dict[
     for number, spans in enumerate(trace[: rows or None]):
         row = {name: field[number] for name, field in batch.items()}
         shown.append(_describe(number, row, spans, decoder, labels))
-        if with_images and "images" in row and slots.has_slots(spec):
-            shown[-1]["pngs_base64"] = [_png(image) for image in row["images"][row["image_mask"]]]
-        elif with_images and "images" in row:
-            shown[-1]["png_base64"] = _png(row["images"])
+        if with_images:
+            shown[-1] |= _pictures(row, spec)
     return {"step": step, "batch_size": len(trace), "rows": shown}
+
+
+def _pictures(row: Batch, spec: Spec) -> dict[str, Any]:
+    """The row's image, or one for each slot in use."""
+    if (name := next((name for name in ("images", "patch_positions") if name in row), None)) is None:
+        return {}
+
+    def png(slot: Any) -> str:
+        return _png(
+            row[name][slot] if name == "images" else reassembled(row["patches"][slot], row[name][slot])
+        )
+
+    if "image" in spec.fields[name].axes:
+        return {"pngs_base64": list(map(png, np.flatnonzero(row["image_mask"])))}
+    return {"png_base64": png(...)}
 
 
 def _is_label(name: str, spec: Spec) -> bool:

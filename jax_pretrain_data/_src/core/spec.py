@@ -5,7 +5,7 @@ read. `docs/fields.md` describes the standard fields.
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,14 +27,21 @@ LABELS = "_labels"  # unshifted labels, IGNORE or SAME_AS_INPUT
 ROW_KEYS = "_row_keys"  # a random key of (seed, source, epoch, row)
 SEGMENT_KEYS = "_segment_keys"  # at k, the random key of segment k + 1's record; a 0 ends the list
 LOCATIONS = "_locations"  # a function that looks up where the row's record is stored, for messages
-IMAGE_OWNERS = "_image_owners"  # for each of a packed row's images, its segment's id and such a function
+IMAGE_OWNERS = "_image_owners"  # an `ImageOwner` for each of a packed row's images
 
 # Documents store these for the packer, which puts none of them in a row.
 PROMPT_LENGTH, CHOSEN_LENGTH, REJECTED_LENGTH = "_prompt_length", "_chosen_length", "_rejected_length"
 IMAGE_COUNT = "_image_count"
 IMAGE_MARKS = "_image_marks"  # one for each token: see `text/images.py`
+IMAGE_SIZES = "_image_sizes"  # under `native`, an image's `size_code` at its first placeholder, and else 0
 
 IMAGES = "images"  # the name of that attachment, which goes into the hashes of records
+
+
+class ImageOwner(NamedTuple):
+    segment_id: int
+    locate: Callable[[], object]  # looks up where the segment's record is stored
+    size_code: int  # of the size that the image's placeholders were counted from, or 0 if none was
 
 
 class Field(NamedTuple):
@@ -129,6 +136,7 @@ class Spec:
         max_images: The size of image axes, if packed rows hold images.
         takes_more_segments: Whether `max_segments` was found from the data, so that another source's may
             replace it.
+        max_patches: The most patches of an image, if packed rows hold images at native resolution.
 
     >>> Spec({"x": Field(np.int32, (3, "token"))}, length=8).shape("x")
     (3, 8)
@@ -142,6 +150,7 @@ class Spec:
     inferred: frozenset[str] = frozenset()
     max_images: int | None = None
     takes_more_segments: bool = False
+    max_patches: int | None = None
 
     def __contains__(self, name: str) -> bool:
         return name in self.fields

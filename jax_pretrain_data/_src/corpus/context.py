@@ -34,6 +34,7 @@ class Context:
     scans_records: bool = False  # whether `holdout` or `where` goes through all the source's records
     is_validation: bool = False  # whether to give the held-out records in place of the others
     reading: ContentOptions = AS_USUAL
+    image_root: str = ""  # the source's key, if it is set
     cache: Cache = dataclasses.field(default_factory=lambda: Cache(FileSystem()))
     bad_records: BadRecords = dataclasses.field(default_factory=BadRecords)
     exclude_lists: ExcludeLists = dataclasses.field(default_factory=ExcludeLists)

@@ -58,8 +58,11 @@ class ImagePaths:
         return path
 
 
-def stored_image(image: Any, files: FileSystem) -> Any:
-    """The bytes of the file that `image` names or holds as a mapping. Anything else comes back as it is."""
+def stored_image(image: Any, files: FileSystem, limit: int = _LARGEST_FILE) -> Any:
+    """The bytes of the file that `image` names or holds as a mapping. Anything else comes back as it is.
+
+    Of a file that it names, only the first `limit` bytes are read.
+    """
     if isinstance(image, Mapping):
         if image.get("bytes") is not None:
             return image["bytes"]
@@ -67,12 +70,14 @@ def stored_image(image: Any, files: FileSystem) -> Any:
             raise BadContent(f"'image' is {quoted(image)}, but such a mapping must have `bytes` or a `path`.")
         image = image["path"]
     if isinstance(image, os.PathLike):  # No file can hold one, so it comes from the user's own code.
-        return _read(os.fspath(image), files)
+        return _read(os.fspath(image), files, limit)
     if isinstance(image, _Rooted):
         fix = "Correct it, or set the source's image_root."
-        return _read(_within(image.root, str(image), fix), image.files, ", or set the source's image_root")
+        return _read(
+            _within(image.root, str(image), fix), image.files, limit, ", or set the source's image_root"
+        )
     if isinstance(image, str):
-        return _read(_within(os.getcwd(), image, "In your own code, give a pathlib.Path."), files)
+        return _read(_within(os.getcwd(), image, "In your own code, give a pathlib.Path."), files, limit)
     return image
 
 
@@ -111,14 +116,14 @@ def _is_below(path: str, folder: str) -> bool:
     return path.startswith(folder.rstrip("/") + "/")
 
 
-def _read(path: str, files: FileSystem, other_fix: str = "") -> bytes:
+def _read(path: str, files: FileSystem, limit: int, other_fix: str = "") -> bytes:
     if not (file := files.file(path)):  # Not bad content, since another host may well have the file.
         raise MissingImage(
             f"{path}: a record names this image file, but it is missing. Put it there{other_fix}."
         )
     if file.size > _LARGEST_FILE:
         raise BadContent(f"{path} has {file.size:,} bytes, but an image may have 2 GiB. Shrink it.")
-    data = file.read(0, file.size)
+    data = file.read(0, min(file.size, limit))
     if problem := pointer_problem(data[:1024]):
         raise DataError(f"{path}: {problem}")
     return data

@@ -20,11 +20,12 @@ from jax_pretrain_data._src.core.counting import Parts, running_total
 from jax_pretrain_data._src.core.errors import BadContent, DataError
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.core.ranges import copy_ranges
-from jax_pretrain_data._src.core.spec import IMAGE_COUNT, IMAGE_MARKS
+from jax_pretrain_data._src.core.spec import IMAGE_COUNT, IMAGE_MARKS, IMAGE_SIZES
 from jax_pretrain_data._src.corpus.cells import cells_of_records
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_with_numbers
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.documents import RECORDS, Documents, DocumentSpec, Tokens
+from jax_pretrain_data._src.corpus.encoding import encode
 from jax_pretrain_data._src.corpus.length_index import LengthIndex, Pieces, index_lengths
 from jax_pretrain_data._src.corpus.records import Records
 from jax_pretrain_data._src.corpus.selecting.conditions import Condition
@@ -37,7 +38,7 @@ from jax_pretrain_data._src.text.columns import Record, as_record, candidates, h
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.images import find_images, images_of
 from jax_pretrain_data._src.text.options import ContentOptions
-from jax_pretrain_data._src.text.records import all_tokenised, encode_records
+from jax_pretrain_data._src.text.records import all_tokenised
 from jax_pretrain_data._src.text.stored_ids import UNLABELLED, check_labels, ids_of_table, lengths_of_records
 from jax_pretrain_data._src.text.values import as_written
 
@@ -221,7 +222,8 @@ class PythonDocuments(Documents):
         self._first_has_labels = first.labels is not None
         self._first_bare_ids = None if first.first_bare is None else number
         has_images = self._may_have_images(number)
-        token_fields = [IMAGE_MARKS] if has_images else first.per_token
+        of_images = [IMAGE_MARKS, IMAGE_SIZES] if context.reading.needs_image_sizes else [IMAGE_MARKS]
+        token_fields = of_images if has_images else first.per_token
         record_fields = [IMAGE_COUNT] if has_images else first.per_record
         has_masks = first.labels is not None and context.objective != "causal"
         self.spec = DocumentSpec(
@@ -238,8 +240,8 @@ class PythonDocuments(Documents):
     def _first_good_record(self) -> tuple[int, Encoded]:
         for number in range(len(self)):
             records = np.array([number])
-            encoded = self._records.shard.read_ids(records) or encode_records(
-                self._records.read(records), self._context.encoder, None, self._context.reading
+            encoded = self._records.shard.read_ids(records) or encode(
+                self._records.read(records), self._context
             )
             if not encoded.bad:
                 break
@@ -250,7 +252,7 @@ class PythonDocuments(Documents):
 
     def _starts_all_bad(self) -> bool:
         read = self._records.read(np.arange(min(len(self), _SAMPLED)))
-        return len(encode_records(read, self._context.encoder, None, self._context.reading).bad) == len(read)
+        return len(encode(read, self._context).bad) == len(read)
 
     def _report_findings(self, records: np.ndarray, encoded: Encoded) -> None:
         for check, (place, problem) in encoded.findings.items():
@@ -311,7 +313,7 @@ class PythonDocuments(Documents):
         return encoded
 
     def _encode_read(self, records: np.ndarray, read: Sequence[Record | BadContent]) -> Encoded:
-        encoded = encode_records(read, self._context.encoder, None, self._context.reading)
+        encoded = encode(read, self._context)
         for place, problem in encoded.bad.items():
             self._context.bad_records.report(self.locate(int(records[place])), problem)
         self._report_findings(records, encoded)

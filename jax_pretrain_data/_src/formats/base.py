@@ -195,7 +195,7 @@ class Format(FileSource):
 
     def _with_content_options(self, shards: Sequence[Shard], context: Context) -> Context:
         options = self._content_options(shards)._replace(image_tokens=context.reading.image_tokens)
-        return dataclasses.replace(context, reading=options)
+        return dataclasses.replace(context, reading=options, image_root=str(self.image_root or ""))
 
     def _token_caches(self, shards: Sequence[Shard], context: Context) -> list[CachedTokens]:
         context = self._with_content_options(shards, context)
@@ -244,10 +244,10 @@ class Format(FileSource):
         raw_columns = context.segment_columns.difference(self.keep_columns) if is_cached else ()
 
         def open_documents(context: Context) -> Documents:
-            root, for_content = str(self.image_root or ""), self._with_content_options(shards, context)
+            for_content = self._with_content_options(shards, context)
             documents = ShardDocuments(tokens, shards, context, unread=unread)
             if raw_columns or documents.spec.attachments:
-                keys = self.columns, self.preprocess or (), root, raw_columns
+                keys = self.columns, self.preprocess or (), raw_columns
                 documents.attach(StoredRecords(shards, *keys, for_content))
             if unread.is_share and not documents.lengths.token_count:
                 raise EmptyShare.of(context)

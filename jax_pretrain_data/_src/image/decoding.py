@@ -17,7 +17,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.errors import BadContent, import_extra, quoted
 from jax_pretrain_data._src.image import jpeg
-from jax_pretrain_data._src.image.boxes import exif_orientation
+from jax_pretrain_data._src.image.boxes import exif_orientation, transposes
 from jax_pretrain_data._src.image.pictures import (
     Decoded,
     Picture,
@@ -84,6 +84,18 @@ def open_picture(value: Any, value_range: ValueRange | None = None) -> Picture:
     return ScaledPicture(picture, value_range) if value_range else picture
 
 
+def upright_size(value: Any) -> tuple[int, int]:
+    """The height and width that an image has when upright. Of a file's bytes, no pixel is decoded."""
+    try:
+        picture = open_picture(value)
+    except BadContent:
+        picture = open_picture(value, "auto")  # Some deep files open only with a range.
+    orientation = picture.stated_orientation() if isinstance(picture, _Pillow) else picture.orientation()
+    if not picture.height or not picture.width:
+        raise BadContent("the image has no pixels. Write it again.")
+    return (picture.width, picture.height) if transposes(orientation) else (picture.height, picture.width)
+
+
 def _open_array(value: Any) -> StoredValues:
     try:
         array = np.asarray(value)
@@ -138,6 +150,14 @@ class _Pillow(Picture):
             self._image.load()  # This turns a TIFF upright, and finds EXIF data at the end of a PNG.
             self.width, self.height = self._image.size
             return exif_orientation(self._image.getexif)
+
+    def stated_orientation(self) -> int:
+        """`orientation`, without decoding if the file's bytes are known. Its metadata is then in `info`."""
+        if self._data is None:
+            return self.orientation()
+        if self._image.format == "TIFF":  # Pillow gives its upright size from the start.
+            return 1
+        return exif_orientation(functools.partial(_pillow()[0].Image.getexif, self._image))
 
     def pixels(self, shrink: float, rows: int) -> Decoded:
         image = self._image

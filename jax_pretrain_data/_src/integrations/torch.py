@@ -137,7 +137,7 @@ class _RankPlacement(Placement):
 def _tensor(name: str, field: np.ndarray) -> "torch.Tensor":
     if field.dtype.name == "bfloat16":  # NumPy has it only through an extension, which torch does not read.
         return torch.from_numpy(np.ascontiguousarray(field).view(np.int16)).view(torch.bfloat16)
-    is_pixels = name == "images" and field.dtype == np.uint8
+    is_pixels = name in ("images", "patches") and field.dtype == np.uint8
     is_bounds = name.startswith("cu_seq_lens")  # FlashAttention takes them only as int32.
     widen = field.dtype.kind in "iu" and not is_pixels and not is_bounds
     return torch.from_numpy(np.require(field, np.int64 if widen else None, ["C", "W"]))

@@ -45,8 +45,8 @@ class Packing(PackingKeys):
     def _attachments(self, documents: Documents, context: Context) -> tuple[Attachment, ...]:
         raw_columns = RawColumns.wanted(documents, context)
         if self.max_images:
-            image_tokens = context.reading.image_tokens
-            return (Images(self.max_images, image_tokens.count if image_tokens else 0), *raw_columns)
+            count = context.reading.image_tokens.count if context.reading.image_tokens else 0
+            return (Images(self.max_images, count, context.reading.needs_image_sizes), *raw_columns)
         if Images.name in documents.spec.attachments:
             raise ConfigError(f"packing.max_images: source {context.name!r} has images. Set it.")
         return raw_columns

@@ -104,7 +104,6 @@ class StoredRecords:
         shards: Sequence[Shard],
         columns: Columns,
         preprocess: Sequence[Any],
-        image_root: str,
         raw_columns: Collection[str],
         context: Context,
     ) -> None:
@@ -113,7 +112,7 @@ class StoredRecords:
             {name: (columns or {}).get(name, name) for name in raw_columns},
         )
         self._preprocessing = Preprocessing(columns, preprocess, context.encoder)
-        self._options, self._paths = context.reading, ImagePaths(image_root, context.files)
+        self._options, self._paths = context.reading, ImagePaths(context.image_root, context.files)
         has_images = bool(context.reading.image_tokens)  # They may be in any column.
         context = dataclasses.replace(
             context,

@@ -3,19 +3,23 @@
 `find_images` takes the images out of a record, in whichever form it stores them, and leaves `IMAGE` where
 each belongs. The chat template writes its *marker* there. `text_with_images` replaces each marker with the
 image's framing and one *placeholder* token, and after tokenising `with_placeholders` repeats that token.
+Under `native`, how often depends on the image's size.
 """
 
 import bisect
 import contextlib
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_pretrain_data._src.core import checks
+from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import BadContent, quoted, run_error
-from jax_pretrain_data._src.core.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS
+from jax_pretrain_data._src.core.spec import IGNORE, IMAGE_COUNT, IMAGE_MARKS, IMAGE_SIZES
+from jax_pretrain_data._src.image.patches import PATCHES_A_TOKEN, gemma4_grid, size_code
 from jax_pretrain_data._src.text.columns import IMAGE_COLUMNS, Columns, Content, Record, candidates, recognise
 from jax_pretrain_data._src.text.conversation import IMAGE, WAS_A_PART, completion_as_messages, is_assistants
 from jax_pretrain_data._src.text.encoded import RecordTokens
@@ -31,6 +35,8 @@ _IMAGE_TYPES = ("image", "image_url", "input_image")
 _OWN_IMAGE_KEYS = ("image", "path", "url", "image_url", "value", "content")
 _TEXT_KEYS = ("content", "value", "text")
 _MOST_PLACEHOLDERS = 1 << 26  # in one record, which is as many tokens as a text may have
+
+Sizes = Sequence[tuple[int, int]]  # the upright height and width of each of a record's images
 
 
 class RecordWithImages(NamedTuple):
@@ -224,8 +230,10 @@ def text_with_images(found: RecordWithImages, encoder: Encoder, options: Content
     return whole._replace(images=[(moved(start), moved(start) + len(framed)) for start in starts])
 
 
-def with_placeholders(tokens: RecordTokens, keys: ImageTokens, encoder: Encoder) -> RecordTokens:
-    """Repeats each image's placeholder `keys.count` times, and leaves the image's tokens untrained."""
+def with_placeholders(
+    tokens: RecordTokens, keys: ImageTokens, encoder: Encoder, sizes: Sizes
+) -> RecordTokens:
+    """Repeats each image's placeholder, and leaves the image's tokens untrained. `native` needs `sizes`."""
     assert tokens.labels is not None
     (places,) = np.nonzero(tokens.ids == _id_of(keys.token, encoder))
     if len(places) != len(tokens.images):
@@ -234,31 +242,34 @@ def with_placeholders(tokens: RecordTokens, keys: ImageTokens, encoder: Encoder)
             "among its tokens. Remove it from the text."
         )
     repeats, labels = np.ones(len(tokens.ids), np.int64), tokens.labels.copy()
-    repeats[places] = keys.count
+    grids = [gemma4_grid(*size, keys.count * PATCHES_A_TOKEN) for size in sizes]
+    repeats[places] = [math.prod(grid) // PATCHES_A_TOKEN for grid in grids] if keys.native else keys.count
     for start, stop in tokens.images:
         labels[start:stop] = IGNORE
-    ids, grown = tokens.ids.repeat(repeats), (keys.count - 1) * np.arange(len(places))
-    spans = np.array(tokens.images) + np.stack([grown, grown + keys.count - 1], axis=1)
+    ids, moved = tokens.ids.repeat(repeats), running_total(repeats)
+    spans, runs = moved[np.array(tokens.images)], moved[places[:, None] + [0, 1]]
+    per_token = {IMAGE_MARKS: _marks(len(ids), spans, runs, keys.count)}
+    if keys.native:
+        per_token[IMAGE_SIZES] = np.zeros(len(ids), np.int32)
+        per_token[IMAGE_SIZES][moved[places]] = [size_code(*size) for size in sizes]
     return RecordTokens(
-        ids,
-        labels.repeat(repeats),
-        {IMAGE_MARKS: _marks(len(ids), spans, places + grown, keys.count)},
-        {IMAGE_COUNT: np.array([len(places)], np.int32)},
+        ids, labels.repeat(repeats), per_token, {IMAGE_COUNT: np.array([len(places)], np.int32)}
     )
 
 
-def _marks(length: int, spans: np.ndarray, firsts: np.ndarray, count: int) -> np.ndarray:
+def _marks(length: int, spans: np.ndarray, runs: np.ndarray, count: int) -> np.ndarray:
     """A mark for each of a record's tokens, which says what it is to the record's images.
 
     A mark is 0 in text. Its lowest bit says that no cut may fall before the token. The other bits number the
     placeholders from 1, with `count` numbers for each image. `spans` has each image's tokens with their
-    framing, and `firsts` its first placeholder.
+    framing, and `runs` its placeholders, which may be fewer than `count`.
 
-    >>> _marks(6, np.array([[1, 5]]), np.array([2]), 2).tolist()
+    >>> _marks(6, np.array([[1, 5]]), np.array([[2, 4]]), 2).tolist()
     [0, 0, 3, 5, 1, 0]
     """
     marks = np.zeros(length, np.int32)
-    marks[(firsts[:, None] + np.arange(count)).reshape(-1)] = 2 * np.arange(1, len(firsts) * count + 1)
+    for image, (start, stop) in enumerate(runs.tolist()):
+        marks[start:stop] = 2 * (image * count + 1 + np.arange(stop - start))
     for start, stop in spans.tolist():
         marks[start + 1 : stop] |= 1
     return marks

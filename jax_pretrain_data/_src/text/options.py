@@ -62,9 +62,10 @@ class ImageTokens(Options):
 
     Attributes:
         token: The placeholder, whose embeddings a model replaces with the image's features.
-        count: How many features its encoder gives for an image.
+        count: How many features its encoder gives for an image. With `native`, the most.
         before: Text, which may spell control tokens. Likewise `after`.
         marker: What the chat template writes for an image. By default, `token`.
+        native: `gemma4` gives each image as many placeholders as that model does for its size.
     """
 
     token: str
@@ -72,6 +73,7 @@ class ImageTokens(Options):
     before: str = ""
     after: str = ""
     marker: str | None = None
+    native: Literal["gemma4"] | None = None
 
     def _validate(self) -> None:
         for key in ("token", "marker"):
@@ -91,6 +93,10 @@ class ContentOptions(NamedTuple):
     keep_columns: tuple[str, ...] = ()
     pairs: bool = False
     image_tokens: ImageTokens | None = None
+
+    @property
+    def needs_image_sizes(self) -> bool:
+        return bool(self.image_tokens and self.image_tokens.native)
 
     @property
     def keys_set(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from jax_pretrain_data._src.text.columns import (
     worth_reading,
 )
 from jax_pretrain_data._src.text.encoded import Encoded, RecordTokens
-from jax_pretrain_data._src.text.images import find_images, text_with_images, with_placeholders
+from jax_pretrain_data._src.text.images import Sizes, find_images, text_with_images, with_placeholders
 from jax_pretrain_data._src.text.keep_columns import (
     kept_of_record,
     other_shape,
@@ -57,8 +57,9 @@ def encode_records(
     encoder: Encoder | None,
     columns: Columns = None,
     options: ContentOptions = AS_USUAL,
+    image_sizes: Sequence[Sizes] = (),
 ) -> Encoded:
-    """The records' tokens, and why the bad ones have none."""
+    """The records' tokens, and why the bad ones have none. `image_tokens.native` needs `image_sizes`."""
     is_usual = not (options.keep_columns or options.pairs)
     if is_usual and encoder and (plain := encode_if_plain(records, encoder, columns, options)):
         return plain
@@ -86,7 +87,8 @@ def encode_records(
     texts = [text for item in read if isinstance(item, list) for text in item]
     tokens = iter(tokenize(texts, encoder) if encoder else ())
     finished = [
-        _finish(record, item, tokens, encoder, options) for record, item in zip(records, read, strict=True)
+        _finish(record, item, tokens, encoder, options, sizes)
+        for record, item, sizes in zip(records, read, image_sizes or [()] * len(read), strict=True)
     ]
     encoded = _joined(_of_usual_shape(finished, options.keep_columns))
     bare = (
@@ -140,6 +142,7 @@ def _finish(
     tokens: Iterator[RecordTokens],
     encoder: Encoder | None,
     options: ContentOptions,
+    image_sizes: Sizes,
 ) -> RecordTokens | BadContent:
     """A record's final tokens. `tokens` gives those of its texts next."""
     if isinstance(item, BadContent):
@@ -149,7 +152,7 @@ def _finish(
         if isinstance(item, list):
             item = joined_sides(next(tokens), next(tokens)) if options.pairs else next(tokens)
         if item.images and options.image_tokens and encoder:
-            item = with_placeholders(item, options.image_tokens, encoder)
+            item = with_placeholders(item, options.image_tokens, encoder, image_sizes)
         if not options.keep_columns:
             return item
         per_token, per_record = kept_of_record(record, options.keep_columns, len(item.ids))

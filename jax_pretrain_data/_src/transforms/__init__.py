@@ -8,6 +8,7 @@ from jax_pretrain_data._src.transforms.fill_in_middle import FillInMiddle
 from jax_pretrain_data._src.transforms.mask_tokens import MaskTokens
 from jax_pretrain_data._src.transforms.next_token import NextToken
 from jax_pretrain_data._src.transforms.normalize_image import NormalizeImage
+from jax_pretrain_data._src.transforms.patch_image import PatchImage
 from jax_pretrain_data._src.transforms.sequence_layout import SequenceLayout
 from jax_pretrain_data._src.transforms.tokenize_text import TokenizeText
 
@@ -20,6 +21,7 @@ __all__ = [
     "MaskTokens",
     "NextToken",
     "NormalizeImage",
+    "PatchImage",
     "SequenceLayout",
     "TokenizeText",
 ]

@@ -28,7 +28,9 @@ _CAUSAL_LAYOUTS = {"megatron": ("zigzag",), "transformers": ("zigzag", "striped"
 _TOKEN_FIELDS = ("input_ids", "segment_ids", "positions", "targets", "loss_weights")
 # Without one of these fields, the rest of a row would train something else.
 _NEEDED_TO_TRAIN = {
-    "images": "a model would be trained on text about images that it never sees",
+    **dict.fromkeys(
+        ("images", "patch_positions"), "a model would be trained on text about images that it never sees"
+    ),
     "pair_mask": "rejected answers would be trained like chosen ones",
 }
 NO_LAST_TARGET = (

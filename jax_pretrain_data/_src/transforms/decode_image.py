@@ -71,6 +71,11 @@ class DecodeImage(DecodingTransform, _CropKeys):
 
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
         decoder = BatchDecoder(self, spec, context)
+        if spec.max_patches:
+            raise ConfigError(
+                "kind: it gives every image one size, but under image_tokens.native each has the "
+                "placeholders of its own. Use patch_image."
+            )
         crop = self.crop or ("stretch" if decoder.is_packed else "random")
         axes: tuple[Axis, ...] = ("image", *self._shape, 3) if decoder.is_packed else (*self._shape, 3)
         after = spec.without("image", IMAGE_OWNERS).with_fields(standard(images=axes))

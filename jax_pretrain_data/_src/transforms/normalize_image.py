@@ -36,6 +36,8 @@ _WHETHER, _SPARED, _COUNT, _SIZE, _TOP, _LEFT, _COLOUR, _NOISE = range(8)
 class NormalizeImage(RandomMapTransform):
     """Turns uint8 `images` into `(images / 255 - mean) / std`, then erases random boxes.
 
+    It does the same to `patches`, but erases none. Their padding stays zero.
+
     With a sharding it runs on the devices, so only uint8 is sent to them. Otherwise it runs on the host.
 
     Attributes:
@@ -67,6 +69,8 @@ class NormalizeImage(RandomMapTransform):
         return isinstance(later, Convention | MaskTokens | NextToken | SequenceLayout | TokenizeText)
 
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
+        if "images" not in spec and "patch_positions" in spec:
+            return self._bind_to_patches(spec)
         slots.require_images(spec)
 
         def normalize(batch: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +84,27 @@ class NormalizeImage(RandomMapTransform):
 
         floats = spec.fields["images"]._replace(dtype=jnp.dtype(self.dtype))
         return Bound(spec.with_fields({"images": floats}), normalize, on_devices=True)
+
+    def _bind_to_patches(self, spec: Spec) -> Bound:
+        if self.erase_probability:
+            raise ConfigError("erase_probability: only decode_image's images are erased. Remove it.")
+        if np.dtype((field := spec.fields["patches"]).dtype) != np.uint8:
+            raise ConfigError("kind: it needs patches as uint8, as patch_image gives them. List it once.")
+        shift, scale = (np.tile(rgb, spec.shape("patches")[-1] // 3) for rgb in self._shift_and_scale)
+
+        def normalize(batch: dict[str, Any]) -> dict[str, Any]:
+            patches, real = batch["patches"], batch["patch_positions"][..., :1] >= 0
+            if not isinstance(patches, np.ndarray):
+                return {"patches": jnp.where(real, (patches - shift) * scale, 0).astype(self.dtype)}
+            out = buffers.empty(patches.shape, jnp.dtype(self.dtype))
+            for slot in np.ndindex(patches.shape[:-2]):
+                out[slot] = (
+                    np.where(real[slot], (patches[slot] - shift) * scale, 0) if real[slot].any() else 0
+                )
+            return {"patches": out}
+
+        floats = field._replace(dtype=jnp.dtype(self.dtype))
+        return Bound(spec.with_fields({"patches": floats}), normalize, on_devices=True)
 
     def _in_numpy(
         self, images: np.ndarray, row_keys: np.ndarray, real: np.ndarray, salt: np.uint64

@@ -30,6 +30,7 @@ from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.core.spec import IMAGE_COUNT
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
 from jax_pretrain_data._src.corpus.context import Context
+from jax_pretrain_data._src.corpus.encoding import encode
 from jax_pretrain_data._src.corpus.listing import ForEachShard
 from jax_pretrain_data._src.corpus.manifest import hash_files, read_whole
 from jax_pretrain_data._src.corpus.shards import Chunk, DerivedShard, Location, Shard
@@ -49,7 +50,6 @@ from jax_pretrain_data._src.storage.overlap import one_ahead
 from jax_pretrain_data._src.text.columns import Columns, unused_in
 from jax_pretrain_data._src.text.encoded import Encoded
 from jax_pretrain_data._src.text.keep_columns import other_shape, type_of, widest
-from jax_pretrain_data._src.text.records import encode_records
 from jax_pretrain_data._src.text.stored_ids import TOKEN_FIELDS, UNLABELLED
 
 # Raise it whenever a record comes to give other tokens, or they are stored in another way.
@@ -275,8 +275,8 @@ class _TokenWriter:
         if isinstance(chunk.records, Encoded):
             return chunk.records
         records: Sequence[Any] = chunk.records
-        kept, context = [record for record in records if record is not None], self._context
-        encoded = encode_records(kept, context.encoder, self._columns, context.reading)
+        kept = [record for record in records if record is not None]
+        encoded = encode(kept, self._context, self._columns, self._shard.file)
         if len(kept) < len(records):
             places = [place for place, record in enumerate(records) if record is not None]
             encoded = encoded.spread(places, len(records))

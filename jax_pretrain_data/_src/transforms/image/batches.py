@@ -216,7 +216,7 @@ class BatchDecoder:
         context = self._context
         if problem is None:
             if self._is_mostly_dark(int(batch["source_ids"][row]) if context.in_loader else 0):
-                where = batch[IMAGE_OWNERS][row][slot][1]() if self.is_packed else location_of(batch, row)
+                where = batch[IMAGE_OWNERS][row][slot].locate() if self.is_packed else location_of(batch, row)
                 context.checks.report("dark_images", f"{where}: {_DARK_IMAGES}")
         elif self.is_packed:
             _reject_conversation(self._spec, batch, row, slot, problem, context)
@@ -318,9 +318,9 @@ def _reject_conversation(
 ) -> None:
     """Reports a bad image, and leaves its conversation untrained. Its tokens stay, and nothing moves."""
     owners = batch[IMAGE_OWNERS][row]
-    segment_id, locate = owners[slot]
+    segment_id, locate, _ = owners[slot]
     context.bad_records.report(locate(), problem)
-    batch["image_mask"][row] &= [owner is None or owner[0] != segment_id for owner in owners]
+    batch["image_mask"][row] &= [owner is None or owner.segment_id != segment_id for owner in owners]
     inside = batch["segment_ids"][row] == segment_id
     for name, field in spec.fields.items():
         if field.cleared and name not in ("segment_ids", "positions"):
