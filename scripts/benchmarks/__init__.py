@@ -26,6 +26,7 @@ SECTIONS = (
     "chat",
     "bert",
     "image",
+    "patches",
     "cores",
     "formats",
     "remote",

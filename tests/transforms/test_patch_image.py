@@ -259,12 +259,11 @@ def test_show_puts_each_image_together_again(load, tmp_path):
 
 
 def test_the_torch_adapter_keeps_patches_as_bytes(load):
-    torch = pytest.importorskip("torch")
     from jax_pretrain_data.torch import TorchLoader
 
     loader = load(varied())
-    batch = next(iter(TorchLoader(**run_of(loader).settings._keys())))
-    assert batch["patches"].dtype == torch.uint8
+    batch = next(iter(TorchLoader(loader)))
+    assert batch["patches"].numpy().dtype == np.uint8
     assert levels_of({name: field.numpy() for name, field in batch.items()}) == levels_of(loader.batch(0))
 
 
