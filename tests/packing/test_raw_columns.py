@@ -10,7 +10,7 @@ import yaml
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
 from tests.packing.support import loader_of, stored
-from tests.support import CountingSource, joined, write_corpus
+from tests.support import CountingSource, joined, state_after, write_corpus
 
 NONE = -1
 
@@ -130,3 +130,18 @@ def test_a_record_without_the_column_is_named(tmp_path):
         jpd.DataError, match="data.jsonl line 2: it has no 'tag', which .* Did you mean 'tags'"
     ):
         tagged(source, bad_records="mask").batch(0)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_such_a_transform_may_come_or_go_on_resume_unless_it_decides_the_order(tmp_path, limits, is_slow):
+    limits(window_bytes=100 if is_slow else 1 << 20)
+    source = stored(tmp_path, records(count=90), "data.parquet")
+    loaders = tagged(source, "concat"), tagged(source, "concat", transforms=[{"kind": "next_token"}])
+    for saved, now in (loaders, loaders[::-1]):
+        batches, state = iter(now), state_after(saved, 1)
+        if is_slow:
+            with pytest.raises(jpd.ConfigError, match="sources.data.raw_columns: it was"):
+                batches.set_state(state)
+        else:
+            batches.set_state(state)
+            assert next(batches)["input_ids"].tolist() == saved.batch(1)["input_ids"].tolist()

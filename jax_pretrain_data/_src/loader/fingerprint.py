@@ -8,6 +8,7 @@ from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.random import ORDER_VERSION
 from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.loader.settings import Settings
+from jax_pretrain_data._src.packing.packed import PackedRows
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.sources.source import Source
 
@@ -52,6 +53,8 @@ class Fingerprint:
                 options["repeat"] = repeat
             if rows.context.holdout:
                 options["holdout"] = rows.context.holdout
+            if _is_ordered_by_raw_columns(rows):
+                options["raw_columns"] = "named by a transform"
             described = {"options": options, "data": rows.identity, "counts": rows.counts}
             content = rows.content_hash
             self._sources[name] = as_json(described | ({"content": content} if content else {}))
@@ -68,3 +71,12 @@ class Fingerprint:
                     f"Source {name!r} has changed since its loader was pickled, so this copy would give "
                     "other batches. Put the original files back, or make the loader again."
                 )
+
+
+def _is_ordered_by_raw_columns(rows: Rows) -> bool:
+    """Whether a shuffle window follows the stored files, only because a transform has them read again."""
+    if not isinstance(rows, PackedRows) or not rows.plan.selection.window:
+        return False
+    stored = rows.documents.stored
+    follows_files = stored.blocks is not None or stored.default_window is not None
+    return follows_files and stored.spec.has_records and not stored.spec.attachments
