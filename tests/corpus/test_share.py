@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
@@ -204,6 +205,40 @@ def test_attributes_that_are_out_of_step_are_refused_by_their_place_in_the_file(
     (tmp_path / "tags.jsonl").write_text("".join(json.dumps(one) + "\n" for one in tags))
     with pytest.raises(jpd.DataError, match=f"disagree at record {first}: their ids"):
         share(source | {"attributes": str(tmp_path / "tags.jsonl"), "where": {"n": 1}}, 0.1)
+
+
+@pytest.mark.parametrize(("own", "keys"), [({}, {"shrink_to": 0.01}), ({"records": [0, 20]}, {})])
+@pytest.mark.parametrize(("count", "ends"), [(299, "299: the first"), (301, "300: the second")])
+def test_attributes_without_ids_are_counted_to_the_files_end(tmp_path, limits, own, keys, count, ends):
+    limits(smallest_token_part=1)
+    (tmp_path / "tags.jsonl").write_text('{"n": 1}\n' * count)
+    own = own | {"attributes": str(tmp_path / "tags.jsonl"), "where": {"n": 1}}
+    with pytest.raises(jpd.DataError, match=f"disagree at record {ends} ends there"):
+        jpd.Loader(**config(write(tmp_path / "a", "jsonl", [300]) | own, **keys))
+
+
+def test_a_flag_may_be_absent_from_all_of_a_share(tmp_path):
+    source = write(tmp_path / "a", "jsonl", [300])
+    plain = share(source, 0.1)
+    flagged = next(n for n in range(300) if (0, n) not in plain)
+    tags = [{"attributes": {"duplicate": [[0, 9, 1]] * (n == flagged)}} for n in range(300)]
+    (tmp_path / "tags.jsonl").write_text("".join(json.dumps(one) + "\n" for one in tags))
+    source |= {"attributes": str(tmp_path / "tags.jsonl")}
+    assert share(source | {"where": {"duplicate": {"absent": True}}}, 0.1) == plain
+    with pytest.raises(jpd.ConfigError, match="has a value in this column"):
+        share(source | {"where": {"duplicat": {"absent": True}}}, 0.1)
+
+
+def test_the_lines_of_a_refusal_to_resume_count_steps_as_the_config_does(tmp_path):
+    keys = config(write(tmp_path, "jsonl", [300]), batch_size=4, epochs=None, steps=200, shrink_to=0.3)
+    saved = jpd.Loader(**keys, stages=[{"step": 20, "skip": 10}])
+    state, later = state_after(saved, 10), {"step": 101, "batch_size": 2}
+    with pytest.raises(jpd.ConfigError) as refusal:
+        iter(jpd.Loader(**keys, stages=[later])).set_state(state)
+    advised = yaml.safe_load(str(refusal.value).partition("\n")[2])
+    assert advised["stages"] == [{"step": 20, "skip": 10}, later]
+    (batches := iter(jpd.Loader(**keys | advised))).set_state(state)
+    assert_same_batch(next(batches), saved.batch(10))
 
 
 def test_a_bad_record_is_named_by_its_line_in_the_file(tmp_path):

@@ -24,7 +24,7 @@ from jax_pretrain_data._src.corpus.context import Context
 from jax_pretrain_data._src.corpus.listing import ForEachShard
 from jax_pretrain_data._src.corpus.manifest import hash_files, open_manifest
 from jax_pretrain_data._src.corpus.shard_list import Unread
-from jax_pretrain_data._src.corpus.shards import Shard
+from jax_pretrain_data._src.corpus.shards import DerivedShard, Shard
 from jax_pretrain_data._src.corpus.tokens.shards import TokenShard, table_of
 from jax_pretrain_data._src.derived import Artifact, Entry, EntryWriter
 from jax_pretrain_data._src.storage.file import digest
@@ -164,6 +164,7 @@ class ShardAttributes:
         scans = [rows_of(paired.scan_cells(asked)) for paired in self.paired]
         numbers: Iterable[int] = itertools.count()
         if self._shard.is_partial:
+            self._check_counts()
             numbers = cast(np.ndarray, self._shard.numbers_in_file).tolist()
             scans = [_rows_at(numbers, scan) for scan in scans]
         in_step = itertools.zip_longest(self._own_rows(["id", *names]), *scans, fillvalue=_END)
@@ -171,9 +172,7 @@ class ShardAttributes:
             found = {} if own is None or own is _END else dict(zip(["id", *names], own, strict=True))
             for paired, row in zip(self.paired, rows, strict=True):
                 if (own is _END) != (row is _END):
-                    raise self._out_of_step(
-                        paired, number, f"the {'first' if row is _END else 'second'} ends there"
-                    )
+                    raise self._ends_early(paired, number, is_shorter=row is _END)
                 if row is None:
                     raise DataError(
                         f"{paired.locate(number)}: it cannot be read. Write the attributes again."
@@ -181,6 +180,17 @@ class ShardAttributes:
                 for name, value in zip(["id", *names, *names], () if row is _END else row, strict=False):
                     self._merge(found, name, value, paired, number)
             yield BadContent() if own is None else found
+
+    def _check_counts(self) -> None:
+        """A share does not reach its file's end, so without ids only a count shows that a record is lost."""
+        whole = cast(DerivedShard, self._shard).original
+        has_ids = "id" in first_names(whole.scan_records())
+        count = functools.cache(whole.count_records)
+        for paired in self.paired:
+            if has_ids and "id" in first_names(paired.scan_records()):
+                continue
+            if (own := paired.count_records()) != count():
+                raise self._ends_early(paired, min(own, count()), is_shorter=own < count())
 
     def _merge(self, found: dict[str, Any], name: str, value: Any, paired: Shard, number: int) -> None:
         if (
@@ -207,6 +217,9 @@ class ShardAttributes:
             records = range(shard.describe().record_count) if isinstance(shard, TokenShard) else shard.scan()
             return ((None,) * len(names) for _ in records)
         return rows_of(zip(*(columns.read(name, everything) for name in names), strict=True))
+
+    def _ends_early(self, paired: Shard, record: int, *, is_shorter: bool) -> DataError:
+        return self._out_of_step(paired, record, f"the {'first' if is_shorter else 'second'} ends there")
 
     def _out_of_step(self, paired: Shard, record: int, how: str) -> DataError:
         return DataError(

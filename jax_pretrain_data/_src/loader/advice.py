@@ -75,9 +75,11 @@ class Advice:
             if new or skip or cuts_a_window:
                 stages.append({"step": step} | new | ({"skip": skip} if skip else {}))
             before = values
+        for made in stages:
+            made |= {key: settings.unshrunk(made[key]) for key in ("step", "skip") if key in made}
         for period in schedule.periods:
-            stage = period.stage.written
-            if period.step > self._step:
+            if period.step > self._step and period.stage.number is not None:
+                stage = settings.stages[period.stage.number]
                 weights = {"weights": self._future_weights(period.step)} if stage.weights else {}
                 stages.append(stage._fingerprint() | weights)
         top, *stages = with_zeros([top, *stages], self._names)
@@ -88,7 +90,7 @@ class Advice:
         if settings.epochs and any(
             "weights" in part for part in (top, *stages)
         ):  # The two exclude each other.
-            top |= {"epochs": None, "steps": schedule.steps}
+            top |= {"epochs": None, "steps": schedule.steps and settings.unshrunk(schedule.steps)}
         return top | {"stages": stages}
 
     def lines(self, keys: Mapping[str, Any]) -> list[str]:

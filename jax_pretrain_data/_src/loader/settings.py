@@ -130,6 +130,10 @@ class Settings(RowKeys):
         """A count of steps or tokens under `shrink_to`. Only 0 becomes 0."""
         return max(1, round(count * self.shrink_to)) if count and self.shrink_to else count
 
+    def unshrunk(self, count: int) -> int:
+        """What to write in a config for `shrunk` to give this count."""
+        return round(count / self.shrink_to) if self.shrink_to else count
+
     @property
     def resolved_stages(self) -> list[ResolvedStage]:
         """The stages that have steps. One at step 0 takes the place of the run's own keys."""

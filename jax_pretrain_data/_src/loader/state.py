@@ -131,10 +131,13 @@ class Checkpoints:
         """The history is the same, so only a later stage or the run's end can move the boundary."""
         if (regroup := self._regroup(step)) and (now := regroup["boundary"]) != saved:
             fix = "Start no stage, and do not end the run, before it."
+            if now > saved:
+                fix = (
+                    f"To end the window there, add the stage {{step: {self._run.settings.unshrunk(saved)}}}."
+                )
             raise ConfigError(
                 f"stages: this config would deal a window of `regroup` that has begun up to step {now:,}, so "
-                f"rows would be repeated or lost. In the saved run the next boundary is step {saved:,}. "
-                + (fix if now < saved else f"To end the window there, add the stage {{step: {saved}}}.")
+                f"rows would be repeated or lost. In the saved run the next boundary is step {saved:,}. {fix}"
             )
 
     def _source(self, name: str) -> dict[str, Any]:

@@ -172,6 +172,12 @@ class Filters:
         for name, condition in self.where:
             if not any(condition.key in part["present"] for part in parts):
                 names = _first_names(stored.shard_list[stored.shard_list.parts.find(records.start)[0]])
+                if (
+                    name in names
+                    and condition.kind == conditions.ABSENCE
+                    and stored.shard_list.unread.is_share
+                ):
+                    continue  # A rare flag may be set only outside the share.
                 fix = "It is always null, so remove it." if name in names else suggest(name, names)
                 raise ConfigError(
                     f"{condition.key}: none of the {of_source} has a value in this column. {fix}"
