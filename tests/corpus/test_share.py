@@ -391,3 +391,22 @@ def test_a_state_under_records_notices_an_edit_but_not_how_far_files_were_read(t
     (tmp_path / "0.jsonl").write_text((tmp_path / "0.jsonl").read_text().replace('"0 300 ', '"0 301 '))
     with pytest.raises(jpd.ConfigError, match="its data is not what the saved run read"):
         iter(jpd.Loader(**keys)).set_state(state)
+
+
+@pytest.mark.parametrize(("own", "keys"), [({}, {"shrink_to": 0.5}), ({"records": [0, 900]}, {})])
+def test_a_state_notices_an_edit_in_a_file_that_is_read_in_part(tmp_path, limits, own, keys):
+    limits(smallest_token_part=1)
+    keys = config(write(tmp_path / "a", "jsonl", [4000]) | own, **keys)
+    loader, path = jpd.Loader(**keys), tmp_path / "a" / "0.jsonl"
+    state, text = state_after(loader, 1), path.read_text()
+    record = next(n for _, n in held(loader) if n > 300)
+    path.write_text(text)
+    limits(chunk_records=7)
+    iter(jpd.Loader(**keys)).set_state(state)
+    path.write_text(text.replace(f'"0 {record} ', f'"1 {record} '))
+    edited = jpd.Loader(**keys)
+    assert edited._graph.run.sources[0].identity == loader._graph.run.sources[0].identity, (
+        "no sample shows it"
+    )
+    with pytest.raises(jpd.ConfigError, match="its data is not what the saved run read"):
+        iter(edited).set_state(state)

@@ -192,6 +192,15 @@ class _Width(enum.IntEnum):
     WIDE = 2  # two int32 values: the id and its label
 
 
+def _with_checksums_of(encoded: Encoded, before: list[int]) -> list[int]:
+    """Carries on the CRCs of lengths, ids and labels. States hold them, so they can never change."""
+    columns = encoded.lengths, encoded.ids, encoded.ids if encoded.labels is None else encoded.labels
+    return [
+        deflate.crc32(np.ascontiguousarray(values, "<i4").data, crc)
+        for values, crc in zip(columns, before, strict=True)
+    ]
+
+
 class _TokenWriter:
     """Tokenises a shard. It starts again whenever a record needs more room than those before it got."""
 
@@ -227,6 +236,8 @@ class _TokenWriter:
                 self._check_shapes(encoded, chunk, notes["records"])
                 stored = np.ascontiguousarray(self._stored(encoded, is_first=not notes["records"]))
                 crc, adler = deflate.crc32(stored.data, crc), deflate.adler32(stored.data, adler)
+                if self._shard.is_partial:
+                    notes["of_share"] = _with_checksums_of(encoded, notes.get("of_share", [0, 0, 0]))
                 offsets = self._offsets(encoded, is_first=not notes["records"])
                 writer.write(stored if offsets is None else offsets)
                 writer.append("lengths", encoded.lengths.astype(np.int32))

@@ -70,7 +70,8 @@ def open_token_shards(shards: Sequence[TokenShard], context: Context) -> SourceS
         notes["cache_key"], count, first_bad, every_bad, are_all_bad=count == record_counts.sum()
     )
     index = load_index(manifest, record_counts, lengths_at, shards, context.files)
-    return SourceSummary(index, notes["identity"], notes["cache_key"], notes["content"])
+    content_hash = digest(notes["content"], shares) if (shares := notes.get("shares")) else notes["content"]
+    return SourceSummary(index, notes["identity"], notes["cache_key"], content_hash)
 
 
 def list_tokens(shards: Sequence[TokenShard], opener: Callable[[Context], Any], context: Context) -> Listing:
@@ -153,6 +154,8 @@ def _build(shards: Sequence[TokenShard], context: Context, writer: EntryWriter) 
         "layouts": list(layouts),
         "identity": digest([shard.identity for shard in shards]),
         "cache_key": digest(_keys(shards)),
+        # A file of which only a share is read is not hashed, so its tokens must show an edit to a state.
+        "shares": [shard.entry.notes.get("of_share") for shard in shards if shard.is_partial and shard.entry],
         "bad": list(itertools.islice(_bad_records(shards), LOGGED)),
     }
 
