@@ -122,8 +122,9 @@ def test_first_batches_of_each_recipe(fixed_checkout, monkeypatch, recipe):
 
     monkeypatch.setattr(jpd.transforms.DecodeImage, "_cuts", noting_boxes)
     for step in range(2):
-        # Pixels depend on the JPEG decoder's version, so crop boxes stand in for them.
-        fields = {name: digest(field) for name, field in loader.batch(step).items() if name != "images"}
+        # Pixels depend on the JPEG decoder's version, so crop boxes or patches' positions stand in for them.
+        batch = loader.batch(step)
+        fields = {name: digest(field) for name, field in batch.items() if name not in ("images", "patches")}
         spans = [
             [re.sub(".*/", "", one.file), one.record, one.start, one.stop]
             for row in loader.trace(step)

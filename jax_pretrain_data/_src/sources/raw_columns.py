@@ -71,7 +71,9 @@ class RawColumns(Attachment):
         stored = dict(zip(distinct.tolist(), rows.documents.attached(self.name, distinct), strict=True))
         for number, record in stored.items():
             self._check(record, rows.documents, number)
-        of_pieces = [stored[n] if read else {} for n, read in zip(records.tolist(), is_read, strict=True)]
+        of_pieces: list[Any] = [
+            stored[n] if read else {} for n, read in zip(records.tolist(), is_read, strict=True)
+        ]
         bounds = rows.segments.bounds.tolist()
         for slot, start, stop in zip(rows.slots.tolist(), bounds, bounds[1:], strict=False):
             # A piece without tokens is no segment, unless it is all that its row has.

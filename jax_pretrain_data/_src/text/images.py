@@ -247,7 +247,7 @@ def with_placeholders(
     for start, stop in tokens.images:
         labels[start:stop] = IGNORE
     ids, moved = tokens.ids.repeat(repeats), running_total(repeats)
-    spans, runs = moved[np.array(tokens.images)], moved[places[:, None] + [0, 1]]
+    spans, runs = moved[np.array(tokens.images)], moved[np.stack([places, places + 1], axis=1)]
     per_token = {IMAGE_MARKS: _marks(len(ids), spans, runs, keys.count)}
     if keys.native:
         per_token[IMAGE_SIZES] = np.zeros(len(ids), np.int32)

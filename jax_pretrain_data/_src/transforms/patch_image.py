@@ -5,6 +5,7 @@ slot of `patches`, and then each band is reordered where it lies.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import numpy as np
@@ -28,7 +29,7 @@ from jax_pretrain_data._src.transforms.base import Bound, TransformContext
 from jax_pretrain_data._src.transforms.image.batches import BatchDecoder, Cuts, DecodingTransform
 
 # Each rule's grid, and its processor's filter and `max_patches`.
-_RULES = {
+_RULES: dict[str, tuple[Callable[[int, int, int], tuple[int, int]], int, int]] = {
     "gemma4": (gemma4_grid, resample.BICUBIC, 280 * PATCHES_A_TOKEN),
     "naflex": (naflex_grid, resample.BILINEAR, 256),
 }

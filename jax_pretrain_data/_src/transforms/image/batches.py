@@ -177,7 +177,7 @@ class BatchDecoder:
         if not slots or options.value_range or not libjpeg.is_available():
             return None, {}
         headers = np.array([jpeg.header_fields(stored[slot]) for slot in slots])
-        header = jpeg.Header(*headers.T)
+        header: Any = jpeg.Header(*headers.T)  # Each field is a view of a column.
         if not options.exif_orientation:
             header.orientation[:] = 1
         chosen = np.flatnonzero(header.is_ordinary * (header.height * header.width <= options.max_pixels))
@@ -206,7 +206,8 @@ class BatchDecoder:
         cuts = plan(np.array([slot]), np.array([size[::-1] if is_transposed else size]))
         (upright,), (interpolation,), (out,) = cuts
         target = _Target.of(out, is_transposed)
-        box, shrink, rows = _source(upright, interpolation, *target.array.shape[:2], orientation, *size)
+        height, width, _ = target.array.shape
+        box, shrink, rows = _source(upright, interpolation, height, width, orientation, *size)
         pixels, reduction = picture.pixels(shrink, rows)
         resample.resize(pixels, [edge / reduction for edge in box], interpolation, target.array)
         return target.finished()
