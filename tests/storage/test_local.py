@@ -172,10 +172,15 @@ def test_cold_reads_give_the_right_bytes_and_fetch_only_their_pages(tmp_path, mo
     # Linux would read far ahead of ranges that follow each other so closely.
     ranges = [(file, 4096 * (100 + page), 4000) for file in range(3) for page in range(4)]
     ranges.append((1, 2 << 20, 1 << 20))
-    gather.read(*np.array(ranges).T.copy())  # compiles
-    for number in range(3):
-        with (tmp_path / str(number)).open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def evict():
+        for number in range(3):
+            with (tmp_path / str(number)).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    evict()
+    gather.read(*np.array(ranges).T.copy())  # Loading the kernel for cold reads may use the disk too.
+    evict()
     monkeypatch.delattr(os, "preadv")  # Python does not step in.
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
     buffer, starts = gather.read(*np.array(ranges).T.copy())
@@ -183,6 +188,41 @@ def test_cold_reads_give_the_right_bytes_and_fetch_only_their_pages(tmp_path, mo
     for (file, offset, size), start in zip(ranges, starts, strict=True):
         assert np.array_equal(buffer[start : start + size], contents[file, offset : offset + size])
     assert files == "on a network mount" or fetched <= 1.05 * len(buffer)
+
+
+@needs_kernels
+def test_pieces_of_one_file_that_are_opened_at_once_keep_their_descriptors(path, monkeypatch):
+    gc.collect()
+    storage, spare = filesystem({}), native_reads._spare_descriptor
+    gather = Gather(2, lambda number: storage.file(path), storage)
+
+    def read(*files):
+        ones = np.ones(len(files), np.int64)
+        assert gather.read_joined(np.array(files), ones, ones).tobytes() == DATA[1:2] * len(files)
+
+    def while_another_thread_opens_it(name):
+        monkeypatch.setattr(native_reads, "_spare_descriptor", spare)
+        read(0)
+        return spare(name)
+
+    monkeypatch.setattr(native_reads, "_spare_descriptor", while_another_thread_opens_it)
+    read(1)
+    held = descriptors_in(path)
+    read(0, 1)
+    assert held and descriptors_in(path) == held
+
+
+@needs_kernels
+def test_a_file_that_is_replaced_between_the_opening_of_its_pieces_is_refused(path):
+    gc.collect()
+    storage, ones = filesystem({}), np.ones(2, np.int64)
+    gather = Gather(2, lambda number: storage.file(path), storage)
+    gather.read(np.array([0]), ones[:1], ones[:1])
+    os.unlink(path)
+    Path(path).write_bytes(DATA[::-1])
+    with pytest.raises(jpd.DataError, match="changed"):
+        gather.read(np.arange(2), ones, ones)
+    assert len(descriptors_in(path)) == 2
 
 
 def test_the_mmap_key_is_refused_with_its_fix(tmp_path):

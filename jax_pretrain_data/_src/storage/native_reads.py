@@ -20,7 +20,7 @@ import numba
 import numpy as np
 
 from jax_pretrain_data._src.core import timing
-from jax_pretrain_data._src.core.addresses import array_at
+from jax_pretrain_data._src.core.addresses import array_at, holding
 from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.ranges import copy
@@ -90,9 +90,9 @@ class NativeReader:
     def _hold(self, path: bytes, inode: int) -> int:
         """Opening costs several warm reads. Deleting or replacing a held file changes its stamp."""
         if (path, inode) not in self._held:
-            descriptor = self._held[path, inode] = _spare_descriptor(path)
-            if descriptor >= 0:
+            if (descriptor := _spare_descriptor(path)) >= 0:
                 weakref.finalize(self, os.close, descriptor).atexit = False
+            self._held.setdefault((path, inode), descriptor)  # Another thread may have been quicker.
         return self._held[path, inode]
 
     def read(self, spans: Spans, buffer: np.ndarray) -> bool:
@@ -105,7 +105,8 @@ class NativeReader:
                 return False
             if done < len(reads):
                 read_rest = _read_in_threads if reads[done:, _ON_NETWORK].any() else _read_cold
-                if not read_rest(reads[done:], buffer):
+                # After Ctrl-C, threads may go on reading when all else has let go of this reader.
+                if not read_rest(holding(reads[done:], self), buffer):
                     return False
         self._file_system.traffic.add(len(buffer))
         return True
@@ -185,7 +186,13 @@ def _release(read: np.ndarray, descriptor: int) -> None:
 
 @kernel
 def _is_last_of_file(reads: np.ndarray, i: int) -> bool:
-    return i + 1 == len(reads) or reads[i + 1, _PATH] != reads[i, _PATH]
+    """Pieces of one path may have been opened at different times, and then differ in descriptor or stamp."""
+    if i + 1 == len(reads):
+        return True
+    differences = 0
+    for column in range(_FILE_COLUMNS):
+        differences |= reads[i + 1, column] ^ reads[i, column]
+    return differences != 0
 
 
 @kernel
