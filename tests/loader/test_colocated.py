@@ -1,10 +1,13 @@
 """`colocated=True` in one process. tests/multihost/test_colocated.py has meshes of several devices."""
 
+import concurrent.futures
+import gc
 import json
 import os
 import subprocess
 import sys
 import threading
+import time
 
 import cloudpickle
 import grain
@@ -61,6 +64,39 @@ def test_the_controller_builds_no_row_and_asks_ahead_but_not_past_the_end(keys, 
     assert loader._graph.run.sources[0].fill is None
     list(plain := iter(causal_loader(DOCUMENTS, 8, steps=4)))
     assert batches.metrics()["sources"] == plain.metrics()["sources"]
+
+
+def test_iterators_in_two_threads_take_turns_with_a_host(keys, monkeypatch):
+    loader, start = causal_loader(DOCUMENTS, 8, **keys), ThreadPrefetcher.start
+    # The pause lets the other thread in between the start of a step and its taking.
+    monkeypatch.setattr(ThreadPrefetcher, "start", lambda self, step: start(self, step) or time.sleep(0.01))
+
+    def run(count):
+        for _ in range(12 // count):
+            for step, batch in zip(range(count), loader, strict=False):
+                assert_same_batch(batch, loader.batch(step))
+
+    run(12)
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, [12, 3]))
+
+
+def test_answers_for_steps_that_are_skipped_are_dropped(keys):
+    batches = iter(causal_loader(DOCUMENTS, 8, **keys))
+    for _ in range(5):
+        next(batches)
+        batches.set_state(batches._graph.checkpoints.state(batches.get_state()["step"] + 1))
+    assert list(batches._prefetcher._asked) == [9, 10]
+
+
+def test_an_iterator_that_is_collected_with_its_loader_closes_quietly(keys, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (errors := []).append)
+    trainer = {"batches": iter(causal_loader(DOCUMENTS, 8, steps=3, **keys))}
+    trainer["self"] = trainer
+    next(trainer["batches"])
+    del trainer
+    gc.collect()
+    assert not errors
 
 
 def test_metrics_cover_every_host(keys, monkeypatch):

@@ -116,6 +116,43 @@ def test_batches_wait_on_the_host_within_a_bound_and_two_on_the_devices(limits, 
     assert sorted(built) == list(range(50 + depth)) and placed == list(range(50 + 2))
 
 
+@pytest.mark.parametrize("is_started", [False, True])
+def test_closing_at_any_line_of_next_ends_the_iterator_and_its_threads(is_started):
+    """Another thread may call `close`, and so may the handler of a signal, even within the pool's lock."""
+    keys = {"batch_size": 2, "shuffle": False, "threads": 1, "prefetch": 1, "sharding": two_devices()}
+    loader, others = jpd.Loader(sources={"data": numbered_rows(8)}, **keys), set(threading.enumerate())
+
+    def close_at(line, batches):
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            if event == "line" and next(lines) == line:
+                batches.close()
+            return trace
+
+        traced = ("loader/iterator.py", "loader/prefetch.py", "futures/thread.py")
+        return lambda frame, *_: trace if frame.f_code.co_filename.endswith(traced) else None
+
+    for line in itertools.count():
+        batches = iter(loader)
+        if is_started:
+            next(batches)
+        sys.settrace(close_at(line, batches))
+        try:
+            assert np.asarray(next(batches)["id"])[0] == 2 * is_started
+        except ValueError as error:
+            assert "is closed" in str(error)
+        finally:
+            sys.settrace(None)
+        if not batches._is_closed:
+            break
+        for thread in set(threading.enumerate()) - others:
+            if thread.name.startswith(("jpd-build", "jpd-place")):
+                thread.join(10)
+                assert not thread.is_alive()
+    assert line > 30
+
+
 def test_it_is_a_grain_dataset():
     loader = jpd.Loader(sources={"data": numbered_rows(8)}, batch_size=4, shuffle=False, epochs=1)
     assert isinstance(loader, grain.IterDataset)

@@ -11,7 +11,6 @@ is JSON in its row of a byte array. Errors come back in replies too, since a run
 
 import contextlib
 import dataclasses
-import functools
 import glob
 import json
 import operator
@@ -19,7 +18,9 @@ import os
 import pickle
 import re
 import statistics
+import threading
 import traceback
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -141,6 +142,7 @@ class Host:
     def __init__(self, parcel: Parcel) -> None:
         self._parcel = parcel
         self._parts: tuple[Graph, ThreadPrefetcher] | None = None
+        self._turn = threading.Lock()  # All iterators of a loader share the prefetcher, in any threads.
 
     def open(self, request: jax.Array) -> Answer:
         """Opens the run. The reply says how this host differs from the controller, if that is allowed."""
@@ -148,7 +150,8 @@ class Host:
 
     def next(self, request: jax.Array) -> Answer:
         """A step's fields. The host goes on to build the following steps."""
-        return self._fields(request, self._opened(request)[1].take)
+        with self._turn:
+            return self._fields(request, self._opened(request)[1].take)
 
     def batch(self, request: jax.Array) -> Answer:
         """A step's fields, without disturbing those that are built ahead."""
@@ -161,7 +164,11 @@ class Host:
         return {}, _reply(request, lambda: [metrics, fills])
 
     def close(self, request: jax.Array) -> Answer:
-        return {}, _reply(request, self._opened(request)[1].close)
+        """Stops building ahead, unless another iterator is taking a step."""
+        if self._parts and not self._turn.locked():
+            with self._turn:
+                self._parts[1].close()
+        return {}, _reply(request, lambda: None)
 
     def _opened(self, request: Any) -> tuple[Graph, ThreadPrefetcher]:
         if self._parts is None:
@@ -294,9 +301,8 @@ class ColocatedGraph(Graph):
         self.run.unopened.check_step(step)
         return self.received(step, self.ask("batch", step))
 
-    def dataset(self, *more: grain.transforms.Map) -> grain.MapDataset[Any]:
-        dataset = grain.MapDataset.range(len(self.source)).map(self.element)
-        return functools.reduce(grain.MapDataset.map, more, dataset)
+    def dataset(self) -> grain.MapDataset[Any]:
+        return grain.MapDataset.range(len(self.source)).map(self.element)
 
     def finish_on_devices(self, element: Element) -> dict[str, Any]:
         specs = self.at(element.step).placed_spec(element.step)
@@ -335,10 +341,12 @@ class ColocatedPrefetcher:
         self._graph = graph
         self._asked: dict[int, Answer] = {}
         self._is_started = False
+        # If the collector frees the graph with the iterator, JAX has lost the hosts before `close` is called.
+        self._live_graph = weakref.ref(graph)
 
     def start(self, step: int) -> None:
         graph, self._is_started = self._graph, True
-        if step not in self._asked:
+        if next(iter(self._asked), None) != step:
             self._asked = {}
         ahead = 0 if graph.run.settings.prefetch == 0 else _STEPS_AHEAD
         for later in range(step, min(step + ahead + 1, len(graph.source))):
@@ -351,7 +359,7 @@ class ColocatedPrefetcher:
         return self._graph.received(step, self._asked.pop(step))
 
     def close(self) -> None:
-        if not self._is_started:
+        if not self._is_started or not self._live_graph():
             return
         self._asked, self._is_started = {}, False
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Its hosts may be gone.

@@ -20,6 +20,7 @@ from jax_pretrain_data._src.loader.prefetch import Prefetcher, ThreadPrefetcher
 AfterBatch = Callable[[Any, int], Any]  # a user's function of a finished batch and its step
 
 _STATE_FILE = "state.json"
+_CLOSED = "The iterator is closed. Call iter(loader) for a new one."
 
 
 class LoaderIterator(grain.DatasetIterator[Any]):
@@ -61,16 +62,28 @@ class LoaderIterator(grain.DatasetIterator[Any]):
 
     def _take(self, step: int) -> Any:
         if self._is_closed:
-            raise ValueError("The iterator is closed. Call iter(loader) for a new one.")
+            raise ValueError(_CLOSED)
         self._graph.hosts.check_once(step)  # Even at the end, since other hosts may have more steps.
         if step >= len(self._graph.source):
             self._prefetcher.close()
             raise StopIteration
-        self._started_in = os.getpid()
-        batch = self._graph.finish_on_devices(self._prefetcher.take(step))
+        batch = self._graph.finish_on_devices(self._prefetching(self._prefetcher.take, step))
         for function in self._after:
             batch = function(batch, step)
         return batch
+
+    def _prefetching(self, action: Callable[[int], Any], step: int) -> Any:
+        """`action(step)`, during which another thread or a signal handler may call `close`."""
+        self._started_in = os.getpid()
+        try:
+            return action(step)
+        except Exception:
+            if self._is_closed:
+                raise ValueError(_CLOSED) from None
+            raise
+        finally:
+            if self._is_closed:
+                self._prefetcher.close()
 
     def _refuse_after_fork(self) -> None:
         if self._started_in not in (None, os.getpid()):
@@ -84,8 +97,7 @@ class LoaderIterator(grain.DatasetIterator[Any]):
         self._refuse_after_fork()
         with self._lock:
             if not self._is_closed and self._step < len(self._graph.source):
-                self._started_in = os.getpid()
-                self._prefetcher.start(self._step)
+                self._prefetching(self._prefetcher.start, self._step)
 
     def close(self) -> None:
         """Frees the threads. An iterator that is dropped closes itself."""

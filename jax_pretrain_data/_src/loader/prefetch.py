@@ -98,10 +98,9 @@ class ThreadPrefetcher:
             future.cancel()
 
     def close(self) -> None:
-        pools, self._pools = self._pools, None
+        # A dropped pool ends its threads. `shutdown` would deadlock in a signal handler during `submit`.
+        self._pools = None
         self._discard()
-        for pool in pools or ():
-            pool.shutdown(wait=False)
 
     def metrics(self, step: int) -> dict[str, Any]:
         built, traffic = self._built.copy(), self._graph.run.context.files.traffic
