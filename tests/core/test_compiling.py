@@ -18,7 +18,7 @@ PACKAGE = "jax_pretrain_data._src"
 # A kernel that calls another file's kernel, which imports a constant.
 OUTER = f"""
 from {PACKAGE}.packing import (
-    targets,
+    writer_kernels,
 )
 from {PACKAGE}.core.compiling import kernel
 from {PACKAGE}.core.inner import shifted
@@ -26,7 +26,7 @@ from {PACKAGE}.core.inner import shifted
 
 @kernel
 def outer(values):
-    return shifted(values[0]), targets.as_target(7, -1)[0]
+    return shifted(values[0]), writer_kernels._as_target(7, -1)[0]
 
 
 @kernel
@@ -97,7 +97,7 @@ class Installation:
 
 def upgrades(copy):
     results = {"first": copy.run(), "again": copy.run()}
-    copy.edit("config.py", "import os", "import  os")
+    copy.edit("loader/config.py", "import os", "import  os")
     results["unrelated"] = copy.run()
     copy.edit("packing/writer_kernels.py", "label = token if", "label = token + 1 if")
     results["callee"] = copy.run()
