@@ -121,7 +121,8 @@ def test_the_field_reference_lists_exactly_the_fields_of_the_recipes(checkout):
             if one["kind"] not in ("convention", "normalize_image")
         ]
         spec = jpd.Loader(**config | {"transforms": kept, "accumulation_steps": None}).spec()
-        found |= {(f"`{name}`", field.dtype.name, len(field.shape)) for name, field in spec.items()}
+        own = {name for source in config["sources"].values() for name in source.get("keep_columns", ())}
+        found |= {(f"`{name}`", spec[name].dtype.name, len(spec[name].shape)) for name in spec.keys() - own}
     listed = {
         (name, dtype, shape.count(",") + 1)
         for name, dtype, shape, _ in table_rows(section("docs/fields.md", "Fields"))[2:]

@@ -16,6 +16,7 @@ import pytest
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data import torch as torch_adapter
+from jax_pretrain_data import tunix
 from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
 from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
@@ -55,7 +56,7 @@ def surface(item):
 def test_public_names_and_signatures():
     public = {
         f"{module.__name__}.{name}": surface(item)
-        for module in (jpd, jpd.attention, jpd.ext, jpd.sources, jpd.transforms, torch_adapter)
+        for module in (jpd, jpd.attention, jpd.ext, jpd.sources, jpd.transforms, torch_adapter, tunix)
         for name in module.__all__
         if not inspect.ismodule(item := getattr(module, name))
     }
