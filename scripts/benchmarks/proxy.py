@@ -106,7 +106,7 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
                 list(
                     _measure(
                         name,
-                        {"small": sources["small"]._replace(weight=1)},
+                        {"small": _Source(*sources["small"][:-1])},
                         tokenizer,
                         share,
                         Path(scratch, "first"),

@@ -8,7 +8,7 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
-from jax_pretrain_data._src.corpus.tokens import cached as tokenising
+from jax_pretrain_data._src.corpus import encoding as tokenising
 from jax_pretrain_data._src.storage.local import LocalFile
 from tests.corpus.support import as_if_large, assert_same_run, loader, random_files, write_source
 from tests.support import assert_same_batch

@@ -170,9 +170,8 @@ def test_keys_that_cannot_work_are_refused(tmp_path):
     for name in ("loss_weights", "labels", "_x"):
         with pytest.raises(jpd.ConfigError, match=f"keep_columns: '{name}' is reserved"):
             loader_of(source | {"keep_columns": [name]}, 32)
-    for method in ("concat", "best_fit"):
-        with pytest.raises(jpd.ConfigError, match="packing.max_segments: .* one first a segment"):
-            loader_of(source, 32, method)
+    with pytest.raises(jpd.ConfigError, match="packing.max_segments: .* one first a segment"):
+        loader_of(source, 32, "best_fit")
     with pytest.raises(jpd.ConfigError, match="'first' is int32.* but missing in 'b'"):
         loader_of(source, 32, "none", others={"b": [[1, 2]]})
     with pytest.raises(jpd.ConfigError, match="keep_columns: .* needs `packing`"):

@@ -190,7 +190,7 @@ def test_keys_that_would_part_or_dilute_pairs_are_refused(tmp_path, method, keys
 def test_show_sets_the_sides_apart(tmp_path):
     loader = pair_loader(tmp_path, [PLAIN_PAIR] * 2, 64, "best_fit", packing={"max_segments": 4})
     (row,) = show.run(run_of(loader).settings, 0, 1, with_images=False)["rows"]
-    captions = [origins[0].partition(":")[0] for origins, _ in show.captioned_segments(row)]
+    captions = [segment["side"] for segment in row["segments"]]
     assert captions == ["pair 1, chosen", "pair 1, rejected", "pair 2, chosen", "pair 2, rejected"]
 
 

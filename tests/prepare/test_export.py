@@ -83,8 +83,8 @@ def test_sound_entries_of_the_cache_are_copied_and_damaged_ones_built(
     sound = entries_in(cache_dir / FORMAT / "tokens")
     damaged = next(cache_dir.glob("*/tokens/*"))
     damaged.write_bytes(b"x" + damaged.read_bytes()[1:])
-    built, build = [], tokenising.TokenWriter.build
-    monkeypatch.setattr(tokenising.TokenWriter, "build", lambda *given: built.append(1) or build(*given))
+    built, build = [], tokenising._TokenWriter.build
+    monkeypatch.setattr(tokenising._TokenWriter, "build", lambda *given: built.append(1) or build(*given))
     assert run_export(config) == 0
     assert entries_in(tmp_path / "out/web_edu" / FORMAT / "tokens") == sound and len(built) == 1
 

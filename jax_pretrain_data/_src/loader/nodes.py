@@ -141,6 +141,7 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
         id(rows): dataclasses.replace(spec, max_segments=max_segments) if spec.takes_more_segments else spec
         for rows, spec in zip(sources, specs, strict=True)
     }
+    resized = {source: spec.resized(length, max_segments) for source, spec in own.items()}
     fields = {}
     owners = {name: rows for rows in reversed(sources) for name in rows.spec.fields}
     for name, owner in owners.items():
@@ -153,7 +154,7 @@ def _merged_spec(sources: Sequence[Rows]) -> Spec:
                     f"{_shown(own[id(rows)], name)} in {rows.context.name!r}. Sources that are mixed must "
                     "give rows of one form."
                 )
-        fields[name] = own[id(owner)].resized(length, max_segments).fields[name]
+        fields[name] = resized[id(owner)].fields[name]
     objective = next((spec.objective for spec in specs if spec.objective), None)
     inferred = frozenset().union(*(spec.inferred for spec in specs))
     # The sizes of any further axes are the run's, so every source has the same.

@@ -170,11 +170,12 @@ def test_balancing_knows_each_rows_attention_work():
     assert np.ptp(loads(balanced.batch(0))) < np.ptp(loads(plain.batch(0))) / 2
 
 
-def test_varlen_needs_a_limit_only_if_rows_have_several_segments():
+def test_varlen_needs_no_limit():
     varlen = {"size": 2, "varlen": True}
     assert loader(blend(), micro_batch=varlen).batch(0)["cu_seqlens"][0].tolist() == [0, 32, 64]
-    with pytest.raises(jpd.ConfigError, match="max_segments"):
-        loader(blend(reset_position_ids=True), micro_batch=varlen)
+    batch = loader(blend(reset_position_ids=True), micro_batch=varlen).batch(0)
+    assert batch["cu_seqlens"].shape[1] == 2 * 32 + 1  # Any token may start a segment.
+    assert len(set(batch["cu_seqlens"][0].tolist())) == 1 + batch["segment_ids"][:2].max(axis=1).sum()
 
 
 def test_spec_and_warmup_match_real_batches():
