@@ -30,11 +30,11 @@ Apply = Callable[[dict[str, Any], np.random.Generator], Mapping[str, Any] | None
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecordTransform(Options, abc.ABC):
-    """A frozen dataclass, whose fields are its keys in YAML.
+    """The base of a source's `preprocess` steps: a frozen dataclass whose fields are its keys in YAML.
 
     Attributes:
-        seed: With a record's content, it decides `rng`. The run's seed does not.
-        version: Change it after an edit that the class's own source text does not show.
+        seed: With a record's content, it decides the random choices. The run's seed does not.
+        version: Change it to build the token cache again.
     """
 
     seed: Seed = 0

@@ -57,15 +57,15 @@ class Format(FileSource):
     Their records may hold text, chat, instruction pairs or token ids, which are told apart by their columns.
 
     Attributes:
-        packing: This source's own settings, over the run's.
+        packing: Overrides keys of the run's `packing`, except `length`, `max_length` and `max_images`.
         columns: Our name for a column, mapped to the file's: `{text: content}`.
-        preprocess: Transforms of records, which run once, when the token cache is built.
-        train_on: Whether each of the assistant's turns is trained, or only the last.
+        preprocess: Transforms of records, run once as the token cache is built. It needs `packing`.
+        train_on: `assistant` trains on every answer of a conversation, and `last` on the last.
         keep_columns: Columns of numbers or booleans to carry into packed rows.
-        attributes: JSON Lines or Parquet files with further columns, which pair with the source's files.
         pairs: Whether each record has a `chosen` and a `rejected` answer.
-        image_root: The folder that the paths of images start from and may not leave. By default, their
-            record's file's own.
+        attributes: JSON Lines or Parquet files with more columns for `where` and `keep_columns`, record for
+            record.
+        image_root: The folder that image paths start from and may not leave; by default the record's.
     """
 
     packing: Packing | None = None

@@ -39,14 +39,13 @@ _LONGEST_CAPTION = 1 << 20
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageFolder(ext.Format):
-    """Image files in one folder for each class, or with captions in `.txt` files or a metadata file.
+    """Images in a folder per class, or with `.txt` captions or a metadata file.
 
-    A record has `image`, the file's bytes; `label`, if there are classes; and `text`, the caption or else
-    the class's name. With a metadata file it has that file's columns. `path` is a folder or a list of them.
+    Records have `image`, `text` (the caption or class name), and `label` if there are classes.
 
     Attributes:
-        classes: The folders' names in the order of their labels, or `[]` for no labels. By default they are
-            sorted.
+        path: A folder, or a list of folders.
+        classes: The folders' names in label order; by default sorted. `[]` gives no labels.
     """
 
     classes: tuple[str | int, ...] | None = None

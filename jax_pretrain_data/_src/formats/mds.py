@@ -57,10 +57,10 @@ class _Schema(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mds(ext.Format):
-    """Mosaic's shards, compressed or not. `path` is the folder with their `index.json`.
+    """Mosaic's MDS shards, compressed or not. `path` is the folder with their `index.json`.
 
     Attributes:
-        dtype: The type of token ids that are stored as `bytes`.
+        dtype: The type of token ids stored as `bytes`, such as `uint16`.
     """
 
     dtype: IdType | None = None

@@ -30,10 +30,10 @@ _INDENTED_OR_ARRAY = re.compile(rf"\s*(\{{\n|\[\s*\{{){_KEY}")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Text(Format):
-    """Plain text, which may be compressed. In a folder, the `.txt` files.
+    """Plain text, which may be compressed.
 
     Attributes:
-        document: What makes one document: a `line`, a `block` of lines between blank ones, or a `file`.
+        document: One document is a `line`, a `block` of lines between blank ones, or a `file`.
     """
 
     document: Literal["line", "block", "file"] = "line"

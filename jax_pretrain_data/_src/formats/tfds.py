@@ -31,7 +31,7 @@ class Tfds(ext.Format):
     """A data set that TensorFlow Datasets has prepared, as ArrayRecord, Parquet or TFRecord.
 
     Attributes:
-        path: The prepared folder. With `data_dir`, a name such as `c4/en` or `c4/en:3.1.0`.
+        path: The prepared folder. With `data_dir`, a name such as `c4/en:3.1.0`.
         data_dir: The folder that holds data sets by name.
         split: A split, slice or sum in TFDS's syntax, such as `train[:90%]`.
     """

@@ -33,10 +33,7 @@ _Members = list[tuple[str, bytes]]  # each one's name and content
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Webdataset(ext.Format):
-    """Tar shards. Images are the column `image`, `.txt` is `text`, `.cls` is `label` and `.json` is `json`.
-
-    `path` may hold a range of numbers, as in `train-{0000..0127}.tar`.
-    """
+    """WebDataset's tar shards. `path` may hold a range, as in `train-{0000..0127}.tar`."""
 
     def shards(self, files: ext.FileSystem) -> Sequence[ext.Shard]:
         given = self.path if isinstance(self.path, tuple) else [self.path]

@@ -57,7 +57,7 @@ _TRANSFORM_BASES = {
 
 
 class Keys(RowKeywords, total=False):
-    """The keywords of `Loader`, for editors and type checkers. `docs/config.md` describes each."""
+    """The keywords of `Loader`, for editors and type checkers. `Settings` describes each."""
 
     sources: Required[Mapping[str, Any]]
     batch_size: Required[int]

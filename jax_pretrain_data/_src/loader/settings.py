@@ -45,15 +45,14 @@ class MicroBatch(Options):
     """The consecutive rows that one device computes at once.
 
     Attributes:
-        size: Rows in a micro-batch.
-        balance: Reorders each batch so that micro-batches have equal `tokens`, or equal `attention`
-            work (the sum of their segments' squared lengths).
-        regroup: With `balance`, deals the rows of every so many steps again, so that each step's rows cost
-            alike. Those steps come in random order.
-        varlen: Adds the fields for kernels that skip padding.
-        max_segments: The segments a row that `cu_seqlens` has room for; by default the most that occur.
+        size: Their number. It must divide each device's rows in an accumulation step.
+        balance: Reorders each batch to give micro-batches equal `tokens`, or equal `attention` work.
+        regroup: With `balance`, also reorders rows across this many steps, up to 1,024, to even out each
+            step.
+        varlen: Adds `cu_seqlens` and the other fields for kernels that skip padding.
+        max_segments: Segments per row that `cu_seqlens` has room for; by default the most that can occur.
         max_tokens: The capacity of `token_indices`; by default every token.
-        max_targets: The capacity of `target_indices` and `target_ids`; by default that of the tokens.
+        max_targets: The capacity of `target_indices` and `target_ids`; by default `max_tokens`.
     """
 
     size: Size
@@ -74,7 +73,42 @@ class MicroBatch(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings(RowKeys):
-    """`docs/config.md` describes each key."""
+    """The top-level keys of a config, which are also the keywords of `Loader`.
+
+    Attributes:
+        sources: Names mapped to sources. Renaming a source changes its order.
+        batch_size: Rows in a global batch.
+        seed: Decides the order and every random transform.
+        shuffle: With false, rows come in stored order, and unweighted sources one after another.
+        epochs: Ends the run when every row has come exactly this often. Not with `weights`.
+        steps: Ends the run after this many batches. The earliest of the three ends wins; with none, it is
+            endless.
+        tokens: Ends the run after this many tokens, padding included: `3e11` or `300B` (K, M, B or T).
+        remainder: `pad` fills the last batch with rows whose `row_mask` is false; `drop` omits that batch.
+        weights: Each source's share of rows, even if 0; by default its row count. Sources that match a
+            pattern, such as `"web/*"`, divide its weight by row count. A name overrides a pattern.
+        accumulation_steps: With A, every field is `[A, batch_size / A, ...]`, sharded on its second axis.
+        stages: Changes during the run, in order.
+        tokenizer: How text becomes tokens. A bare name stands for `{path: name}`.
+        image_tokens: What an image in a conversation becomes.
+        packing: How records become rows. Without it, a record's numeric columns are its row.
+        transforms: What is done to each row, in order.
+        micro_batch: Balancing, and fields for kernels that skip padding.
+        holdout: The share of records kept for `loader.validation()`, chosen by a hash of their content.
+        shrink_to: Runs on this share of every source, with `tokens`, `steps` and stages shrunk alike.
+        vocab_size: Any id or target that reaches it is an error. By default the tokenizer's size, with room
+            for ids that the config names.
+        allow: Names of checks to let pass. It changes no row.
+        bad_records: `raise`, or `mask` to log a bad record and leave its place empty. Failed reads always
+            raise.
+        storage: Endpoints, credentials and retries.
+        threads: Batches built at once: by default one per core, up to 8; with a bucket, 8. It also limits the
+            threads that decode images. 0 uses the caller's thread.
+        prefetch: Batches built ahead, in host memory. By default what fits in 2 GiB, from 2 to 100.
+        cache_dir: Where tokens and indexes are cached. By default `JPD_CACHE_DIR`, or else the user's cache
+            folder.
+        cache: `auto` builds what is missing, `require` fails instead, and `rebuild` builds everything again.
+    """
 
     sources: dict[str, Any] = dataclasses.field(metadata=OPAQUE)
     batch_size: Size

@@ -26,17 +26,17 @@ Regroup = Annotated[int, pydantic.Field(gt=0, le=1024)]  # steps, whose rows' co
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stage(Options):
-    """A change from `step` on. What it leaves out stays as it was.
+    """A change from one step on. What it leaves out stays as it was.
 
     Attributes:
         step: The first step that it affects.
-        tokens: In place of `step`: how many the batches before it hold at least, such as `"300B"`.
-        batch_size: The new number of rows a step.
-        length: The new number of tokens a row.
-        accumulation_steps: The new leading axis of every field.
-        weights: The new shares, which must cover every source that had one. Each carries on where it was.
+        tokens: In place of `step`: it starts after this many tokens. Skipped batches do not count.
+        batch_size: The new rows per batch.
+        length: The new tokens per row. Not with `epochs`.
+        accumulation_steps: The new leading axis.
+        weights: The new shares, for every source that had one. Each source continues where it was.
         skip: How many batches, of the new size, to jump over once.
-        regroup: The new `micro_batch.regroup`. With 1, no row changes its step.
+        regroup: The new `micro_batch.regroup`; 1 turns it off.
     """
 
     step: Count | None = None

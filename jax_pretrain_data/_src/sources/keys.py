@@ -23,19 +23,20 @@ from jax_pretrain_data._src.text.options import ContentOptions, ImageTokens, Tok
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Packing(PackingKeys):
-    """How records of tokens become rows. A source's own `packing` takes what it leaves out from the run's.
+    """How records of tokens become rows.
 
     Attributes:
-        length: Tokens a row. Required.
-        max_length: The longest that a stage will make them. With it, `concat` sources carry on across
-            a change of length. It changes the order.
-        method: Required. `concat` joins all records and cuts rows anywhere, `best_fit` packs whole
-            records, and `none` gives each record a row.
-        pad_id: The token in padding; 0 by default.
-        max_segments: The most records in a `best_fit` row.
-        overlong: What to do with a record longer than a row; `error` by default. Not for `concat`.
-        shuffle_documents: Whether `concat` joins the records in a random order, which changes each epoch.
-        max_images: The most images in a row, for a run with `image_tokens`.
+        length: Tokens per row. Required.
+        method: Required. `concat` joins records and cuts anywhere, `best_fit` packs whole records, and `none`
+            gives each a row.
+        overlong: For a record longer than a row: `error` (the default), `drop`, `truncate` or `split`. Not
+            for `concat`.
+        max_segments: The most records in a `best_fit` row. Required for fields with a value per segment.
+        shuffle_documents: Whether `concat` joins records in a random order, which changes each epoch.
+        max_length: A multiple of every stage's `length`. It changes the order, so that `concat` sources can
+            continue across a change of length.
+        pad_id: The token in padding; by default 0.
+        max_images: The most images in a row, up to 1,024, for all sources.
     """
 
     max_images: Annotated[int, pydantic.Field(gt=0, le=1024)] | None = None
@@ -92,7 +93,7 @@ class PackedSource(Source):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowKeys(Options):
-    """The top-level keys that turn records into rows of tokens. `docs/config.md` describes each."""
+    """The top-level keys that turn records into rows of tokens. `Settings` describes them."""
 
     tokenizer: Tokenizer | None = None
     image_tokens: ImageTokens | None = None

@@ -79,11 +79,11 @@ class Source(Options, abc.ABC):
     """Settings that name data. On its own it is also a Grain source, which opens on first use.
 
     Attributes:
-        storage: How its files are read when it is used on its own. In a run, it replaces the run's.
-        cache_dir: Likewise, where derived data is kept.
-        repeat: Upsamples a source that has no weight of its own.
-        max_epochs: A run that would read it more often is refused at the start.
-        allow: Names of checks that are not to refuse it, besides those that the run allows.
+        repeat: Upsamples a source that has no weight of its own. With `epochs`, a whole number.
+        max_epochs: A run that would read the source more often is refused at the start.
+        allow: Checks to let pass for this source, besides the run's.
+        storage: Replaces the run's `storage`.
+        cache_dir: Replaces the run's `cache_dir`.
     """
 
     storage: Storage | None = dataclasses.field(default=None, repr=False, metadata=LOCATION)
@@ -144,14 +144,16 @@ class Source(Options, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RecordSource(Source):
-    """A source of numbered records. `docs/selecting.md` describes the keys that keep only some.
+    """A source of numbered records, of which it may keep only some.
 
     Attributes:
-        holdout: The share of its records that is never trained on, in place of the run's.
-        sample: `[start, stop]`, as shares of a fixed hash of each record's place.
-        where: Stored columns, mapped to a value, a list of values, `{min, max}` or `{not: ...}`.
-        lengths: `{min, max}` in tokens.
-        exclude: A list of `{file, record}`, or a JSON Lines file of them. They are blanked, and no row moves.
+        holdout: Replaces the run's `holdout`; 0 for none.
+        sample: `[start, stop]`: a share of the records, by a hash of file content and record number. A start
+            above 0 needs `allow: [split_by_place]`.
+        where: Columns, dotted if nested, mapped to conditions: a value, a list, `{min, max}`, `{not: ...}` or
+            `{absent: true}`.
+        lengths: `{min, max}`: keeps records with so many tokens, inclusive. It needs `packing`.
+        exclude: A list or JSON Lines file of `{file, record}` to blank. No row moves.
     """
 
     # A state holds the share that is in force, whether the run or the source gave it.
@@ -284,11 +286,12 @@ class FileSource(RecordSource):
     """Files of records. As a Grain source it gives each record as a dict.
 
     Attributes:
-        path: A file, a folder, a glob, a `.list` file, or a list of these.
-        records: `[start, stop]`, to use only those records. It is clipped at the end.
-        fraction: The same, as shares of the record count.
-        shuffle_window: How many records are mixed at once, for storage that is slow to read at random.
-        shuffle_lanes: Into how many lanes that window is divided. Each feeds its own slice of the batch.
+        path: A file, folder, glob or `.list` file, or a list of these: local, `gs://`, `s3://`, `az://` or
+            `hf://`.
+        records: `[start, stop]`: only these records, clipped at the end. Later files are not tokenised.
+        fraction: The same, as shares of the record count, rounded down.
+        shuffle_window: Records shuffled at once, where random reads are slow; by default usually all.
+        shuffle_lanes: Divides that window into lanes, each feeding a fixed slice of the batch.
     """
 
     path: Paths = dataclasses.field(metadata=LOCATION)
@@ -362,7 +365,11 @@ class FileSource(RecordSource):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Python(RecordSource):
-    """Gives keys to an object with `__len__` and `__getitem__`. Without any, it is as good as that object."""
+    """A Python object, wrapped so that it can take keys such as `where`.
+
+    Attributes:
+        source: Any object with `__len__` and `__getitem__`.
+    """
 
     source: Any = dataclasses.field(metadata=OPAQUE | NOT_IN_STATE, repr=False)
 

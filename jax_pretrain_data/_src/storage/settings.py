@@ -20,17 +20,16 @@ class Storage(Options):
     """How files are read. Nothing here changes a batch. Credentials default to the environment's.
 
     Attributes:
-        endpoint: The object store's URL, if it is not the provider's default. For Azure, the account's.
-            A run that uses several stores maps their schemes to URLs: `{"s3": ..., "az": ...}`.
-        region: The region of an S3 bucket.
-        access_key_id: For S3, with `secret_access_key`.
-        secret_access_key: For S3.
-        sas_token_files: For Azure, files that each hold a SAS token. Host i takes file i modulo their
-            count, and reads it again when the token is refused.
-        retries: How often a failed read is tried again.
-        timeout: Seconds without an answer after which a request has failed. A read that has lasted
-            half as long is reported as stalled.
-        download_gigabytes: The most disk space for copies of objects whose format needs a local file.
+        endpoint: The store's URL, or a mapping from schemes to URLs. Azure needs it, or
+            `AZURE_STORAGE_ACCOUNT_NAME`.
+        region: S3's region. By default `AWS_REGION`, the profile's, or `us-east-1`.
+        access_key_id: An S3 key's id.
+        secret_access_key: That key's secret. Set both or neither.
+        sas_token_files: Local files with an Azure SAS token each. Hosts take them in turn, and reread a
+            refused one.
+        retries: How often a failed read is retried. Pauses double from 0.1 s to 15 s.
+        timeout: Seconds of silence after which a request fails. Half as long gives a warning.
+        download_gigabytes: The most disk space for downloaded copies.
     """
 
     endpoint: str | dict[str, str] | None = None

@@ -19,17 +19,16 @@ class Tokenizer(Options):
     """How text becomes token ids.
 
     Attributes:
-        path: A Hugging Face Hub name, a folder, a `tokenizer.json`, a SentencePiece model, or `bytes`
-            (ids 0-255 are bytes, 256 ends a document, 257 is a start token and 258 a mask).
-        revision: The Hub branch, tag or commit.
-        chat_template: A Jinja template, or a file that holds one, instead of the tokenizer's own.
-        chat_template_kwargs: Variables for the template, such as `enable_thinking`. A record's column of
-            this name overrides them.
-        bos_id: A token to start every document with, if the tokenizer does not add it.
-        eos_id: The token that ends every document, if it is not the tokenizer's own.
+        path: A Hugging Face Hub name, a folder, a `tokenizer.json`, a SentencePiece model, or `bytes` (ids 0
+            to 255, then the end, start and mask tokens).
+        revision: The Hub branch, tag or commit. Pin it: a changed tokenizer is refused on resume.
+        chat_template: A Jinja template, or a file with one, in place of the tokenizer's.
+        chat_template_kwargs: Variables for the template. A record's column of this name overrides them.
+        bos_id: A token to start every document; by default what the tokenizer adds.
+        eos_id: The token that ends every document. Required if the tokenizer names none.
         append_eos: Whether documents get that token. A chat template writes its own either way.
-        parse_special_tokens: Whether text such as `<|im_end|>` in the data becomes that control token.
-            Unset, it stays text, but a record that starts or ends in such text is refused.
+        parse_special_tokens: Whether text such as `<|im_end|>` becomes that control token. Unset is like
+            false, but refuses text that starts or ends with one.
     """
 
     path: str | os.PathLike[str] = dataclasses.field(metadata=LOCATION)
@@ -58,14 +57,15 @@ class Tokenizer(Options):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageTokens(Options):
-    """What each image of a conversation becomes: `before`, `count` times `token`, and `after`.
+    """Each image of a conversation becomes `before`, `count` times `token`, and `after`.
 
     Attributes:
-        token: The placeholder, whose embeddings a model replaces with the image's features.
-        count: How many features its encoder gives for an image. With `native`, the most.
-        before: Text, which may spell control tokens. Likewise `after`.
-        marker: What the chat template writes for an image. By default, `token`.
-        native: `gemma4` gives each image as many placeholders as that model does for its size.
+        token: The placeholder for the image's features. It must be one token.
+        count: Placeholders per image, such as 576 for LLaVA 1.5.
+        before: Text before them, which may spell control tokens.
+        after: Such text after them.
+        marker: What the chat template writes for an image; by default `token`.
+        native: With `gemma4`, an image's size decides its placeholders, up to `count`.
     """
 
     token: str

@@ -201,11 +201,10 @@ class AugmentImage(RandomMapTransform):
     """Changes uint8 `images` at random: by a policy, then by colour jitter.
 
     Attributes:
-        policy: One of timm's RandAugment strings, such as `rand-m9-mstd0.5-inc1`, or `trivial_augment_wide`.
-        color_jitter: How far brightness, contrast and saturation may change: one number, or one for each.
-            A fourth is how far the hue may turn, up to 0.5.
-        interpolation: For rotating, shearing and shifting. `random` picks bilinear or bicubic for each image.
-        fill: The colour of what those uncover. The default is ImageNet's mean.
+        policy: A timm RandAugment string, such as `rand-m9-mstd0.5-inc1`, or `trivial_augment_wide`.
+        color_jitter: One strength, or `[brightness, contrast, saturation]`, or those and a hue of up to 0.5.
+        interpolation: For rotating, shearing and shifting, with `decode_image`'s choices.
+        fill: The colour of what those uncover.
     """
 
     policy: str | None = None

@@ -60,15 +60,12 @@ class Conversion(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Convention(MapTransform):
-    """Gives a batch the names, meanings and ignore values of another system, in static shapes.
-
-    `docs/conventions.md` lists each convention's fields.
+    """Gives a batch another system's field names, meanings and ignore values.
 
     Attributes:
-        name: `maxtext`, `tunix` or `megatron` for causal targets, `mlperf`, `paddle` or `colossalai` for
-            masked ones, and `transformers` for either.
-        strict: Leaves out the fields that the system does not know, `row_mask` and `source_ids` among
-            them. By default they stay.
+        name: `maxtext`, `tunix` or `megatron` for causal targets; `mlperf`, `paddle` or `colossalai` for
+            masked ones; `transformers` for either.
+        strict: Drops the fields that the system does not know, such as `row_mask`.
 
     >>> row = {"input_ids": [1, 2, 3, 4, 5, 0], "segment_ids": [1, 1, 1, 2, 2, 0]}
     >>> row |= {"positions": [0, 1, 2, 0, 1, 0]}

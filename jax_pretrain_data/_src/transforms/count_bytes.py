@@ -27,9 +27,9 @@ _DECOMPOSED = unicodedata.normalize("NFD", "café")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CountBytes(BatchTransform):
-    """Adds `target_bytes`: how many bytes of UTF-8 each trained target stands for. Control tokens have none.
+    """Adds `target_bytes`, the UTF-8 bytes of each trained target, for bits per byte.
 
-    Bits per byte are the summed loss, over the sum of this field times ln 2.
+    It follows `next_token`. Control tokens have no bytes.
     """
 
     def bind(self, spec: Spec, context: TransformContext) -> Bound:

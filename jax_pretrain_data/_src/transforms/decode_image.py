@@ -43,20 +43,18 @@ class _CropKeys:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecodeImage(DecodingTransform, _CropKeys):
-    """Turns the column `image` into `images`, uint8 `[height, width, 3]`: decoded, cropped and resized.
-
-    Packed conversations get `[max_images, height, width, 3]`.
+    """Decodes, crops and resizes the column `image` into uint8 `images`.
 
     Attributes:
-        size: The side of the result, or its `[height, width]`.
-        crop: `random` for training; `center`; or, to keep all of the image, `stretch` or `pad`. By default
-            `random`, but `stretch` for conversations, whose text may speak of any part or side.
+        size: The side of the result, or `[height, width]`.
+        crop: `random` (the default), `center`, or to keep everything, `pad` or `stretch` (the default for
+            conversations).
         crop_fraction: How much of the shorter side `center` keeps.
         scale: The range of a `random` crop's share of the area.
-        ratio: The range of a `random` crop's width over its height.
-        horizontal_flip: The chance of mirroring left and right: by default 0.5 for `random`, else 0.
+        ratio: The range of its width over its height.
+        horizontal_flip: The chance of mirroring left and right; by default 0.5 for `random`, else 0.
         vertical_flip: The chance of mirroring top and bottom.
-        interpolation: `random` picks bilinear or bicubic for each image. All but `nearest` are antialiased.
+        interpolation: `bicubic`, `bilinear`, `random` (one of those), or `nearest`, which is not antialiased.
     """
 
     def _validate(self) -> None:

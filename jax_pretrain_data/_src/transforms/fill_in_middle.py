@@ -33,14 +33,14 @@ _FAMILIES = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FillInMiddle(ext.RecordTransform):
-    """Cuts a document in two random places and moves its middle to the end. It goes in `preprocess`.
+    """Moves a random middle part of a document to its end. It goes in a source's `preprocess`.
 
     Attributes:
         rate: The share of documents that are transformed.
-        spm_rate: The share of those whose suffix comes before their prefix.
-        prefix: The sentinel before the prefix, by name or id. By default, the tokenizer's own.
-        suffix: Likewise.
-        middle: Likewise.
+        spm_rate: The share of those whose suffix comes first.
+        prefix: The prefix's sentinel token, by name or id; by default the tokenizer's.
+        suffix: The suffix's sentinel.
+        middle: The middle's sentinel.
 
     >>> cut = FillInMiddle(rate=1, spm_rate=0, prefix=91, suffix=92, middle=93)
     >>> cut.apply({"input_ids": [1, 2, 3, 4, 5, 6, 0]}, np.random.default_rng(1))["input_ids"].tolist()

@@ -36,17 +36,16 @@ class _Vocabulary(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MaskTokens(RandomMapTransform):
-    """BERT's masking, fresh for each epoch and record. It adds `targets` and `loss_weights`.
+    """BERT's masking, fresh each epoch, in place of any stored masks. It adds `targets` and `loss_weights`.
 
-    Of the tokens chosen, 80% become the mask, 10% a random token, and 10% stay. Rows with stored
-    masks first get their original tokens back.
+    Of the tokens chosen, 80% become the mask, 10% a random token, and 10% stay.
 
     Attributes:
-        rate: A segment's budget is this share of its length, rounded, and at least one token.
-        max_predictions: The most that a segment's budget can be.
-        unit: What is chosen at once: a `token`, a whole `word`, or a `span` of up to 10 tokens.
+        rate: The share of each segment's tokens to choose, rounded, and at least one.
+        max_predictions: The most tokens chosen in a segment.
+        unit: What is chosen at once: a `token`, a `word`, or a `span` of up to 10 tokens.
         mask_id: The mask token; by default the tokenizer's.
-        vocab_size: Random tokens are drawn from the ids below it; by default the tokenizer's.
+        vocab_size: Random tokens are drawn below it; by default the tokenizer's.
         special_ids: Tokens that are never chosen or drawn; by default the tokenizer's.
 
     >>> masking = MaskTokens(rate=1.0, mask_id=3, vocab_size=100, special_ids=(0, 1, 2))

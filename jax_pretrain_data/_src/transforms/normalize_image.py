@@ -34,21 +34,19 @@ _WHETHER, _SPARED, _COUNT, _SIZE, _TOP, _LEFT, _COLOUR, _NOISE = range(8)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class NormalizeImage(RandomMapTransform):
-    """Turns uint8 `images` into `(images / 255 - mean) / std`, then erases random boxes.
+    """Turns uint8 `images` or `patches` into `(x / 255 - mean) / std`, and erases random boxes of `images`.
 
-    It does the same to `patches`, but erases none. Their padding stays zero.
-
-    With a sharding it runs on the devices, so only uint8 is sent to them. Otherwise it runs on the host.
+    With a sharding it runs on the devices, so only uint8 is sent to them.
 
     Attributes:
-        mean: One number, or one for each channel, on a scale of 0 to 1. The default is ImageNet's.
-        std: Likewise.
-        dtype: The type of the result.
+        mean: One number, or one per channel, from 0 to 1.
+        std: The deviation, in the same form.
+        dtype: `float32`, `bfloat16` or `float16`.
         erase_probability: The chance that an image has boxes erased.
-        erase_mode: A box gets zeros (`const`), one normal value a channel (`rand`), or noise (`pixel`).
-        erase_count: The most boxes in an image.
-        erase_area: The range of the share of the image that its boxes cover together.
-        erase_split: Whether half of the rows are spared. A row's key decides, not its place in the batch.
+        erase_mode: Boxes get zeros (`const`), one normal value per channel (`rand`), or noise (`pixel`).
+        erase_count: The most boxes in an image, up to 16.
+        erase_area: The range of the share that the boxes cover together.
+        erase_split: Spares a random half of the rows.
     """
 
     mean: Fraction | tuple[Fraction, Fraction, Fraction] = (0.485, 0.456, 0.406)

@@ -38,14 +38,12 @@ _WORDS = 3 * SIDE // 8  # of 64 bits, in one line of a patch
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PatchImage(DecodingTransform):
-    """Turns the column `image` into `patches`, uint8 `[max_patches, 768]`, and their `patch_positions`.
-
-    Those are int32 `[max_patches, 2]`: (x, y), or -1 in padding. Packed conversations get both for each of
-    `max_images` slots, and follow `image_tokens` in place of these two keys.
+    """Cuts the column `image` into uint8 `patches`, with their `patch_positions`.
 
     Attributes:
-        rule: Whose way to choose an image's size: `gemma4`, or SigLIP 2's `naflex`.
-        max_patches: The most patches of an image. By default 2,520 for `gemma4`, and 256 for `naflex`.
+        rule: How an image's size is chosen: `gemma4`, or SigLIP 2's `naflex`. Required, except for
+            conversations, which take it and `max_patches` from `image_tokens`.
+        max_patches: The most per image; by default 2,520 for `gemma4` and 256 for `naflex`.
     """
 
     rule: Literal["gemma4", "naflex"] | None = None

@@ -19,15 +19,14 @@ from jax_pretrain_data._src.transforms.base import Bound, MapTransform, Transfor
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SequenceLayout(MapTransform):
-    """Reorders each row's tokens so that `shards` equal slices of it carry equal causal attention work.
+    """Reorders each row's tokens so that its `shards` slices have equal causal attention work.
 
-    Every per-token field moves, so make targets first. `positions` and `segment_ids` then say where
-    each token came from.
+    Every per-token field moves, so make targets first.
 
     Attributes:
-        layout: `zigzag` gives each shard an early and a late chunk of the row, and `striped` every
-            `shards`-th token. `document_zigzag` zigzags each segment, which balances packed rows.
-        shards: How many ways the token axis is split.
+        layout: `zigzag` gives each shard an early and a late chunk, `document_zigzag` does so within each
+            segment, and `striped` deals tokens in turn.
+        shards: How many ways the sharding splits the token axis.
 
     >>> row = SequenceLayout(layout="zigzag", shards=2).map({"input_ids": [1, 2, 3, 4, 5, 6, 7, 8]})
     >>> row["input_ids"].tolist(), row["positions"].tolist()

@@ -26,18 +26,15 @@ from jax_pretrain_data._src.transforms.base import (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenizeText(RandomMapTransform):
-    """Turns a column with an image's caption or list of captions into `input_ids` and `segment_ids`.
-
-    A caption that is too long is cut, but keeps its start and end tokens. `segment_ids` is 1 up to the end
-    token and 0 after it, and 0 throughout where a record has fewer captions than are asked for.
+    """Turns an image's captions into `input_ids`, with `segment_ids` of 0 in padding.
 
     Attributes:
-        length: Tokens a caption.
-        captions: Captions a row. With more than one, the fields are `[captions, length]`.
-        pick: Which of a record's captions: `random` ones, all different, or the `first`.
-            By default a single caption is random, and several are the first.
-        pad_id: The token after the end token. By default the end token again, as for CLIP.
-        tokenizer: Instead of the run's. In a Grain pipeline of your own it is required.
+        length: Tokens per caption. A longer one is cut, and keeps its start and end tokens.
+        captions: Captions per row. More than one adds an axis.
+        pick: `random` captions, all different, or the `first`. By default one is random, and several are the
+            first.
+        pad_id: The padding token; by default the end token, as for CLIP.
+        tokenizer: Replaces the run's. Required outside a loader.
         column: The column that holds the captions.
 
     >>> tokenize = TokenizeText(length=5, tokenizer={"path": "bytes", "bos_id": 257})

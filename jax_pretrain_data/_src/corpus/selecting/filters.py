@@ -30,7 +30,12 @@ from jax_pretrain_data._src.text.columns import Columns
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Lengths(Options):
-    """The `lengths` key: the fewest and the most tokens of a document that is kept."""
+    """The lengths of the records to keep, start and end tokens included.
+
+    Attributes:
+        min: The fewest tokens.
+        max: The most tokens.
+    """
 
     min: Count = 0
     max: Count | None = None

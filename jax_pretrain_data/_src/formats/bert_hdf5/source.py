@@ -68,10 +68,11 @@ _BLOCKS_MEASURED_AT_ONCE = 64
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BertHdf5(FileSource):
-    """BERT shards in the dense, padded, variable-length or pre-packed layout. A record is one sequence.
+    """BERT's HDF5 shards: dense, padded, variable-length or pre-packed. Stored masks become the targets.
 
-    Rows have the stored masks as `targets` and `loss_weights`, with `token_type_ids` and
-    `next_sentence_labels`. Without `packing`, each record is a row of the stored width.
+    Attributes:
+        packing: `best_fit` or `none`. By default the run's, or else `none` at the stored width.
+        shuffle_window: By default 16 blocks, kept between 32,768 and 131,072 records.
     """
 
     packing: Packing | None = None

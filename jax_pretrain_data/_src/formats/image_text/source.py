@@ -53,17 +53,15 @@ _QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')  # as a spreadsheet saves a cell
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageTextTsv(FileSource):
-    """Pairs of TSV files, in which row i of one holds a key and an image, and of the other that key and text.
-
-    A record has `image`, the bytes of an image file; `text`, a list of all the texts that fit it; and
-    `class_ids`, which is 0 unless it has a class.
+    """Paired TSV files of base64 images and their texts. Records have `image`, `text` and `class_ids`.
 
     Attributes:
-        text_path: The text files, in the order of the image files in `path`. Without it, `path` holds both
-            kinds, and they are paired by name.
+        text_path: The text files, in the order of `path`'s. By default `path` holds both kinds, paired by
+            name.
         text_format: `json` for captions, tags or a class, or `plain` for one caption.
         class_sets: Each classification set's name and number of classes. Labels run from 1, in this order.
-        prompts: Whether class names and tags are put into templates, or a file of templates of your own.
+        prompts: Whether class names and tags go into built-in templates; or a file with one template per
+            line.
         prepend_queries: Whether a row's `queries` go before its text.
     """
 

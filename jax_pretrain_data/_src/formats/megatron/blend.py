@@ -51,19 +51,20 @@ class MegatronBlend(InMegatronOrder):
 
     Attributes:
         data_path: As `--data-path`: prefixes, or a weight before each prefix.
-        length: Tokens in a sample.
-        samples: How many the trainer asks for, which decides the order. None gives one epoch.
-        split: The shares of train, valid and test, such as "98,2,0". None uses each corpus whole.
-        part: Which of the three to read.
-        seed: Megatron's `--seed`. The loader's own `seed` and `shuffle` have no effect here.
-        consumed_samples: The item to start at, as a Megatron checkpoint records it.
-        eod: The token that ends a document.
-        pad: The tokenizer's pad token, if the corpora hold it. It becomes 0, and is not trained.
-        eod_mask_loss: Whether what follows `eod` is left untrained.
-        reset_position_ids: Whether positions restart after `eod`.
-        reset_attention_mask: Whether a new segment starts after `eod`; by default `reset_position_ids`.
-        surplus: As `--mid-level-dataset-surplus`.
-        version: Whose rules apply: "0.16" from release 0.11 on, "0.10" from 0.5, or "2023-02".
+        length: Tokens per sample.
+        samples: How many the trainer asks for, which decides the order; by default one epoch. Weights require
+            it.
+        split: The shares of train, valid and test, such as `"98,2,0"`. By default corpora are used whole.
+        part: `train`, `valid` or `test`.
+        seed: Megatron's seed. The run's `seed` and `shuffle` do not affect the order.
+        consumed_samples: The sample to start at, as a Megatron checkpoint records it.
+        eod: The token that ends a document. The next three keys need it.
+        eod_mask_loss: Gives weight 0 where the input is `eod`.
+        reset_position_ids: Restarts `positions` after each `eod`.
+        reset_attention_mask: Starts a segment after each `eod`; implied by `reset_position_ids`.
+        pad: The pad token, if the corpora hold it. It becomes 0, and is not trained.
+        surplus: As `--mid-level-dataset-surplus`. Only for version `"0.16"`.
+        version: Whose rules apply: `"0.16"` (megatron-core 0.11 to 0.21), `"0.10"` (from 0.5) or `"2023-02"`.
     """
 
     data_path: str | os.PathLike[str] | tuple[str | os.PathLike[str] | float, ...] = dataclasses.field(

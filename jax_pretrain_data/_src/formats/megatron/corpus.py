@@ -36,7 +36,7 @@ _UINT16, _INT32 = 8, 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Megatron(Format):
-    """Tokenised documents in Megatron's `.bin` and `.idx` files, read in place. `path` is their prefix."""
+    """Megatron's `.bin` and `.idx` files, read in place. `path` may also be their prefix."""
 
     def shards(self, files: FileSystem) -> Sequence[Shard]:
         return find_corpora(files, self.path)

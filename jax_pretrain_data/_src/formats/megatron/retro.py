@@ -66,9 +66,9 @@ class RetroChunks(_RetroSource):
     """A blend's samples cut into chunks, in order: the queries of Retro's neighbour search.
 
     Attributes:
-        samples: The blend.
-        chunk_length: Tokens in a chunk. It must divide the blend's `length`.
-        workdir: A Retro work directory, whose corpora and settings the blend must match.
+        samples: The keys of a `megatron_blend`.
+        chunk_length: Tokens per chunk. It must divide the blend's `length`.
+        workdir: A Retro work directory, which the blend must match.
     """
 
     def _make_rows(self, context: Context, packing: MaybePacking) -> Rows:
@@ -80,12 +80,12 @@ class RetroSamples(_RetroSource):
     """A blend's samples, with the neighbours of each chunk and their continuations.
 
     Attributes:
-        samples: The blend. It needs `eod`, with which short chunks are filled.
-        chunk_length: Tokens in a chunk. It must divide the blend's `length`.
+        samples: The keys of a `megatron_blend`, including `eod`.
+        chunk_length: Tokens per chunk. It must divide the blend's `length`.
         workdir: The Retro work directory, with its database and neighbours.
-        neighbors: How many for each chunk.
-        stop_at_document_end: Whether a document's last chunk is continued with `eod`. Megatron continues it
-            with the database's next chunk, from another document.
+        neighbors: Neighbours per chunk.
+        stop_at_document_end: Continues a document's last chunk with `eod`; Megatron continues into the next
+            document.
     """
 
     workdir: str | os.PathLike[str] = dataclasses.field(metadata=LOCATION)

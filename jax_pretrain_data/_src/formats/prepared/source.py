@@ -51,7 +51,7 @@ _TOKENS_AT_ONCE = 1 << 22
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Prepared(Format):
-    """One source's folder of `prepare --export`. It gives the original's batches, traces and states."""
+    """One source's folder of `prepare --export`. Keys that would change its tokens are refused."""
 
     _records_can_move: ClassVar[bool] = False
 

@@ -45,10 +45,10 @@ class Tokens(ext.Format):
     """OLMo's and NumPy's `.npy`, nanoGPT's, llm.c's and LitGPT's `.bin`, and datatrove's `.ds` files.
 
     Attributes:
-        dtype: The type of the ids, where no file records it.
+        dtype: The type of the ids, such as `uint16`. Required if the files record none.
         ends_with: The id that ends each document, where no side file bounds them.
-        starts_with: Likewise, the id that starts each. With neither, a file is one record.
-        mask_path: Files with a byte for each token, 1 where it is trained, in the order of `path`'s.
+        starts_with: Or the id that starts each. With neither, a file is one record.
+        mask_path: Files with a byte per token, 1 if trained; by default those beside the tokens.
     """
 
     dtype: IdType | None = None

@@ -51,9 +51,9 @@ class DecodingTransform(RandomMapTransform):
     """The keys of a transform that decodes the column `image`.
 
     Attributes:
-        exif_orientation: Whether to turn images upright, as their EXIF data says.
-        max_pixels: A larger image is a bad record, and is never decoded.
-        value_range: The stored values that become 0 and 255, or `auto` for each image's own extremes.
+        exif_orientation: Whether to turn images upright. TIFF files always are.
+        max_pixels: A larger image is a bad record.
+        value_range: The stored `[low, high]` that become 0 and 255, or `auto` for each image's extremes.
     """
 
     exif_orientation: bool = True
