@@ -157,7 +157,7 @@ class TokenShard(Shard):
 
 
 class EntryTokens(TokenShard):
-    """Tokens in an entry as the token cache writes it: they are its stream, and the lengths its first array."""
+    """Tokens in an entry of the token cache: they are its stream, and the lengths its first array."""
 
     @property
     @abc.abstractmethod
