@@ -20,6 +20,7 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+os.environ["JPD_PROGRESS"] = "0"  # Otherwise what a test finds on stderr would depend on the machine's speed.
 
 
 @pytest.fixture(scope="session")

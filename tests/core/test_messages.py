@@ -39,7 +39,7 @@ def test_a_files_name_stays_text_in_errors(tmp_path, name, shown):
 def test_a_files_name_stays_text_in_the_log(tmp_path, caplog, name, shown):
     caplog.set_level(logging.INFO, "jax_pretrain_data")
     loader_of_a_bad_record(tmp_path / f"{name}.jsonl", bad_records="mask")
-    assert sum(f"{tmp_path}/{shown}.jsonl" in message for message in caplog.messages) >= 2
+    assert sum(f"{tmp_path}/{shown}.jsonl" in message for message in caplog.messages) == 1
     assert all(message.isprintable() for message in caplog.messages)
 
 

@@ -7,16 +7,13 @@ cover, so their rounding adds no error.
 import contextlib
 import dataclasses
 import itertools
-import logging
 import math
 import time
-from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jax_pretrain_data._src.core.counting import divide_up
-from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.corpus.shards import Shard
 from jax_pretrain_data._src.corpus.share import EmptyShare, Share
 from jax_pretrain_data._src.corpus.tokens.cached import TokensArtifact
@@ -81,8 +78,7 @@ class SampledRun(Run):
             share = growth * self._sample_bytes / size.estimate
             context = dataclasses.replace(self.context, shrink_to=share if share < 1 else None)
             try:
-                with _without_progress_lines():
-                    versions = open_source(settings, context, name)
+                versions = open_source(settings, context, name)
             except EmptyShare:
                 if growth < _GROWTH**2:
                     continue
@@ -138,20 +134,6 @@ def scaled(summary: dict[str, Any], scale: Scale) -> dict[str, Any]:
     }
     lengths = [bar | {"records": round(bar["records"] * scale.kept)} for bar in summary["lengths"]]
     return summary | counts | {"lengths": lengths, "sampled_records": scale.sampled_records}
-
-
-@contextlib.contextmanager
-def _without_progress_lines() -> Iterator[None]:
-    """A line for each file of a sample would say that the file is being tokenised."""
-
-    def is_warning(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO
-
-    logger.addFilter(is_warning)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_warning)
 
 
 def _tokens(settings: Settings, context: Any, name: str) -> TokensArtifact | None:

@@ -15,6 +15,7 @@ _SMALLEST_SHARE = 16  # items. Handing a share to a thread holds the GIL for as 
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _QUOTA_FILES = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])  # of cgroups v2 and v1
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "TPU_WORKER_ID")
 
 _is_worker = False
 
@@ -25,6 +26,12 @@ def usable_cores() -> int:
         return 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *_quotas()])
+
+
+def launcher_rank() -> int:
+    """This process's number in its job, as torchrun, Slurm, MPI or a TPU pod gives it, or else 0."""
+    ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
+    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)
 
 
 def share_cores_with_other_workers() -> None:

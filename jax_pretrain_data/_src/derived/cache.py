@@ -23,6 +23,7 @@ import numpy as np
 from jax_pretrain_data._src.core.checks import Checks, collecting
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, logger
 from jax_pretrain_data._src.core.limits import LIMITS
+from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.derived.entry_file import EntryReader, EntryWriter, sealed_size
 from jax_pretrain_data._src.storage.file import File, FileChanged, Memo, MemoryFile, digest
 from jax_pretrain_data._src.storage.filesystem import FileSystem
@@ -424,7 +425,11 @@ class Entry:
         while True:
             with contextlib.suppress(StartAgain), contextlib.ExitStack() as cleanup:
                 writer = EntryWriter(out, self.key, scratch, cleanup)
-                with self._cache.checks.active(), collecting() as findings:
+                with (
+                    progress(f"Building {self.subject}"),
+                    self._cache.checks.active(),
+                    collecting() as findings,
+                ):
                     notes = self._build(writer) or {}
                 writer.finish(notes, self._origin, findings)
                 return

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from jax_pretrain_data._src.core.checks import Checks
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, keys_of, logger, prefixed
+from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.core.random import make_key
 from jax_pretrain_data._src.core.spec import Batch
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
@@ -72,7 +73,7 @@ def run_context(settings: Settings, asked: set[str] | None = None) -> Context:
 def open_source(settings: Settings, shared: Context, name: str) -> list[Rows]:
     """A source's rows at each length that it is drawn at. They share its documents."""
     context = dataclasses.replace(shared, name=name)
-    with keys_of(f"sources.{name}"):
+    with progress(f"Opening source {name!r}"), keys_of(f"sources.{name}"):
         versions = [open_rows(settings.sources[name], context, settings.first_packing(name))]
     warn_if_max_length_is_idle(versions[0])
     for length in settings.lengths[name] if settings.changes_length else ():
@@ -91,7 +92,7 @@ def source_artifacts(settings: Settings, shared: Context, name: str) -> list[Art
         if length and not (packing and length == packing.length)
     }
     naming_source = functools.partial(keys_of, f"sources.{name}")
-    with naming_source():
+    with progress(f"Listing source {name!r}"), naming_source():
         artifacts = list_artifacts(settings.sources[name], context, packing, lengths)
     return [artifact.within(naming_source) for artifact in artifacts]
 

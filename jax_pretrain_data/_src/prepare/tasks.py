@@ -71,6 +71,7 @@ def use_one_core() -> None:
     share_cores_with_other_workers()
     jax.config.update("jax_platforms", "cpu")  # JAX read its variable when this package was imported.
     os.environ |= {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "JAX_PLATFORMS": "cpu"}
+    os.environ["JPD_PROGRESS"] = "0"  # The process that hands out the tasks shows it.
     import tokenizers
 
     if hasattr(tokenizers, "set_max_threads"):
@@ -180,7 +181,7 @@ class Workers:
             self._total += more
             self._tokens += tokens
             rate = self._tokens / (time.monotonic() - self._started)
-            self._report(self._done, total=self._total, description=f"Preparing, {rate:,.0f} tokens/s")
+            self._report(self._done, self._total, f"Preparing at {rate:,.0f} tokens/s" if rate else None)
 
 
 def _report_death(source: str, attempt: int) -> None:
@@ -216,7 +217,7 @@ def sharing(runner: Runner, settings: Settings, cache: Cache, export: str | None
         markers = tuple(stack.enter_context(_marker(folder, cache.files)) for folder in folders if folder)
         pickled = pickle.dumps(dataclasses.replace(settings, cache_dir=cache.folder))
         briefing = Briefing(pickled, os.getcwd(), markers)
-        workers = Workers(runner, briefing, stack.enter_context(progress("Preparing", 0)))
+        workers = Workers(runner, briefing, stack.enter_context(progress("Preparing")))
         stack.callback(workers.stop)
         yield workers
 

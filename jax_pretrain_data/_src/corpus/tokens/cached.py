@@ -16,7 +16,7 @@ import functools
 import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import deflate
@@ -201,6 +201,12 @@ def _with_checksums_of(encoded: Encoded, before: list[int]) -> list[int]:
     ]
 
 
+def tokenising(context: Context, size: int) -> contextlib.AbstractContextManager[Callable[..., None]]:
+    """The progress through `size` bytes of a source. That of one file counts towards that of all."""
+    verb = "Tokenising" if context.encoder and size else "Reading"
+    return progress(f"{verb} source {context.name!r}", size)
+
+
 class _TokenWriter:
     """Tokenises a shard. It starts again whenever a record needs more room than those before it got."""
 
@@ -229,7 +235,7 @@ class _TokenWriter:
         crc, adler = 0, 1  # of the tokens as they are or would be stored. One alone has too few bits.
         writer.append("lengths", np.zeros(0, np.int32))
         writer.append_paged("lines", np.zeros(0, np.int64))
-        with progress(f"Tokenising {self._shard.file.path}", self._shard.file.size) as report:
+        with tokenising(self._context, self._shard.bytes_to_read) as report:
             for chunk, encoded in self.encoded_chunks(chunks):
                 if first_bare is None and encoded.first_bare is not None:
                     first_bare = self._locate(chunk, notes["records"], encoded.first_bare)
@@ -432,7 +438,12 @@ class TokensArtifact(ForEachShard):
         return [reading, joining]
 
     def _build(self, parts: Sequence[Part]) -> int:
-        return sum(map(self._tokenise, parts))  # One at a time, since each takes every core.
+        tokens = done = 0
+        with tokenising(self._context, sum(part.size for part in parts)) as report:
+            for part in parts:  # One at a time, since each takes every core.
+                tokens += self._tokenise(part)
+                report(done := done + part.size)
+        return tokens
 
     def _tokenise(self, part: Part) -> int:
         divided = part.argument if isinstance(part.argument, _Divided) else None

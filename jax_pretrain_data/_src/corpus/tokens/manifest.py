@@ -26,7 +26,7 @@ from jax_pretrain_data._src.corpus.manifest import (
     refuse_copies,
 )
 from jax_pretrain_data._src.corpus.shards import Location, files_key
-from jax_pretrain_data._src.corpus.tokens.cached import CachedTokens, TokensArtifact
+from jax_pretrain_data._src.corpus.tokens.cached import CachedTokens, TokensArtifact, tokenising
 from jax_pretrain_data._src.corpus.tokens.ranges import IndexedTokens
 from jax_pretrain_data._src.corpus.tokens.shards import ShardSummary, TokenLayout, TokenShard
 from jax_pretrain_data._src.derived import Artifact, BuildId, Entry, EntryWriter, Part
@@ -112,17 +112,18 @@ def describe_each(shards: Sequence[TokenShard], context: Context) -> None:
     """Gives each shard its `summary` without a manifest. This is where files are tokenised."""
     hash_files(read_whole(shards, context), context)
     context.files.map(lambda shard: shard.look_ahead(), shards)
-    if context.encoder and (
-        unbuilt := [shard for shard in shards if shard.entry and not shard.entry.is_open]
-    ):
-        context.encoder.expect(sum(shard.bytes_to_read for shard in unbuilt))
-    for shard in shards:
-        shard.summary = shard.describe()
-        if shard.summary.bad_count and not context.bad_records.mask:
-            context.bad_records.refuse_unless_masked(
-                *next(iter(shard.bad_records())),
-                are_all_bad=shard.summary.bad_count == shard.summary.record_count,
-            )
+    unbuilt = [shard.bytes_to_read if shard.entry and not shard.entry.is_open else 0 for shard in shards]
+    if context.encoder and any(unbuilt):
+        context.encoder.expect(sum(unbuilt))
+    with tokenising(context, sum(unbuilt)) as report:
+        for shard, done in zip(shards, itertools.accumulate(unbuilt), strict=True):
+            shard.summary = shard.describe()
+            report(done)
+            if shard.summary.bad_count and not context.bad_records.mask:
+                context.bad_records.refuse_unless_masked(
+                    *next(iter(shard.bad_records())),
+                    are_all_bad=shard.summary.bad_count == shard.summary.record_count,
+                )
 
 
 def _build(shards: Sequence[TokenShard], context: Context, writer: EntryWriter) -> dict[str, Any]:

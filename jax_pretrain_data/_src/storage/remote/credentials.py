@@ -16,12 +16,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jax_pretrain_data._src.core.cores import launcher_rank
 from jax_pretrain_data._src.core.errors import import_extra, run_error
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.storage.remote import failures
 from jax_pretrain_data._src.storage.settings import Storage, endpoint_of
 
-_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "TPU_WORKER_ID")
 _S3_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _HOST_LABEL = "[a-z0-9-]+"  # without dots, which a store's TLS certificate would not cover
 _MAX_TOKEN_BYTES = 1 << 16
@@ -163,8 +163,7 @@ def _host_index() -> int:
     # `jax.process_index` starts a backend, which would take the accelerators from a torch run.
     if jax.distributed.is_initialized():
         return jax.process_index()
-    ranks = (os.environ.get(variable, "") for variable in _RANK_VARIABLES)
-    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)
+    return launcher_rank()
 
 
 def _is_switched_on(variable: str) -> bool:
