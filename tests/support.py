@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli.arguments import parse
 from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.loader.graph import Graph
 from jax_pretrain_data._src.loader.placement import Placement
@@ -104,6 +105,12 @@ def state_after(loader, steps):
 
 def rows_of(loader, source=0):
     return run_of(loader).sources[source]
+
+
+def command_result(loader, command, *flags):
+    """What a command gives for a loader's settings."""
+    module = importlib.import_module(f"jax_pretrain_data._src.cli.{command}")
+    return module.run(run_of(loader).settings, parse([command, "unread.yaml", *flags]))
 
 
 def host_rows(loader, step, rows):

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
+from jax_pretrain_data._src.cli.arguments import parser
 from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.loader.config import make_settings
@@ -132,8 +132,8 @@ def test_the_field_reference_lists_exactly_the_fields_of_the_recipes(checkout):
 
 
 def test_every_flag_recipe_sample_and_page_is_listed():
-    for command in _COMMANDS:
-        assert all(f"--{flag}" in read("docs/cli.md") for flag in _define_flags(command))
+    for command in parser().commands.values():
+        assert all(flag in read("docs/cli.md") for flag in command.flags)
     recipes = section("docs/training.md", "Recipes")
     assert all(f"{recipe}.yaml" in recipes for recipe in RECIPES)
     assert all(f"`{sample}`" in recipes for sample in SAMPLES)

@@ -17,7 +17,7 @@ import pytest
 import jax_pretrain_data as jpd
 from jax_pretrain_data import torch as torch_adapter
 from jax_pretrain_data import tunix
-from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
+from jax_pretrain_data._src.cli.arguments import parser
 from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import Settings
@@ -79,10 +79,11 @@ def test_the_attributes_that_outside_classes_read_or_set(tmp_path):
 
 
 def test_commands_and_flags():
-    flags = {command: _define_flags(command) for command in _COMMANDS}
-    assert_golden(
-        "flags", {command: {name: own[name].default for name in own} for command, own in flags.items()}
-    )
+    defaults = {
+        name: {flag[2:]: None if flag == "--config" else one.default for flag, one in command.flags.items()}
+        for name, command in parser().commands.items()
+    }
+    assert_golden("flags", defaults)
 
 
 def test_config_keys():

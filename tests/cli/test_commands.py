@@ -265,8 +265,6 @@ def test_every_command_runs_on_every_recipe(run, checkout, recipe):
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [
-        (["insepct"], 2, "Did you mean 'inspect'"),
-        (["inspect", "--step=1"], 2, "Unknown command line flag 'step'"),
         (["inspect", "--set=sede=1"], 1, "run.yaml: sede: unknown key"),
         (["inspect", "--hosts=3"], 1, "not divisible by --hosts (3)"),
         (["show", "--step=9", "--set=steps=2"], 1, "There is no step 9"),

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import inspect
 from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.packing.concat import most_segments_in_ring
 from jax_pretrain_data._src.prepare.run import prepare
@@ -19,6 +18,7 @@ from tests.support import (
     CountingSource,
     assert_same_batch,
     causal_loader,
+    command_result,
     host_rows,
     joined,
     numbered_documents,
@@ -124,7 +124,7 @@ def test_varlen_has_room_for_the_fullest_row_of_any_source_and_epoch(method):
     loader = causal_loader(sources, 16, method, steps=100, micro_batch={"size": 2, "varlen": True})
     batch = joined(loader)
     assert batch["cu_seqlens"].shape[1] == 2 * batch["segment_ids"].max() + 1
-    (stage,) = inspect.run(run_of(loader).settings, hosts=1)["stages"]
+    (stage,) = command_result(loader, "inspect")["stages"]
     assert stage["most_segments"] == batch["segment_ids"].max()
 
 

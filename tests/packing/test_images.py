@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import show, verify
+from jax_pretrain_data._src.cli import show
 from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.transforms.image import batches
 from tests.corpus.support import as_if_large
@@ -26,7 +26,7 @@ from tests.packing.references import (
     user,
 )
 from tests.packing.support import loader_of, marked, stored
-from tests.support import DATA, assert_same_batch, host_rows, joined, segments, state_after
+from tests.support import DATA, assert_same_batch, command_result, host_rows, joined, segments, state_after
 
 TOKENS = {"token": "<mask>", "count": 2, "before": "(", "after": ")"}
 NEXT, DECODE = {"kind": "next_token"}, {"kind": "decode_image", "size": 4, "crop": "stretch"}
@@ -404,7 +404,7 @@ def test_text_sources_mix_in_and_verify(load):
     of_text = batch["source_ids"] > 0
     assert of_text.any() and batch["image_mask"][~of_text].any()
     assert not batch["images"][of_text].any() and (batch["image_indices"][of_text] == -1).all()
-    assert verify.run(run_of(loader).settings)["ok"]
+    assert command_result(loader, "verify")["ok"]
 
 
 def test_each_slot_is_augmented_and_normalised_on_its_own_on_hosts_and_devices(load):
@@ -435,7 +435,7 @@ def test_the_torch_adapter_splits_tokens_and_keeps_all_of_a_rows_images(load):
 
 
 def test_show_has_each_image_and_one_placeholder_for_it(load):
-    result = show.run(run_of(load([about("<image>Q<image>", 1, 2)])).settings, 0, 1, with_images=True)
+    result = command_result(load([about("<image>Q<image>", 1, 2)]), "show", "--rows=1", "--html=unwritten")
     assert result["rows"][0]["segments"][0]["runs"][0]["text"].startswith("<bos>user:(<mask>)Q(<mask>)<eos>")
     assert show.render(result).count("<img") == 2
 

@@ -5,13 +5,11 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import show
-from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data._src.packing.overlong import shortened
 from tests.corpus.support import as_if_large
 from tests.packing.references import PAIRS, SMOLLM, VECTORS, assistant, user
 from tests.packing.support import loader_of, marked, stored
-from tests.support import assert_same_batch, host_rows, joined, segments
+from tests.support import assert_same_batch, command_result, host_rows, joined, segments
 
 PLAIN_PAIR = {"prompt": "Ice is", "chosen": " cold", "rejected": " hot"}
 
@@ -189,7 +187,7 @@ def test_keys_that_would_part_or_dilute_pairs_are_refused(tmp_path, method, keys
 
 def test_show_sets_the_sides_apart(tmp_path):
     loader = pair_loader(tmp_path, [PLAIN_PAIR] * 2, 64, "best_fit", packing={"max_segments": 4})
-    (row,) = show.run(run_of(loader).settings, 0, 1, with_images=False)["rows"]
+    (row,) = command_result(loader, "show", "--rows=1")["rows"]
     captions = [segment["side"] for segment in row["segments"]]
     assert captions == ["pair 1, chosen", "pair 1, rejected", "pair 2, chosen", "pair 2, rejected"]
 

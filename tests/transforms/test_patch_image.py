@@ -10,14 +10,12 @@ import pytest
 from PIL import Image, ImageFile
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import show, verify
 from jax_pretrain_data._src.image.decoding import upright_size
-from jax_pretrain_data._src.loader.dataset import run_of
 from jax_pretrain_data.transforms import PatchImage
 from tests.image_support import apply, encoded, picture, psnr
 from tests.packing.references import assistant, user
 from tests.packing.support import loader_of, marked, stored
-from tests.support import assert_same_batch, joined, state_after
+from tests.support import assert_same_batch, command_result, joined, state_after
 from tests.training.support import sharding_of
 from tests.transforms.processors import VECTORS, checksum
 from tests.transforms.test_decode_image import by_pillow
@@ -231,7 +229,7 @@ def test_pairs_have_no_axis_of_slots_and_a_masked_one_is_empty():
     batch = loader.batch(0)
     assert batch["patch_positions"].tolist() == [[[0, 0], [1, 0], [2, 0]], [[-1, -1]] * 3]
     assert (batch["patches"] == np.array([7, 0])[:, None, None]).all()
-    shown = show.run(run_of(loader).settings, 0, 2, with_images=True)["rows"][0]["png_base64"]
+    shown = command_result(loader, "show", "--html=unwritten")["rows"][0]["png_base64"]
     assert Image.open(io.BytesIO(base64.b64decode(shown))).size == (48, 16)
 
 
@@ -252,7 +250,7 @@ def test_an_excluded_conversation_has_no_patches(load):
 def test_show_puts_each_image_together_again(load, tmp_path):
     picture(96, 144).save(tmp_path / "exact.png")
     loader = load([about("Q", "exact.png", "3.png")])
-    (row, *_) = show.run(run_of(loader).settings, 0, 1, with_images=True)["rows"]
+    (row, *_) = command_result(loader, "show", "--rows=1", "--html=unwritten")["rows"]
     first, second = (Image.open(io.BytesIO(base64.b64decode(png))) for png in row["pngs_base64"])
     assert first.tobytes() == picture(96, 144).tobytes() and second.size == (48, 288)
     assert row["segments"][0]["runs"][0]["text"].startswith("(<mask>)(<mask>)Q")
@@ -277,7 +275,7 @@ def test_an_image_whose_size_has_changed_is_a_bad_record(load, tmp_path, size):
         refusing.batch(0)
     batch = masking.batch(0)
     assert levels_of(batch) == [1] and batch["loss_weights"].sum() == 2
-    assert not verify.run(run_of(masking).settings)["ok"]
+    assert not command_result(masking, "verify")["ok"]
     rebuilt = load(None, cache="rebuild").batch(0)
     assert (rebuilt["patch_positions"][..., 0] >= 0).sum() == 9 * (rebuilt["image_indices"] >= 0).sum()
 

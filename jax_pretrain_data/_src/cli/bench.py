@@ -1,5 +1,6 @@
 """`bench`: how fast this host makes a config's batches, and which stage is the slowest."""
 
+import argparse
 import contextlib
 import itertools
 import math
@@ -25,8 +26,8 @@ from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.transforms import SequenceLayout
 
 
-def run(settings: Settings, seconds: float) -> dict[str, Any]:
-    placement = _local_placement(settings)
+def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    seconds, placement = arguments.seconds, _local_placement(settings)
     placement.check_batch_sizes(settings)
     graph = Graph(Run(settings), placement)
     started = time.perf_counter()

@@ -1,5 +1,6 @@
 """`cache`: lists the cache's entries, and deletes old ones that no config needs."""
 
+import argparse
 import contextlib
 import dataclasses
 import os
@@ -14,6 +15,7 @@ from jax_pretrain_data._src.cli.output import print_lines, print_table, without_
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
 from jax_pretrain_data._src.derived import Cache, EntryReader
 from jax_pretrain_data._src.derived.export_schema import NAME
+from jax_pretrain_data._src.loader.config import make_settings, read_keys
 from jax_pretrain_data._src.loader.run import run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.prepare.run import prepare
@@ -23,9 +25,14 @@ from jax_pretrain_data._src.storage.writing import CacheError
 _DAY = 24 * 3600
 
 
-def run(configs: dict[str, Settings], prune: bool, days: float | None, yes: bool) -> dict[str, Any]:
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    prune, days, yes = arguments.prune, arguments.days, arguments.yes
     if prune != (days is not None) or (yes and not prune):
         raise ConfigError("--prune: it goes with --days, the age from which to delete; --yes goes with both.")
+    configs = {}
+    for path in arguments.configs:
+        with prefixed(f"{path}: "):
+            configs[path] = make_settings(read_keys(path, arguments.set))
     cache = run_context(next(iter(configs.values()))).cache
     entries = _entries(cache)
     if prune:

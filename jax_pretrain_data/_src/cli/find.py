@@ -1,5 +1,6 @@
 """`find`: the steps and rows that hold one record, and the line that excludes it."""
 
+import argparse
 import json
 import re
 from typing import Any
@@ -16,12 +17,13 @@ from jax_pretrain_data._src.loader.settings import Settings
 _MOST_SHOWN = 40
 
 
-def run(settings: Settings, source: str, file: str, record: str, stop: int | None) -> dict[str, Any]:
+def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    source, record = arguments.source, arguments.record
     if not re.fullmatch(r"[0-9]{1,18}", digits := record.replace(",", "")):  # `show` writes commas.
         raise ConfigError(f"--record: got {quoted(record)}, but it must be a record's number, from 0.")
     opened = Run(settings)
     with prefixed("--"):
-        found = find(opened, source, file, int(digits), stop)
+        found = find(opened, source, arguments.file, int(digits), arguments.stop)
     rows = opened.sources[opened.names.index(source)]
     return {
         "source": source,

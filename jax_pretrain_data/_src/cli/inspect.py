@@ -3,6 +3,7 @@
 `recipe.py` works out the figures. This module lays them out as tables and notes, for a terminal or a page.
 """
 
+import argparse
 import collections
 import math
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,8 @@ class _Table(NamedTuple):
     rows: list[list[Any]]
 
 
-def run(settings: Settings, hosts: int) -> dict[str, Any]:
+def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    hosts = arguments.hosts
     Placement(hosts, shards_are="--hosts").check_batch_sizes(settings)
     opened = SampledRun(settings)
     graph = Graph(opened, Placement())

@@ -1,11 +1,12 @@
 """`prepare`: builds all that a run needs in the cache, and can export its data."""
 
+import argparse
 import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from rich.console import Console
@@ -15,6 +16,7 @@ from jax_pretrain_data._src.core.cores import usable_cores
 from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.formats import Megatron
+from jax_pretrain_data._src.loader.config import read_keys
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.packing.packed import PackedRows
@@ -27,17 +29,9 @@ from jax_pretrain_data._src.prepare.tasks import Runner
 _CHUNK_TOKENS = 1 << 22
 
 
-class Flags(NamedTuple):
-    shard: str | None
-    workers: int | None
-    ray: str | None
-    output: str | None
-    export: str | None
-    dry_run: bool
-
-
-def run(keys: Mapping[str, Any], settings: Settings, flags: Flags) -> dict[str, Any]:
-    """Does what the `flags` ask for. `keys` is the config that `settings` was made of."""
+def run(settings: Settings, flags: argparse.Namespace) -> dict[str, Any]:
+    if flags.validation and flags.export:
+        raise ConfigError("--validation: an export holds the held-out records too. Leave the flag out.")
     if settings.cache == "require":  # That is for the run which follows.
         settings = dataclasses.replace(settings, cache="auto")
     if flags.dry_run:
@@ -55,7 +49,7 @@ def run(keys: Mapping[str, Any], settings: Settings, flags: Flags) -> dict[str, 
         return _prepare_shard(settings, flags.shard)
     with _runner(settings, flags.workers, flags.ray) as runner:
         if flags.export:
-            opened, folders = export(keys, settings, flags.export, runner)
+            opened, folders = export(read_keys(flags.config, flags.set), settings, flags.export, runner)
         else:
             opened = prepare(settings, runner)
     errors = opened.unopened.errors

@@ -1,5 +1,6 @@
 """`show`: what the model saw at one step, decoded."""
 
+import argparse
 import base64
 import dataclasses
 import io
@@ -31,7 +32,8 @@ _SIDES = ("rejected", "chosen")  # by the parity of the segment's number
 _MOST_VALUES = 16  # in any other field that is shown as numbers
 
 
-def run(settings: Settings, step: int, rows: int, *, with_images: bool) -> dict[str, Any]:
+def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
+    step, rows, with_images = arguments.step, arguments.rows, bool(arguments.html)
     kept = [transform for transform in settings.transforms if not isinstance(transform, _LEFT_OUT)]
     opened = Run(dataclasses.replace(settings, transforms=tuple(kept)))
     graph = Graph(opened, Placement())

@@ -1,5 +1,6 @@
 """`verify`: reads every row of every source, through the transforms, and lists all that is bad."""
 
+import argparse
 import contextlib
 import dataclasses
 from typing import Any
@@ -26,7 +27,7 @@ _ONE_PASS |= dict.fromkeys(("steps", "tokens", "weights", "accumulation_steps", 
 _LEFT_OUT = (transforms.Convention, transforms.NormalizeImage, transforms.AugmentImage)
 
 
-def run(settings: Settings) -> dict[str, Any]:
+def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
     kept = [transform for transform in settings.transforms if not isinstance(transform, _LEFT_OUT)]
     passes = {name: _one_pass(settings, name, kept) for name in settings.sources}
     context = run_context(next(iter(passes.values())))

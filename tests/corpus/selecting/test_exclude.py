@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli import find as find_command
 from jax_pretrain_data._src.cli.main import main
 from jax_pretrain_data._src.corpus import exclude as exclude_lists
 from jax_pretrain_data._src.loader.dataset import run_of
 from tests.corpus.selecting.support import causal, one_epoch, scored, write
 from tests.formats.bert_hdf5 import support as bert
-from tests.support import CountingSource, assert_same_batch, causal_loader, joined, state_after
+from tests.support import (
+    CountingSource,
+    assert_same_batch,
+    causal_loader,
+    command_result,
+    joined,
+    state_after,
+)
 
 MASKING = {"kind": "mask_tokens", "rate": 0.5, "mask_id": 99, "vocab_size": 100, "special_ids": []}
 
@@ -224,8 +230,8 @@ def test_the_refusal_gives_the_hash_with_which_an_entry_holds(tmp_path):
 
 
 def test_the_line_that_find_prints_needs_no_cache(tmp_path):
-    settings = run_of(_texts(tmp_path, "a", "poison", exclude=[])).settings
-    entry = find_command.run(settings, "a", "0.jsonl", "1", None)["exclude"]
+    loader = _texts(tmp_path, "a", "poison", exclude=[])
+    entry = command_result(loader, "find", "--source=a", "--file=0.jsonl", "--record=1")["exclude"]
     other_tokenizer = {"path": "bytes", "bos_id": 257}
     _texts(tmp_path, "a", "poison", exclude=[entry], tokenizer=other_tokenizer, cache_dir=tmp_path / ".1")
     _texts(tmp_path, "a", "poison", "b", exclude=[entry], cache_dir=tmp_path / ".2")
