@@ -11,4 +11,4 @@ tokenizer: {path: bytes, bos_id: 257}
 transforms:
   - {kind: decode_image, size: 32, crop: random, scale: [0.9, 1.0]}
   - {kind: tokenize_text, length: 32}
-  - {kind: normalize_image}
+  - normalize_image

@@ -3,7 +3,6 @@ seed: 0
 batch_size: 16
 sources:
   docs: {format: text, path: data/sample/text}
-tokenizer: {path: bytes}
+tokenizer: bytes
 packing: {method: concat, length: 128}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

@@ -4,5 +4,4 @@ batch_size: 16
 sources:
   taught: {format: arrow, path: data/sample/teacher, keep_columns: [teacher_ids, teacher_logits]}
 packing: {method: concat, length: 128}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

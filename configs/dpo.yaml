@@ -8,5 +8,4 @@ tokenizer:
   path: bytes
   chat_template: "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 packing: {method: best_fit, length: 256, max_segments: 8, overlong: truncate}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

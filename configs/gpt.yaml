@@ -3,7 +3,6 @@ seed: 0
 batch_size: 16
 sources:
   web: {format: text, path: data/sample/text}
-tokenizer: {path: openai-community/gpt2}
+tokenizer: openai-community/gpt2
 packing: {method: concat, length: 256}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

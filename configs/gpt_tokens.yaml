@@ -4,7 +4,6 @@ seed: 0
 batch_size: 16
 sources:
   web: {format: tokens, path: data/sample/tokens/train.bin, dtype: uint16, ends_with: 256}
-tokenizer: {path: bytes}      # What the sample was tokenised with, so that `show` prints text. It changes no row.
+tokenizer: bytes  # What the sample was tokenised with, so that `show` prints text. It changes no row.
 packing: {method: concat, length: 256}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

@@ -10,4 +10,4 @@ tokenizer: {path: bytes, bos_id: 257}
 transforms:
   - {kind: decode_image, size: 32, crop: center}
   - {kind: tokenize_text, length: 56, pick: first}
-  - {kind: normalize_image}
+  - normalize_image

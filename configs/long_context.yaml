@@ -9,8 +9,7 @@ sources:
   web: {format: json, path: data/sample/corpus/edu}
   wiki: {format: json, path: data/sample/corpus/wiki.jsonl}
   books: {format: json, path: data/sample/corpus/books.jsonl}
-tokenizer: {path: bytes}
+tokenizer: bytes
 packing: {method: concat, length: 1024}
 micro_batch: {size: 1, balance: attention, regroup: 16}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

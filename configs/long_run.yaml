@@ -20,10 +20,9 @@ sources:
     max_epochs: 2
   books: {format: json, path: data/sample/corpus/books.jsonl, lengths: {min: 256}}
 weights: {"web/*": 0.85, code: 0.15}
-tokenizer: {path: bytes}
+tokenizer: bytes
 packing: {method: concat, length: 128, max_length: 512, shuffle_documents: true}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]
 stages:
   - {tokens: 200K, weights: {"web/*": 0.7, code: 0.3}}
   - {tokens: 320K, length: 512, batch_size: 8, weights: {"web/*": 0.4, code: 0.2, books: 0.4}}

@@ -14,4 +14,4 @@ sources:
     eod: 256
     eod_mask_loss: true
     reset_position_ids: true
-tokenizer: {path: bytes}      # What the sample was tokenised with. It changes no row.
+tokenizer: bytes              # What the sample was tokenised with. It changes no row.

@@ -9,6 +9,4 @@ sources:
 weights: {wiki: 1, books: 1, code: 1}
 tokenizer: {path: bytes, bos_id: 257}
 packing: {method: concat, length: 128, shuffle_documents: true}
-transforms:
-  - {kind: next_token}
-  - {kind: count_bytes}
+transforms: [next_token, count_bytes]

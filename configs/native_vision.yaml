@@ -10,6 +10,6 @@ tokenizer:
 image_tokens: {token: "<mask>", count: 6, native: gemma4, before: "[", after: "]"}
 packing: {method: best_fit, length: 192, max_images: 6}
 transforms:
-  - {kind: next_token}
-  - {kind: patch_image}
+  - next_token
+  - patch_image
   - {kind: normalize_image, mean: 0.5, std: 0.5}

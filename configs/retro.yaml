@@ -16,4 +16,4 @@ sources:
     chunk_length: 32
     neighbors: 2
     workdir: data/sample/retro
-tokenizer: {path: bytes}      # What the sample was tokenised with. It changes no row.
+tokenizer: bytes  # What the sample was tokenised with. It changes no row.

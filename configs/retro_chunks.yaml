@@ -13,4 +13,4 @@ sources:
       seed: 1234
     chunk_length: 32
     workdir: data/sample/retro
-tokenizer: {path: bytes}      # What the sample was tokenised with. It changes no row.
+tokenizer: bytes  # What the sample was tokenised with. It changes no row.

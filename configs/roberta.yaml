@@ -4,7 +4,7 @@ seed: 0
 batch_size: 16
 sources:
   text: {format: text, path: data/sample/text}
-tokenizer: {path: google-bert/bert-base-uncased}
+tokenizer: google-bert/bert-base-uncased
 packing: {method: best_fit, length: 128, overlong: split}
 transforms:
   - {kind: mask_tokens, rate: 0.15, unit: word}

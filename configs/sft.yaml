@@ -4,7 +4,6 @@ seed: 0
 batch_size: 8
 sources:
   chat: {format: json, path: data/sample/chat}
-tokenizer: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
+tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 packing: {method: best_fit, length: 512, overlong: drop}
-transforms:
-  - {kind: next_token}
+transforms: [next_token]

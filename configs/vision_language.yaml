@@ -10,6 +10,6 @@ tokenizer:
 image_tokens: {token: "<mask>", count: 4, before: "[", after: "]"}
 packing: {method: best_fit, length: 192, max_images: 6}
 transforms:
-  - {kind: next_token}
+  - next_token
   - {kind: decode_image, size: 32, crop: stretch}
   - {kind: normalize_image, mean: 0.5, std: 0.5}

@@ -19,10 +19,10 @@ from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
-import yaml
 from absl import app, flags, logging
 
 from comparison import verdict
+from jax_pretrain_data import read_config
 from releases import LAST_RELEASE, ROOT
 from samples import text
 
@@ -30,7 +30,7 @@ _PYTHONS = flags.DEFINE_list("pythons", "python3.11,python3.12", "The interprete
 
 NAME = "jax-pretrain-data"
 RECIPE = ROOT / "configs/gpt.yaml"
-CASE = {"keys": yaml.safe_load(RECIPE.read_text()), "mesh": [2, 2], "export": False}
+CASE = {"keys": read_config(RECIPE), "mesh": [2, 2], "export": False}
 HEAVY = {"torch", "tensorflow", "ray", "pillow", "simplejpeg", "imagecodecs"}
 
 Observed = dict[str, Any]

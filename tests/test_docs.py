@@ -114,7 +114,7 @@ def test_every_nested_key_is_in_a_table_of_the_page_that_the_reference_links():
 def test_the_field_reference_lists_exactly_the_fields_of_the_recipes(checkout):
     found = set()
     for recipe in RECIPES:
-        config = yaml.safe_load(read(f"configs/{recipe}.yaml"))
+        config = jpd.read_config(ROOT / f"configs/{recipe}.yaml")
         kept = [
             one
             for one in config.get("transforms", ())

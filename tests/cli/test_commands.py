@@ -185,7 +185,7 @@ def test_the_page_holds_the_batchs_images(run, checkout, tmp_path):
     run("show", "--config=configs/image_text.yaml", "--step=2", "--rows=3", f"--html={tmp_path}/page.html")
     sources = [attributes["src"] for tag, attributes in Page(tmp_path / "page.html").tags if tag == "img"]
     shown = [PIL.Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2]))) for source in sources]
-    keys = yaml.safe_load((checkout / "configs/image_text.yaml").read_text())
+    keys = jpd.read_config("configs/image_text.yaml")
     keys["transforms"] = [one for one in keys["transforms"] if one["kind"] != "normalize_image"]
     assert np.array_equal(shown, jpd.Loader(**keys).batch(2)["images"][:3])
 

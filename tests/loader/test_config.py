@@ -7,7 +7,7 @@ import yaml
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.loader.config import make_settings, read_keys
-from tests.support import DATA, assert_same_batch, causal_loader
+from tests.support import DATA, assert_same_batch, causal_loader, state_after
 
 CORPUS = DATA / "megatron" / "a"
 YAML = f"""\
@@ -56,6 +56,35 @@ def test_overrides_reach_into_mappings_lists_and_objects_without_changing_the_or
     assert config["stages"] == [{"step": 1}]
 
 
+def test_short_forms_give_the_batches_and_the_state_of_the_long_ones():
+    keys = {"sources": {"a": ["abc", "defgh"]}, "packing": {"method": "concat", "length": 4}, "batch_size": 2}
+    short = jpd.Loader(**keys, tokenizer="bytes", transforms=["next_token"])
+    long = jpd.Loader(**keys, tokenizer={"path": "bytes"}, transforms=[{"kind": "next_token"}])
+    assert_same_batch(short.batch(1), long.batch(1))
+    assert state_after(short, 1) == state_after(long, 1)
+
+
+def test_short_forms_take_overrides_and_the_configs_folder(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "tokenizer: ${config}/gpt2\n"
+        "sources: {a: {format: my_lab.Mine, tokenizer: own, preprocess: [my_lab.Scrub]}}\n"
+        "transforms: [mask_tokens, {kind: tokenize_text, tokenizer: bytes}, {kind: my.Own, tokenizer: own}]"
+    )
+    overrides = ["tokenizer.eos_id=2", "transforms.0.rate=0.2", "transforms.3=convention", "transforms.3.a=1"]
+    assert jpd.read_config(tmp_path / "run.yaml", overrides) == {
+        "tokenizer": {"path": f"{tmp_path}/gpt2", "eos_id": 2},
+        "sources": {
+            "a": {"format": "my_lab.Mine", "tokenizer": "own", "preprocess": [{"kind": "my_lab.Scrub"}]}
+        },
+        "transforms": [
+            {"kind": "mask_tokens", "rate": 0.2},
+            {"kind": "tokenize_text", "tokenizer": {"path": "bytes"}},
+            {"kind": "my.Own", "tokenizer": "own"},
+            {"kind": "convention", "a": 1},
+        ],
+    }
+
+
 def test_keys_stay_strings_and_anchors_merge(load):
     text = YAML.replace("  web: {", "  2024: &corpus {").replace("packing:", "  no: {<<: *corpus}\npacking:")
     assert {row[0].source for row in load(text + "weights: {no: 1e-1, 2024: 0.1}").trace(0)} == {"no", "2024"}
@@ -79,6 +108,7 @@ def test_keys_stay_strings_and_anchors_merge(load):
             "transforms.0.kind: 'nexttoken' is unknown. Did you mean 'next_token'",
         ),
         ("transforms={kind: next_token}", "transforms: .* must be a list"),
+        ("transforms=[nexttoken]", "transforms.0.kind: 'nexttoken' is unknown. Did you mean 'next_token'"),
         ("batch_size=four", "batch_size: got 'four', but it must be of type integer"),
         ("batch_size=true", "batch_size: got True"),
         ("batch_size=2.5", "batch_size: got 2.5"),

@@ -1,7 +1,7 @@
 """From a YAML file or a mapping to `Settings`.
 
-`read_keys` reads the config, applies overrides and resolves `${config}/` in paths. `make_settings` then makes
-the sources and transforms that it names, and checks every key.
+`read_keys` reads the config, spells out its short forms, applies overrides and resolves `${config}/` in
+paths. `make_settings` then makes the sources and transforms that it names, and checks every key.
 """
 
 import contextlib
@@ -87,7 +87,8 @@ class Keys(RowKeywords, total=False):
 def read_config(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
     """A config as plain keys, to read or edit and then pass to `Loader`, which checks them.
 
-    Overrides of the form `dotted.key=value` are applied, and `${config}/` in a path is resolved.
+    Short forms are spelt out, overrides of the form `dotted.key=value` are applied, and `${config}/` in a
+    path is resolved.
 
     >>> read_config({"batch_size": 8, "packing": {"length": 4}}, ["packing.length=16"])
     {'batch_size': 8, 'packing': {'length': 16}}
@@ -108,13 +109,14 @@ def read_keys(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise ConfigError(
             f"it holds {quoted(keys)}, but a config is a mapping with `sources` and `batch_size`."
         )
+    keys = _in_long_form(keys)
     for override in [overrides] if isinstance(overrides, str) else overrides:
         dotted, equals, text = override.partition("=")
         path = dotted.strip().split(".")
         if not equals or not all(path):
             raise ConfigError(f"{quoted(dotted)}: an override has the form dotted.key=value.")
         with prefixed(f"{dotted}: "):
-            keys = _with_value(keys, path, _parse_yaml(text))
+            keys = _in_long_form(_with_value(keys, path, _parse_yaml(text)))
     if not isinstance(config, Mapping):
         keys = _with_folder(keys, os.path.dirname(absolute(os.fspath(config))))
     return dict(keys)
@@ -122,7 +124,7 @@ def read_keys(config: Config, overrides: Sequence[str] = ()) -> dict[str, Any]:
 
 def make_settings(keys: Mapping[str, Any]) -> Settings:
     """Nested keys may be objects, or mappings as in YAML."""
-    keys = dict(keys)
+    keys = _in_long_form(keys)
     if isinstance(named := keys.get("sources"), Mapping):
         keys["sources"] = {
             name: make_named(
@@ -137,7 +139,7 @@ def make_settings(keys: Mapping[str, Any]) -> Settings:
         }
     listed = keys.get("transforms") or ()
     if not isinstance(listed, list | tuple):
-        raise ConfigError(f"transforms: got {quoted(listed)}, but it must be a list: [{{kind: next_token}}]")
+        raise ConfigError(f"transforms: got {quoted(listed)}, but it must be a list: [next_token]")
     keys["transforms"] = tuple(
         make_named(item, f"transforms.{i}", "kind", transforms, _TRANSFORM_BASES)
         for i, item in enumerate(listed)
@@ -150,6 +152,33 @@ def make_settings(keys: Mapping[str, Any]) -> Settings:
         named = locations([*settings.sources.values(), *settings.transforms, settings.tokenizer])
         check_endpoint(settings.storage, [*named, str(settings.cache_dir or default_cache_dir())])
     return settings
+
+
+def _in_long_form(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of the keys of a run or a transform, in which no bare name stands for a mapping.
+
+    >>> _in_long_form({"tokenizer": "bytes", "transforms": ["next_token"]})
+    {'tokenizer': {'path': 'bytes'}, 'transforms': [{'kind': 'next_token'}]}
+    """
+
+    def of_transform(item: Any) -> Any:
+        if isinstance(item, Mapping) and item.get("kind") == "tokenize_text":
+            return _in_long_form(item)
+        return {"kind": item} if isinstance(item, str) else item
+
+    def of_source(source: Any) -> Any:
+        if isinstance(source, Mapping) and isinstance(source.get("preprocess"), list | tuple):
+            return {**source, "preprocess": list(map(of_transform, source["preprocess"]))}
+        return source
+
+    keys = dict(keys)
+    if isinstance(keys.get("tokenizer"), str | os.PathLike):
+        keys["tokenizer"] = {"path": keys["tokenizer"]}
+    if isinstance(keys.get("transforms"), list | tuple):
+        keys["transforms"] = list(map(of_transform, keys["transforms"]))
+    if isinstance(keys.get("sources"), Mapping):
+        keys["sources"] = {name: of_source(source) for name, source in keys["sources"].items()}
+    return keys
 
 
 def _with_value(node: Any, path: list[str], value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypedDict
 
@@ -117,6 +118,6 @@ class RowKeys(Options):
 class RowKeywords(TypedDict, total=False):
     """`RowKeys` as keywords of `Loader`, for editors and type checkers."""
 
-    tokenizer: Tokenizer | Mapping[str, Any] | None
+    tokenizer: Tokenizer | Mapping[str, Any] | str | os.PathLike[str] | None
     image_tokens: ImageTokens | Mapping[str, Any] | None
     packing: Packing | Mapping[str, Any] | None
