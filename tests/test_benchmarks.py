@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
-from benchmarks import SECTIONS, beside, corpora, gpt, numpy_peers, page, peer_run, timing, venvs
+from benchmarks import SECTIONS, beside, corpora, gpt, numpy_peers, page, peer_run, tables, timing, venvs
 from benchmarks.harness import Worker, WorkerError
 from benchmarks.tasks import Rate, Size, Task
 from samples import bert
@@ -60,9 +60,10 @@ def test_the_readme_page_and_chart_give_the_ratio_to_the_strongest_peer(root):
     assert "| Start | 2.5 s |" in readme
     assert "Weak" not in readme and "Stale" not in readme
     assert readme.startswith("# Title\n\n## Speed\n") and readme.endswith("\n\n## Limits\n\nSome.\n")
-    assert "| Strong <b> (workers=2) | 200 | 100 to 200 | **3.0x** |  |" in text
-    assert "| Weak | 10 | 5 to 10 | 60x | at least 100: **missed** |" in text
-    assert "| Start | 2.5 s | at most 2: **missed** |" in text and "ai2-olmo-core 3.0.0" in text
+    assert "| Strong <b> (workers=2) | 200 (100-200) | **3.0x** |\n| Weak | 10 (5-10) | 60x |\n" in text
+    assert "| Start | 2.5 s |\n" in text and "ai2-olmo-core 3.0.0" in text
+    assert tables.figure_row(start, with_targets=True) == "| Start | 2.5 s | at most 2: MISSED"
+    assert "60x | at least 100: MISSED" in tables.task_table(section("Rows", 600, peers)["tasks"][0], True)
     labels = list(ElementTree.parse(root / "docs/benchmarks.svg").getroot().itertext())
     assert {"Rows", "Strong <b>", "3.0x"} <= set(labels) and "Weak" not in labels
 

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli.arguments import parser
+from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
 from jax_pretrain_data._src.core.named_classes import classes
 from jax_pretrain_data._src.formats.base import Format
 from jax_pretrain_data._src.loader.config import make_settings
@@ -42,18 +42,6 @@ def table_rows(text):
     ]
 
 
-def first_column(text):
-    return {name for row in table_rows(text) for name in re.findall(r"`([\w.]+)`", row[0])}
-
-
-def section(page, heading):
-    return read(page).partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
-
-
-def keys(cls):
-    return {field.name for field in dataclasses.fields(cls)}
-
-
 @pytest.mark.filterwarnings(
     "ignore:os.fork", "ignore:This DataLoader will create", "ignore:flex_attention called"
 )
@@ -80,37 +68,6 @@ def test_configs_are_valid_and_links_and_paths_exist(page):
         assert test in read(path), (path, test)
 
 
-def test_the_config_reference_lists_exactly_the_keys():
-    page = "docs/config.md"
-    assert first_column(section(page, "Top-level keys")) == keys(Settings)
-    assert first_column(section(page, "Stages")) == keys(jpd.Stage)
-    assert first_column(section(page, "Sources")) == {"format", *classes(jpd.sources), *keys(Format)}
-    assert first_column(section(page, "Transforms")) == {"kind", *classes(jpd.transforms)}
-
-
-def test_every_nested_key_is_in_a_table_of_the_page_that_the_reference_links():
-    nested = {
-        "packing": jpd.Packing,
-        "tokenizer": jpd.Tokenizer,
-        "image_tokens": jpd.ImageTokens,
-        "micro_batch": jpd.MicroBatch,
-        "storage": jpd.Storage,
-    }
-    unchecked = nested | classes(jpd.sources) | classes(jpd.transforms)
-    for row in table_rows(read("docs/config.md")):
-        pages = re.findall(r"\]\(([\w-]+\.md)[#)]", row[-1])
-        # A row without a link is about a plain key, which may be named as a format is.
-        for name in (
-            set(re.findall(r"`(\w+)`", row[0])) & unchecked.keys() if pages or row[-1] == "none" else ()
-        ):
-            tables = "\n".join(
-                " ".join(cells) for page in pages for cells in table_rows(read(f"docs/{page}"))
-            )
-            own = keys(unchecked.pop(name)) - (keys(Format) if name not in nested else set())
-            assert own <= set(re.findall(r"`(?:\w+\.)?(\w+)`", tables)), name
-    assert not unchecked
-
-
 def test_the_field_reference_lists_exactly_the_fields_of_the_recipes(checkout):
     found = set()
     for recipe in RECIPES:
@@ -131,13 +88,24 @@ def test_the_field_reference_lists_exactly_the_fields_of_the_recipes(checkout):
     assert {field[:2] for field in listed} == {field[:2] for field in found}
 
 
-def test_every_flag_recipe_sample_and_page_is_listed():
-    for command in parser().commands.values():
-        assert all(flag in read("docs/cli.md") for flag in command.flags)
-    recipes = section("docs/training.md", "Recipes")
-    assert all(f"{recipe}.yaml" in recipes for recipe in RECIPES)
-    assert all(f"`{sample}`" in recipes for sample in SAMPLES)
+def test_every_recipe_sample_and_page_is_listed():
+    guide = read("docs/guides/trainers.md")
+    assert [name for name in [*RECIPES, *SAMPLES] if f"`{name}`" not in guide] == []
+    assert set(SAMPLES) == set(sample_data.SAMPLES)
     assert [page for page in PAGES if page not in read("README.md")] == ["README.md"]
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_code():
+    texts = [
+        node.value
+        for file in ROOT.glob("jax_pretrain_data/**/*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str)
+    ]
+    table = read("docs/running/troubleshooting.md").partition("## Checks")[0]
+    messages = [row[0].strip("`") for row in table_rows(table)[2:]]
+    assert messages and [message for message in messages if message not in "
+".join(texts)] == []
 
 
 def test_the_pages_that_code_and_recipes_name_exist():

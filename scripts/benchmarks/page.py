@@ -26,8 +26,8 @@ python scripts/benchmark.py all --beside=HEAD~1  # our rates over those of a com
 ```
 
 Run them in the `.venv` that `scripts/test.sh` makes, on an idle machine. `sft`, `prepare`, `chat`, `bert`,
-`image` and `formats` need the real files in `JPD_REAL_DATA` ([test data](test-data.md)). `scale` needs
-`fuse3` for its mount. Data takes up to 5 GB of disk. The peers are pinned in `scripts/benchmarks/venvs.py`.
+`image` and `formats` need the real files in `JPD_REAL_DATA` ([real files](../CONTRIBUTING.md#real-files)). `scale` needs
+`fuse3` for its mount. Data takes up to 11 GB of disk. The peers are pinned in `scripts/benchmarks/venvs.py`.
 They go in `.venv-peers`, or where `JPD_PEERS` says, and take about 20 GB.
 Levanter needs `python3.12` on the `PATH`. It and LitData need `unshare`, since they run with no network.
 
@@ -42,11 +42,12 @@ their ratios. Equal code can differ by a tenth, so run a doubtful section again 
 Each loader has a process of its own and all the cores, and reads from a warm page cache unless its task says
 otherwise. The peers' allocator is told to keep freed memory, which spares them page faults. After a warm-up,
 each of a peer's settings is tried, and the table names the fastest. Then all take turns for three rounds, and
-the median counts. The ratio to the strongest peer is in bold. A one-off cost, such as an index, a plan or a
-packed copy, is counted on both sides or on neither. Imports and compiling kernels never count.
+the median counts, with their range in brackets. The speed-up over the strongest peer is in bold. A one-off
+cost, such as an index, a plan or a packed copy, is counted on both sides or on neither. Imports and compiling
+kernels count only where a section says so.
 
 No TPU, GPU or real cloud took part. The machine is a shared virtual one, on which rates can move by a third
-or more from one minute to the next. So trust ratios over rates; one near its target can fall on either side.
+or more from one minute to the next. So trust ratios over rates.
 """
 
 _SPEED = """\
@@ -59,8 +60,7 @@ costs count on both sides or on neither. [Benchmarks](docs/benchmarks.md) has th
 {tables}
 
 The five token fields are ids, targets, loss weights, segment ids and positions. Starts are on prepared data
-unless they say otherwise, and [Costs at pod scale](docs/scale.md) says how they grow. After installing, the
-first use of a feature spends some seconds more compiling its kernels.
+unless they say otherwise, and [sizing](docs/running/preparing.md#sizing) says how they grow.
 
 """
 
@@ -87,9 +87,10 @@ def documents(results: Results, readme: str) -> dict[str, str]:
     if not speed:
         raise ValueError("README.md needs a section '## Speed', with another section after it.")
     compared = [task for section in results.values() for task in section["tasks"] if task["peers"]]
+    sections = [_section(*item) for item in results.items()]
     return {
         "README.md": readme[: speed.start()] + _speed(results) + readme[speed.end() :],
-        "docs/benchmarks.md": "\n".join([_INTRODUCTION, *(_section(*item) for item in results.items())]),
+        "docs/benchmarks.md": "\n".join([_INTRODUCTION, *sections, _set_up(results)]),
         "docs/benchmarks.svg": chart(compared),
     }
 
@@ -98,7 +99,21 @@ def _section(name: str, section: tables.Result) -> str:
     blocks = [f"## {name}", section["method"], *map(tables.task_table, section["tasks"])]
     if section["figures"]:
         blocks.append("\n".join([tables.FIGURE_HEADER, *map(tables.figure_row, section["figures"])]))
-    return "\n\n".join([*blocks, tables.set_up(section)]) + "\n"
+    return "\n\n".join(blocks) + "\n"
+
+
+def _set_up(results: Results) -> str:
+    """Each machine and release that has results, with the venvs of all its sections."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for name, section in results.items():
+        ours = json.dumps(section["versions"].get("ours"))
+        groups.setdefault((section["release"], section["machine"], ours), []).append(name)
+    blocks = ["## Versions"]
+    for names in groups.values():
+        versions = {venv: held for name in names for venv, held in results[name]["versions"].items()}
+        scope = f"For {', '.join(names)}: " if len(groups) > 1 else ""
+        blocks.append(scope + tables.set_up(results[names[0]] | {"versions": versions}))
+    return "\n\n".join(blocks) + "\n"
 
 
 def _speed(results: Results) -> str:

@@ -40,11 +40,11 @@ def measure(section: ModuleType, data: Path, size: Size) -> dict[str, Any]:
     print(tables.set_up(result), flush=True)
     for task in tasks:
         result["tasks"].append(race(task, size))
-        print(f"\n{tables.task_table(result['tasks'][-1])}", flush=True)
+        print(f"\n{tables.task_table(result['tasks'][-1], with_targets=True)}", flush=True)
     print()
     for figure in section.figures(data, size):
         result["figures"].append(dataclasses.asdict(figure) | {"value": _rounded(figure.value)})
-        print(tables.figure_row(result["figures"][-1]), flush=True)
+        print(tables.figure_row(result["figures"][-1], with_targets=True), flush=True)
     return result
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 Result = dict[str, Any]
 
-FIGURE_HEADER = "| Measure | Result | Target |\n|---|--:|---|"
+FIGURE_HEADER = "| Measure | Result |\n|---|--:|"
 
 
 def number(value: float) -> str:
@@ -57,31 +57,27 @@ def set_up(section: Result) -> str:
     return "\n".join(lines)
 
 
-def task_table(task: Result) -> str:
+def task_table(task: Result, with_targets: bool = False) -> str:
     """Ours, then the peers from the strongest down, then the references."""
-    lines = [
-        f"| {task['name']} | {task['unit']} | Rounds | Speed-up | Target |",
-        "|---|--:|--:|--:|---|",
-        _rate_row(task["ours"], "", ""),
-    ]
+    lines = [f"| {task['name']} | {task['unit']} | Speed-up |", "|---|--:|--:|", _rate_row(task["ours"], "")]
     for other in [*sorted(task["peers"], key=lambda peer: -peer["rate"]), *task["references"]]:
         value = ratio(task, other)
         is_strongest = bool(task["peers"]) and other is strongest_peer(task)
-        shown = f"**{times(value)}**" if is_strongest else times(value)
-        lines.append(_rate_row(other, shown, _verdict(value, at_least=other["target"])))
+        row = _rate_row(other, f"**{times(value)}**" if is_strongest else times(value))
+        lines.append(row + (_verdict(value, at_least=other["target"]) if with_targets else ""))
     return "\n".join(lines)
 
 
-def figure_row(figure: Result) -> str:
-    verdict = _verdict(figure["value"], figure["at_least"], figure["at_most"])
-    return f"| {figure['name']} | {quantity(figure['value'], figure['unit'])} | {verdict} |"
+def figure_row(figure: Result, with_targets: bool = False) -> str:
+    verdict = _verdict(figure["value"], figure["at_least"], figure["at_most"]) if with_targets else ""
+    return f"| {figure['name']} | {quantity(figure['value'], figure['unit'])} |{verdict}"
 
 
-def _rate_row(rate: Result, speed_up: str, verdict: str) -> str:
+def _rate_row(rate: Result, speed_up: str) -> str:
     setting = ", ".join(f"{key}={value}" for key, value in rate["setting"].items())
     name = f"{rate['name']} ({setting})" if setting else rate["name"]
-    spread = f"{number(min(rate['rounds']))} to {number(max(rate['rounds']))}"
-    return f"| {name} | {number(rate['rate'])} | {spread} | {speed_up} | {verdict} |"
+    spread = f"{number(min(rate['rounds']))}-{number(max(rate['rounds']))}"
+    return f"| {name} | {number(rate['rate'])} ({spread}) | {speed_up} |"
 
 
 def _verdict(value: float, at_least: float | None = None, at_most: float | None = None) -> str:
@@ -91,4 +87,4 @@ def _verdict(value: float, at_least: float | None = None, at_most: float | None 
         target, met = f"at most {at_most:g}", value <= at_most
     else:
         return ""
-    return f"{target}: {'met' if met else '**missed**'}"
+    return f" {target}: {'met' if met else 'MISSED'}"
