@@ -11,6 +11,7 @@ SAMPLES = (
     "tokens",
     "chat",
     "pairs",
+    "teacher",
     "vision",
     "bert",
     "megatron",

@@ -1,6 +1,6 @@
 """The docs' examples run, and their references match the code."""
 
-import dataclasses
+import ast
 import re
 import sys
 import types
@@ -9,11 +9,8 @@ import pytest
 import yaml
 
 import jax_pretrain_data as jpd
-from jax_pretrain_data._src.cli.main import _COMMANDS, _define_flags
-from jax_pretrain_data._src.core.named_classes import classes
-from jax_pretrain_data._src.formats.base import Format
+import sample_data
 from jax_pretrain_data._src.loader.config import make_settings
-from jax_pretrain_data._src.loader.settings import Settings
 from tests.support import RECIPES, ROOT, SAMPLES
 
 PAGES = sorted(str(path.relative_to(ROOT)) for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -104,8 +101,7 @@ def test_the_messages_that_troubleshooting_quotes_are_in_the_code():
     ]
     table = read("docs/running/troubleshooting.md").partition("## Checks")[0]
     messages = [row[0].strip("`") for row in table_rows(table)[2:]]
-    assert messages and [message for message in messages if message not in "
-".join(texts)] == []
+    assert messages and [message for message in messages if message not in " ".join(texts)] == []
 
 
 def test_the_pages_that_code_and_recipes_name_exist():
