@@ -78,8 +78,9 @@ def test_the_field_reference_lists_exactly_the_fields_of_the_recipes(checkout):
         own = {name for source in config["sources"].values() for name in source.get("keep_columns", ())}
         found |= {(f"`{name}`", spec[name].dtype.name, len(spec[name].shape)) for name in spec.keys() - own}
     listed = {
-        (name, dtype, shape.count(",") + 1)
-        for name, dtype, shape, _ in table_rows(section("docs/fields.md", "Fields"))[2:]
+        (name, shape.rpartition("`")[2].strip() or "int32", shape.count(",") + 1)
+        for names, shape, _ in table_rows(read("docs/reference/fields.md").partition("## Conventions")[0])
+        for name in re.findall(r"`\w+`", names)
     }
     assert listed <= found
     assert {field[:2] for field in listed} == {field[:2] for field in found}
