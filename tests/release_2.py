@@ -69,7 +69,7 @@ def write_data(folder):
     shutil.copytree(STORED.parent / "formats", folder / "formats")
 
 
-def _run(*sources, method="concat", length=16, packing=None, **keys):
+def run(*sources, method="concat", length=16, packing=None, **keys):
     packing = {"method": method, "length": length} | (packing or {})
     return {
         "sources": {f"data/{number}": source for number, source in enumerate(sources)},
@@ -80,54 +80,52 @@ def _run(*sources, method="concat", length=16, packing=None, **keys):
 
 
 def _images(source, *transforms):
-    return _run(source, transforms=[_DECODE, *transforms]) | {"packing": None}
+    return run(source, transforms=[DECODE, *transforms]) | {"packing": None}
 
 
-def _whole(source, **packing):
-    return _run(source, method="best_fit", length=64, packing={"overlong": "drop"} | packing)
+def whole(source, **packing):
+    return run(source, method="best_fit", length=64, packing={"overlong": "drop"} | packing)
 
 
-_WEB, _IDS = {"format": "json", "path": "web"}, {"format": "json", "path": "ids.jsonl"}
+WEB, IDS = {"format": "json", "path": "web"}, {"format": "json", "path": "ids.jsonl"}
 _FIM = {"preprocess": [{"kind": "fill_in_middle", "rate": 0.7, "prefix": 300, "suffix": 301, "middle": 302}]}
-_DECODE = {"kind": "decode_image", "size": 4, "crop": "stretch"}
+DECODE = {"kind": "decode_image", "size": 4, "crop": "stretch"}
 _LONGER = [{"step": 3, "length": 32}, {"tokens": 1000, "length": 64, "batch_size": 2}]
 
 # Between them they hold every key and format of release 2 that decides an order or a state.
 RUNS = {
-    "where": _run(_WEB | {"where": {"score": {"not": 2}, "meta.half": {"min": 2, "max": 10}}}),
-    "where without packing": {"sources": {"data": _WEB | {"where": {"score": [1, 3]}}}},
-    "lengths": _run(_WEB | {"lengths": {"min": 10, "max": 35}}, method="best_fit"),
-    "sample": _run(_WEB | {"sample": [0.2, 0.8]}),
-    "sample in windows": _run(_WEB | {"sample": [0, 0.8], "shuffle_window": 6}),
-    "python": _run({"format": "python", "source": [_words(n) for n in range(20)], "sample": [0, 0.6]}),
-    "exclude": _run(_WEB | {"exclude": "gone.jsonl"}),
-    "repeat": _run(_WEB, _IDS | {"repeat": 2.5}),
-    "repeat in epochs": _run(_WEB, _IDS | {"repeat": 2}, epochs=2),
-    "patterns": _run(_WEB, _IDS | {"repeat": 3}, _IDS, weights={"data/*": 0.7, "data/2": 0.3}),
-    "max_length": _run(_WEB, packing={"max_length": 64}, stages=_LONGER),
-    "length stages": _run(
-        _WEB, _IDS | {"packing": {"method": "best_fit", "overlong": "split"}}, stages=_LONGER
-    ),
-    "fill_in_middle": _run(_WEB | _FIM, _IDS | _FIM),
-    "keep_columns": _whole(_IDS | {"keep_columns": ["x", "n"]}, max_segments=4),
-    "train_on": _whole({"format": "json", "path": "chat.jsonl", "train_on": "last"}),
-    "pairs": _whole({"format": "json", "path": "pairs.jsonl", "pairs": True}, max_segments=4),
-    "image conversations": _whole({"format": "json", "path": "pictures.jsonl"}, max_images=3)
+    "where": run(WEB | {"where": {"score": {"not": 2}, "meta.half": {"min": 2, "max": 10}}}),
+    "where without packing": {"sources": {"data": WEB | {"where": {"score": [1, 3]}}}},
+    "lengths": run(WEB | {"lengths": {"min": 10, "max": 35}}, method="best_fit"),
+    "sample": run(WEB | {"sample": [0.2, 0.8]}),
+    "sample in windows": run(WEB | {"sample": [0, 0.8], "shuffle_window": 6}),
+    "python": run({"format": "python", "source": [_words(n) for n in range(20)], "sample": [0, 0.6]}),
+    "exclude": run(WEB | {"exclude": "gone.jsonl"}),
+    "repeat": run(WEB, IDS | {"repeat": 2.5}),
+    "repeat in epochs": run(WEB, IDS | {"repeat": 2}, epochs=2),
+    "patterns": run(WEB, IDS | {"repeat": 3}, IDS, weights={"data/*": 0.7, "data/2": 0.3}),
+    "max_length": run(WEB, packing={"max_length": 64}, stages=_LONGER),
+    "length stages": run(WEB, IDS | {"packing": {"method": "best_fit", "overlong": "split"}}, stages=_LONGER),
+    "fill_in_middle": run(WEB | _FIM, IDS | _FIM),
+    "keep_columns": whole(IDS | {"keep_columns": ["x", "n"]}, max_segments=4),
+    "train_on": whole({"format": "json", "path": "chat.jsonl", "train_on": "last"}),
+    "pairs": whole({"format": "json", "path": "pairs.jsonl", "pairs": True}, max_segments=4),
+    "image conversations": whole({"format": "json", "path": "pictures.jsonl"}, max_images=3)
     | {"image_tokens": {"token": "<mask>", "count": 2, "before": "("}}
-    | {"transforms": [{"kind": "next_token"}, _DECODE]},
-    "olmo": _run({"format": "tokens", "path": "formats/olmo", "dtype": "uint32"}),
-    "datatrove": _run({"format": "tokens", "path": "formats/datatrove/wide"}),
-    "numpy": _run({"format": "tokens", "path": "formats/numpy/flat.npy", "ends_with": 1}),
-    "tf_example": _run({"format": "tf_example", "path": "formats/tf_example/ids.tfrecord"}),
-    "mds": _run({"format": "mds", "path": "formats/mds/arrays"}),
-    "compressed mds": _run({"format": "mds", "path": "formats/mds/zstd"}),
-    "csv": _run({"format": "csv", "path": "table.csv", "where": {"score": {"min": 1}}}),
+    | {"transforms": [{"kind": "next_token"}, DECODE]},
+    "olmo": run({"format": "tokens", "path": "formats/olmo", "dtype": "uint32"}),
+    "datatrove": run({"format": "tokens", "path": "formats/datatrove/wide"}),
+    "numpy": run({"format": "tokens", "path": "formats/numpy/flat.npy", "ends_with": 1}),
+    "tf_example": run({"format": "tf_example", "path": "formats/tf_example/ids.tfrecord"}),
+    "mds": run({"format": "mds", "path": "formats/mds/arrays"}),
+    "compressed mds": run({"format": "mds", "path": "formats/mds/zstd"}),
+    "csv": run({"format": "csv", "path": "table.csv", "where": {"score": {"min": 1}}}),
     "webdataset": _images(
         {"format": "webdataset", "path": "clips.tar"}, {"kind": "tokenize_text", "length": 8}
     ),
     "image_folder": _images({"format": "image_folder", "path": "classes"}),
-    "export": _run(
-        _WEB | _FIM | {"where": {"score": {"min": 1}}, "sample": [0, 0.9], "exclude": "gone.jsonl"},
+    "export": run(
+        WEB | _FIM | {"where": {"score": {"min": 1}}, "sample": [0, 0.9], "exclude": "gone.jsonl"},
         {"format": "json", "path": "chat.jsonl", "packing": {"method": "best_fit", "overlong": "split"}},
         {"format": "tokens", "path": "formats/numpy/flat.npy", "ends_with": 1},
         packing={"max_length": 32},
@@ -161,25 +159,29 @@ def summary(loader):
     return {name: hashed.hexdigest()[:12] for name, hashed in hashes.items()}
 
 
-def _write():
-    shutil.rmtree(STORED, ignore_errors=True)
+def store(stored, write_data, configs):
+    """Writes what each run gives, and exports those whose names start with "export"."""
+    shutil.rmtree(stored, ignore_errors=True)
     expected = {}
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["JPD_CACHE_DIR"] = os.path.join(folder, "cache")
         write_data(Path(folder))
-        for name in RUNS:
-            loader = jpd.Loader(**config(name))
+        for name, keys in configs.items():
+            loader = jpd.Loader(**keys)
             batches = iter(loader)
             for _ in range(SAVED_STEP):
                 next(batches)
             expected[name] = {"batches": summary(loader), "state": batches.get_state()}
-        Path("run.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(config("export")))))
-        assert main(["prepare", "--config=run.yaml", "--export=export", "--workers=1"]) == 0
-        shutil.copytree("export", STORED / "export")
+            if "holdout" in keys:
+                expected[name]["validation"] = summary(loader.validation())
+            if name.startswith("export"):
+                Path("run.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(keys))))
+                assert main(["prepare", "--config=run.yaml", f"--export={name}", "--workers=1"]) == 0
+                shutil.copytree(name, stored / name)
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in expected.items()]
-    (STORED / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    (stored / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    _write()
+    store(STORED, write_data, {name: config(name) for name in RUNS})

@@ -24,6 +24,8 @@ def data(tmp_path_factory):
 
 def assert_same_run(loader, expected):
     assert release_2.summary(loader) == expected["batches"]
+    if "validation" in expected:
+        assert release_2.summary(loader.validation()) == expected["validation"]
     batches = iter(loader)
     batches.set_state(expected["state"])
     assert_same_batch(next(batches), loader.batch(release_2.SAVED_STEP))
