@@ -1,11 +1,12 @@
 """Installs the last commit as users do, and runs a GPT recipe: python scripts/check_install.py
 
 For each Python it makes three clean venvs outside the checkout, with no extras: one from a wheel, one from a
-git URL, and one in which the last release has run and is then upgraded. Each must give the working tree's
-batches, traces and state. The upgraded one must also resume the release's state, and run on its cache after
-`prepare`.
+git URL, and one in which the last release has run and is then upgraded. Each must run the config that
+`init` writes, and give the working tree's batches, traces and state. The upgraded one must also resume the
+release's state, and run on its cache after `prepare`.
 """
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -82,7 +83,10 @@ class Venv:
         return {one.name.lower(): one.version for one in importlib.metadata.distributions(path=paths)}
 
     def problems(self, seen: Observed, expected: Observed) -> list[str]:
-        run(self.python.with_name(NAME), "show", f"--config={RECIPE}", "--rows=1", folder=self.folder)
+        command = functools.partial(run, self.python.with_name(NAME), folder=self.folder)
+        config = command("init", CASE["keys"]["sources"]["web"]["path"])
+        (self.folder / "init.yaml").write_text(config)
+        command("show", "init.yaml", "--html=page.html")
         versions, project = self.versions(), tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         found = [f"its {key} is not the working tree's" for key in expected if seen[key] != expected[key]]
         found += [f"it installed {name}" for name in sorted(HEAVY & versions.keys())]
