@@ -1,6 +1,6 @@
 # Long rows, one on each device, for a kernel that skips between documents: train.py --attention=splash
 # At real scale, length is 32768 or more and batch_size the number of devices.
-# docs/attention.md says what `regroup` gains, and what it can cost in loss.
+# docs/guides/attention.md says what `regroup` gains, and what it can cost in loss.
 seed: 0
 batch_size: 8
 steps: 320

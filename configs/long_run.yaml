@@ -1,5 +1,5 @@
 # A whole pre-training recipe in small: filters, budgets, a change of mixture, and longer rows at the end.
-# docs/pretraining.md walks through it.
+# docs/guides/pretraining.md walks through it.
 seed: 0
 batch_size: 32
 tokens: 400K

@@ -1,4 +1,4 @@
-# A run whose mixture is still to be chosen. docs/experiments.md tries five, each on a share of the data.
+# A run whose mixture is still to be chosen. docs/guides/experiments.md tries five, each on a share of the data.
 batch_size: 16
 tokens: 400K
 holdout: 0.1

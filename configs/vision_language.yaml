@@ -1,5 +1,5 @@
 # Conversations with images, packed. The byte tokenizer has no image token, so its <mask> stands in.
-# docs/vision-language.md has the settings of real models.
+# docs/guides/images.md has the settings of real models.
 seed: 0
 batch_size: 8
 sources:

@@ -1,4 +1,4 @@
-"""The bases for formats and transforms of your own. What `docs/extending.md` does not name is not public."""
+"""Bases for your own formats and transforms. See `docs/guides/extending.md`."""
 
 from jax_pretrain_data._src.formats.ext import *  # noqa: F403
 from jax_pretrain_data._src.formats.ext import __all__ as _for_formats

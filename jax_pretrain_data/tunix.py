@@ -1,4 +1,4 @@
-"""Fine-tuning with Tunix's `PeftTrainer`. See `docs/trainers.md`."""
+"""Fine-tuning with Tunix's `PeftTrainer`. See `docs/guides/trainers.md`."""
 
 from jax_pretrain_data._src.integrations.tunix import train
 

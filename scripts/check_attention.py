@@ -18,7 +18,7 @@ def run(venv: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    guide = (ROOT / "docs/attention.md").read_text()
+    guide = (ROOT / "docs/guides/attention.md").read_text()
     shared, example = (re.findall(rf"(?s)```{kind}\n(.*?)```", guide)[0] for kind in ("python", "py"))
     run("maxtext", "-c", shared + example)  # MaxText brings Tokamax.
     print("Tokamax equals dense attention.", flush=True)

@@ -146,7 +146,7 @@ def resumes(accumulation: int | None) -> list[bool]:
 
 
 def runs_the_manuals_example() -> bool:
-    (example,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/trainers.md").read_text(), re.M | re.S)
+    (example,) = re.findall(r"^```py\n(.*?)^```", (ROOT / "docs/guides/trainers.md").read_text(), re.M | re.S)
     with MESH:
         names = {"jpd": jpd, "optax": optax, "mesh": MESH, "sharding": SHARDING, "model": tiny_model()}
     exec(example, names := names | {"checkpoints": str(Path("example").resolve())})

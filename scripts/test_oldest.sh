@@ -17,5 +17,5 @@ if ! cmp -s pyproject.toml "$venv/installed"; then
   cp pyproject.toml "$venv/installed"
 fi
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "${@:-tests}" \
-  --deselect="tests/test_docs.py::test_examples_run[docs/trainers.md]" \
+  --deselect="tests/test_docs.py::test_examples_run[docs/guides/trainers.md]" \
   --ignore=tests/{integrations/torch,packing/test_foreign.py,test_golden.py}

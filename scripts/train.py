@@ -1,6 +1,6 @@
 """Trains a small transformer on any config: python scripts/train.py --config=configs/gpt.yaml --steps=100
 
-docs/training.md explains the flags, checkpoints, and how to launch on several hosts.
+docs/guides/trainers.md explains the flags, checkpoints, and how to launch on several hosts.
 """
 
 import collections

@@ -1,6 +1,6 @@
 """Writes tests/data/formats/ with other people's libraries, and saves what their own readers make of it.
 
-Run `python tests/other_writers.py NAME ...` where the libraries that docs/test-data.md lists for those names
+Run `python tests/other_writers.py NAME ...` where the libraries that CONTRIBUTING.md lists for those names
 are installed. It does not use this package.
 """
 

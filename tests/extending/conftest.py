@@ -9,7 +9,9 @@ from tests.support import ROOT
 
 
 def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/extending.md").read_text(), re.M | re.S)
+    return re.findall(
+        rf"^```{language}\n(.*?)^```", (ROOT / "docs/guides/extending.md").read_text(), re.M | re.S
+    )
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def code_blocks():
 
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
-    """Works in a folder with the module, the config and the data of docs/extending.md."""
+    """Works in a folder with the module, the config and the data of docs/guides/extending.md."""
     (tmp_path / "my_lab.py").write_text("\n\n".join(blocks("python")))
     (tmp_path / "run.yaml").write_text(blocks("yaml")[0])
     (tmp_path / "data/proteins").mkdir(parents=True)

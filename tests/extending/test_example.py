@@ -1,4 +1,4 @@
-"""The example of docs/extending.md gets all that our own formats and transforms get."""
+"""The example of docs/guides/extending.md gets all that our own formats and transforms get."""
 
 import importlib
 import json

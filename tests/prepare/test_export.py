@@ -137,7 +137,10 @@ def test_the_reader_in_the_docs_gives_the_tokens_and_labels(tmp_path):
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(keys))
     assert run_export(tmp_path / "run.yaml") == 0
     names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/prepare.md").read_text(), re.DOTALL)[1], names)
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/export.md").read_text(), re.DOTALL)[1],
+        names,
+    )
     read = {
         name: [[part.tolist() for part in one] for one in names["records"](tmp_path / "out" / name)]
         for name in "ab"

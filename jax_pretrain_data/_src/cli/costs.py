@@ -1,4 +1,4 @@
-"""What one host of many holds and reads, for `inspect --hosts`, by the formulas of `docs/scale.md`.
+"""What one host of many holds and reads, for `inspect --hosts`. See `docs/running/preparing.md`.
 
 They cover the first stage of a prepared run, and the sources whose tokens are read by range. They give sizes
 and counts of requests, which hold on any machine.

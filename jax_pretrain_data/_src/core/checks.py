@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from jax_pretrain_data._src.core.errors import ConfigError, quoted, run_error, suggest
 
-# `docs/checks.md` says what each one refuses.
+# `docs/running/troubleshooting.md` says what each one refuses.
 Check = Literal[
     "held_out_files",
     "split_by_place",

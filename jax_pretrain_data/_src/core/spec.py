@@ -1,7 +1,7 @@
 """The spec says what a row holds: each field's type, axes and fill value.
 
 A source declares a spec and each transform derives the next, so a batch's shapes are known before any data is
-read. `docs/fields.md` describes the standard fields.
+read. `docs/reference/fields.md` describes the standard fields.
 """
 
 import dataclasses

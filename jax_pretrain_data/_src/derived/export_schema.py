@@ -1,6 +1,6 @@
 """The schema of an export: `source.json`, which describes one exported source and names its files by path.
 
-`prepare --export` writes it, `format: prepared` reads it, and `docs/prepare.md` has the format.
+`prepare --export` writes it, `format: prepared` reads it, and `docs/reference/export.md` has the format.
 """
 
 import json

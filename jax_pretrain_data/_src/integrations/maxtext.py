@@ -2,7 +2,7 @@
 
     python -m jax_pretrain_data.maxtext --config=train.yaml [model.yml] run_name=first steps=100 ...
 
-Arguments without dashes are MaxText's own. docs/trainers.md explains the rest.
+Arguments without dashes are MaxText's own. docs/guides/trainers.md explains the rest.
 """
 
 # This module uses only the package's public names, so it can be copied and adapted to a fork of MaxText.

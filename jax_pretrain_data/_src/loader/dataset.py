@@ -132,7 +132,7 @@ class Loader(Batches):
         host: In place of `sharding`: `(index, count)` gives that host's share of each batch, in NumPy.
         colocated: With `sharding`, under a single controller such as Pathways: each accelerator host builds
             its own rows.
-        **keys: The config's top-level keys (`docs/config.md`), with objects for the nested ones.
+        **keys: The config's top-level keys (`docs/reference/keys.md`), with objects for the nested ones.
 
     >>> loader = Loader(
     ...     sources={"toy": [[1, 2, 3], [4, 5]]},

@@ -1,6 +1,6 @@
 """From raw text in a bucket to a resumed run, as a user would type it.
 
-It takes minutes, so the suite leaves it out. `docs/test-data.md` has the command.
+It takes minutes, so the suite leaves it out. `CONTRIBUTING.md` has the command.
 """
 
 import collections
