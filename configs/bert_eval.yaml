@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # MLPerf's evaluation: each of the first 10,000 examples once, on any number of hosts. The sample has 500.
 # At full scale, the path is hdf5/eval/part_eval_10k.hdf5.
 batch_size: 32

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # CLIP on WebDataset shards, such as img2dataset writes. At real scale: a batch_size of 32768, size 224,
 # and CLIP's tokenizer with length 77.
 seed: 0

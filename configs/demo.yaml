@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # What scripts/demo.sh trains on: English text as bytes, so there is no tokenizer to download.
 seed: 0
 batch_size: 16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Distillation from a teacher's top-k logits, which were stored with the ids. They become [B, L, k] fields.
 seed: 0
 batch_size: 16

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Direct preference optimisation on packed pairs: segment 2k + 1 is chosen, and 2k + 2 rejected.
 # At real scale: the model's own tokenizer, a batch_size of about 32, length 4096 and max_segments 32.
 seed: 0

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # GPT pre-training on raw text. For a Megatron corpus, use {format: megatron, path: its/prefix}.
 seed: 0
 batch_size: 16

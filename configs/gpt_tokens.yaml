@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # GPT pre-training on flat tokens, read in place. For nanoGPT's OpenWebText, set ends_with to 50256, and
 # the tokenizer to openai-community/gpt2.
 seed: 0

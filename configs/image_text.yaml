@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Contrastive image-text training on TSV shards. At real scale: a batch_size of 4096 or more, size 224,
 # scale [0.08, 1], policy rand-m9-mstd0.5-inc1, CLIP's tokenizer and length 77.
 seed: 0

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Evaluation for image_text.yaml: every pair once, in stored order, with nothing random. The last batch is
 # filled with rows whose row_mask is false. For retrieval with several captions an image, add captions: 5.
 # At real scale: size 224, CLIP's tokenizer and length 77.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Long rows, one on each device, for a kernel that skips between documents: train.py --attention=splash
 # At real scale, length is 32768 or more and batch_size the number of devices.
 # docs/guides/attention.md says what `regroup` gains, and what it can cost in loss.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A whole pre-training recipe in small: filters, budgets, a change of mixture, and longer rows at the end.
 # docs/guides/pretraining.md walks through it.
 seed: 0

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Megatron-LM's GPT samples in its exact order. docs/migrate/megatron.md maps its flags to these keys.
 # At real scale, for example: batch_size 1024, length 4096, samples 244140625 (10^12 tokens).
 batch_size: 16                # --global-batch-size

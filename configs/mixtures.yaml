@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # A run whose mixture is still to be chosen. docs/guides/experiments.md tries five, each on a share of the data.
 batch_size: 16
 tokens: 400K

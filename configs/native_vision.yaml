@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Conversations whose images keep their shapes, as Gemma 4 takes them, on a small budget of placeholders.
 # The byte tokenizer has no image token, so its <mask> stands in. docs/guides/images.md has Gemma 4's settings.
 seed: 0

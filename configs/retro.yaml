@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Retro pre-training: a blend's samples with the neighbours that a work directory holds for their chunks.
 # At real scale, for example: batch_size 256, length 2048, chunk_length 64, samples 25000000.
 batch_size: 16

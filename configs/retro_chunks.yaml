@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # The queries of Retro's neighbour search: every chunk of a blend, in order. They have no targets.
 # At real scale, for example: batch_size 100000 (a block of neighbours), length 2048, chunk_length 64.
 batch_size: 2000

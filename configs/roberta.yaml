@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # RoBERTa-style pre-training on raw text: fresh masks every epoch, and no next-sentence task.
 # Each piece of a long document gets its own [CLS] and [SEP]. At full scale: batch_size 8192, length 512.
 seed: 0

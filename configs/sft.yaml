@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Fine-tuning on conversations. Whole records are packed into rows, and only the assistant's tokens are trained.
 # At real scale, batch_size is about 128 and packing.length 4096.
 seed: 0

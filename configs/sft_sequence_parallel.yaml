@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Fine-tuning with each row's tokens split over two devices, which get equal shares of the attention work.
 # `shards` is the size of the mesh's sequence axis. At real scale, it is about 8 and packing.length 32768.
 seed: 0

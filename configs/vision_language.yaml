@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schema.json
 # Conversations with images, packed. The byte tokenizer has no image token, so its <mask> stands in.
 # docs/guides/images.md has the settings of real models.
 seed: 0

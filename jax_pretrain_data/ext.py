@@ -1,4 +1,4 @@
-"""Bases for your own formats and transforms. See `docs/guides/extending.md`."""
+"""The bases for formats and transforms of your own. `docs/reference/api.md` lists what is public."""
 
 from jax_pretrain_data._src.formats.ext import *  # noqa: F403
 from jax_pretrain_data._src.formats.ext import __all__ as _for_formats

@@ -29,6 +29,7 @@ VocabSize = Annotated[int, pydantic.Field(gt=0, le=2**31)]
 Paths = str | os.PathLike[str] | tuple[str | os.PathLike[str], ...]
 
 _SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+COUNT_PATTERN = r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:[eE]\+?[0-9]{1,2})?) ?([KMBT]?)"
 
 
 def _written_count(value: Any) -> Any:
@@ -39,7 +40,7 @@ def _written_count(value: Any) -> Any:
     """
     if not isinstance(value, str | float):
         return value
-    parts = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?(?:[eE]\+?[0-9]{1,2})?) ?([KMBT]?)", str(value))
+    parts = re.fullmatch(COUNT_PATTERN, str(value))
     if not parts or (count := fractions.Fraction(parts[1]) * _SUFFIXES[parts[2]]).denominator != 1:
         raise ValueError("a whole number, such as 300000, 3e11 or 300B (with K, M, B or T)")
     return int(count)

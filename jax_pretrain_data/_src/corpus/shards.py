@@ -201,7 +201,7 @@ class Shard(abc.ABC):
         """Each record's number in its file, or None if those count up from `first`."""
         return None
 
-    # What is made from the scans. A format with a quicker way may replace any of these.
+    # What is made from the scans. These are not public, but our formats replace some with a quicker way.
 
     def scan_records(self) -> Iterator[Record | BadContent]:
         return (item.record if isinstance(item, Scanned) else item for item in self.scan())

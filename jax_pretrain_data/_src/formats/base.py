@@ -60,8 +60,9 @@ class Format(FileSource):
         packing: Overrides keys of the run's `packing`, except `length`, `max_length` and `max_images`.
         columns: Our name for a column, mapped to the file's: `{text: content}`.
         preprocess: Transforms of records, run once as the token cache is built. It needs `packing`.
-        train_on: `assistant` trains on every answer of a conversation, and `last` on the last.
-        keep_columns: Columns of numbers or booleans to carry into packed rows.
+        train_on: `assistant` trains on every answer of a conversation, and `last` on the last. Like the next
+            two keys, it needs `packing`.
+        keep_columns: Columns of numbers or booleans, per token or per record, to carry into rows.
         pairs: Whether each record has a `chosen` and a `rejected` answer.
         attributes: JSON Lines or Parquet files with more columns for `where` and `keep_columns`, record for
             record.

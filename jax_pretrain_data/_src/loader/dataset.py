@@ -129,10 +129,9 @@ class Loader(Batches):
 
     Args:
         sharding: Its first entry shards rows, and its second tokens. None gives whole NumPy batches.
-        host: In place of `sharding`: `(index, count)` gives that host's share of each batch, in NumPy.
-        colocated: With `sharding`, under a single controller such as Pathways: each accelerator host builds
-            its own rows.
-        **keys: The config's top-level keys (`docs/reference/keys.md`), with objects for the nested ones.
+        host: Or `(index, count)`, for that host's share of each batch, in NumPy.
+        colocated: Under a single controller such as Pathways, each accelerator host builds its own rows.
+        **keys: A config's top-level keys. Nested ones may be mappings or objects.
 
     >>> loader = Loader(
     ...     sources={"toy": [[1, 2, 3], [4, 5]]},
@@ -214,13 +213,13 @@ class Loader(Batches):
         return self._graph.batch(operator.index(step))
 
     def trace(self, step: int) -> list[list[Span]]:
-        """For each row of a step's whole batch, the spans of records that it holds. A filler row has none."""
+        """The spans of records in each row of a step's whole batch. A filler row has none."""
         return self._graph.run.trace(operator.index(step))
 
     def find(
         self, source: str, file: str | os.PathLike[str], record: int, stop: int | None = None
     ) -> list[tuple[int, int]]:
-        """The step and row of each place, before step `stop`, whose trace holds a record. It reads no step.
+        """Each `(step, row)` before step `stop` that holds a record. It reads no batch.
 
         Args:
             file: Its path, or the last whole components of that. A Python source's is its name.
@@ -239,7 +238,7 @@ class Loader(Batches):
         return self._graph.at(step).warmup_batch(step)
 
     def as_map_dataset(self) -> grain.MapDataset[dict[str, Any]]:
-        """A Grain dataset whose element s is step s's batch. That of an endless loader has `sys.maxsize`."""
+        """The batches as a Grain dataset indexed by step. If endless, its length is `sys.maxsize`."""
         return _BatchesByStep(self._graph)
 
 

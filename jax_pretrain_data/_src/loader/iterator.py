@@ -119,7 +119,7 @@ class LoaderIterator(grain.DatasetIterator[Any]):
             self._step = step
 
     def metrics(self) -> dict[str, Any]:
-        """How this host's loading is going; `docs/reference/fields.md` lists the keys."""
+        """This host's waits, reads and progress, as plain numbers."""
         run, step = self._graph.run, self._step
         return {
             "step": step,

@@ -46,7 +46,8 @@ class MicroBatch(Options):
 
     Attributes:
         size: Their number. It must divide each device's rows in an accumulation step.
-        balance: Reorders each batch to give micro-batches equal `tokens`, or equal `attention` work.
+        balance: Reorders each batch to give micro-batches equal `tokens`, or equal `attention` work (the sum
+            of squared segment lengths).
         regroup: With `balance`, also reorders rows across this many steps, up to 1,024, to even out each
             step.
         varlen: Adds `cu_seqlens` and the other fields for kernels that skip padding.
@@ -81,12 +82,13 @@ class Settings(RowKeys):
         seed: Decides the order and every random transform.
         shuffle: With false, rows come in stored order, and unweighted sources one after another.
         epochs: Ends the run when every row has come exactly this often. Not with `weights`.
-        steps: Ends the run after this many batches. The earliest of the three ends wins; with none, it is
-            endless.
+        steps: Ends the run after this many batches. The earliest of `epochs`, `steps` and `tokens` wins; with
+            none, the run is endless.
         tokens: Ends the run after this many tokens, padding included: `3e11` or `300B` (K, M, B or T).
         remainder: `pad` fills the last batch with rows whose `row_mask` is false; `drop` omits that batch.
-        weights: Each source's share of rows, even if 0; by default its row count. Sources that match a
-            pattern, such as `"web/*"`, divide its weight by row count. A name overrides a pattern.
+        weights: Each source's share of rows; by default its row count. Every source needs one here or in a
+            stage, even 0. Sources that match a pattern, such as `"web/*"`, divide its weight by row count. A
+            name overrides a pattern.
         accumulation_steps: With A, every field is `[A, batch_size / A, ...]`, sharded on its second axis.
         stages: Changes during the run, in order.
         tokenizer: How text becomes tokens. A bare name stands for `{path: name}`.

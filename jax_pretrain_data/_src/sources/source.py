@@ -80,7 +80,7 @@ class Source(Options, abc.ABC):
 
     Attributes:
         repeat: Upsamples a source that has no weight of its own. With `epochs`, a whole number.
-        max_epochs: A run that would read the source more often is refused at the start.
+        max_epochs: A run that would read the source more often is refused at the start. Skipped rows count.
         allow: Checks to let pass for this source, besides the run's.
         storage: Replaces the run's `storage`.
         cache_dir: Replaces the run's `cache_dir`.
@@ -151,7 +151,7 @@ class RecordSource(Source):
         sample: `[start, stop]`: a share of the records, by a hash of file content and record number. A start
             above 0 needs `allow: [split_by_place]`.
         where: Columns, dotted if nested, mapped to conditions: a value, a list, `{min, max}`, `{not: ...}` or
-            `{absent: true}`.
+            `{absent: true}`. A null meets only the last.
         lengths: `{min, max}`: keeps records with so many tokens, inclusive. It needs `packing`.
         exclude: A list or JSON Lines file of `{file, record}` to blank. No row moves.
     """
@@ -290,7 +290,8 @@ class FileSource(RecordSource):
             `hf://`.
         records: `[start, stop]`: only these records, clipped at the end. Later files are not tokenised.
         fraction: The same, as shares of the record count, rounded down.
-        shuffle_window: Records shuffled at once, where random reads are slow; by default usually all.
+        shuffle_window: Records shuffled at once, where random reads are slow. By default all, unless the
+            files can only be decoded in blocks.
         shuffle_lanes: Divides that window into lanes, each feeding a fixed slice of the batch.
     """
 

@@ -38,7 +38,7 @@ class FillInMiddle(ext.RecordTransform):
     Attributes:
         rate: The share of documents that are transformed.
         spm_rate: The share of those whose suffix comes first.
-        prefix: The prefix's sentinel token, by name or id; by default the tokenizer's.
+        prefix: The prefix's sentinel token, by name or id. All three default to the tokenizer's.
         suffix: The suffix's sentinel.
         middle: The middle's sentinel.
 
