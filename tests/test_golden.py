@@ -18,9 +18,12 @@ import jax_pretrain_data as jpd
 from jax_pretrain_data import torch as torch_adapter
 from jax_pretrain_data import tunix
 from jax_pretrain_data._src.cli.arguments import parser
+from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.named_classes import classes
+from jax_pretrain_data._src.corpus.selecting.filters import Lengths
 from jax_pretrain_data._src.loader.iterator import LoaderIterator
 from jax_pretrain_data._src.loader.settings import Settings
+from reference import EXT_MEMBERS, NESTED
 from tests.support import DATA, RECIPES, ROOT, make_checkout
 
 GOLDEN = DATA / "golden"
@@ -48,6 +51,8 @@ def surface(item):
         return signature(item)
     ours = [cls for cls in item.__mro__ if cls.__module__.startswith("jax_pretrain_data")]
     names = {name for cls in ours for name in vars(cls) if name == "__init__" or not name.startswith("_")}
+    if item.__name__ in EXT_MEMBERS:
+        names &= {"__init__", *(name for cls in ours for name in EXT_MEMBERS.get(cls.__name__, "").split())}
     members = {name: getattr(item, name) for name in sorted(names)}
     methods = {name: signature(member) for name, member in members.items() if inspect.isroutine(member)}
     return methods | {"__init__": "private"} if item.__name__ in GIVEN else methods
@@ -60,22 +65,21 @@ def test_public_names_and_signatures():
         for name in module.__all__
         if not inspect.ismodule(item := getattr(module, name))
     }
-    assert_golden("api", public | {"iter(loader)": surface(LoaderIterator)})
+    tokenizer = jpd.Loader(sources={"a": [{"x": 1}]}, tokenizer="bytes", batch_size=1).tokenizer
+    given = {
+        "iter(loader)": surface(LoaderIterator),
+        "loader.tokenizer": [name for name in dir(tokenizer) if not name.startswith("_")],
+    }
+    assert_golden("api", public | given | {"members of ext": EXT_MEMBERS})
 
 
-def test_the_attributes_that_outside_classes_read_or_set(tmp_path):
+def test_the_members_that_outside_classes_use_exist(tmp_path):
     (tmp_path / "a").touch()
-    file, ext = jpd.ext.FileSystem().file(str(tmp_path / "a")), jpd.ext
-    for owner, names in [
-        (file, "name path size version"),
-        (ext.Format, "suffixes version"),
-        (ext.Shard, "cache_key files identity settings"),
-        (ext.TokenRangeShard, "column has_gaps mask"),
-        (ext.Spec({}), "fields length max_images max_segments"),
-        (ext.BatchTransform, "raw_columns"),
-        (ext.Vocabulary, "document_ends"),
-    ]:
-        assert set(names.split()) <= set(dir(owner))
+    file = jpd.ext.FileSystem().file(str(tmp_path / "a"))
+    shard = type("Empty", (jpd.ext.Shard,), {"scan": list})(file)
+    instances = {"File": file, "Shard": shard, "Spec": jpd.ext.Spec({})}
+    for name, members in EXT_MEMBERS.items():
+        assert set(members.split()) <= set(dir(instances.get(name, getattr(jpd.ext, name))))
 
 
 def test_commands_and_flags():
@@ -86,10 +90,17 @@ def test_commands_and_flags():
     assert_golden("flags", defaults)
 
 
-def test_config_keys():
-    groups = {"": Settings, **classes(jpd.sources), **classes(jpd.transforms)}
-    keys = {name: sorted(field.name for field in dataclasses.fields(cls)) for name, cls in groups.items()}
-    assert_golden("config_keys", keys)
+def test_config_keys_with_their_defaults_and_choices():
+    def pinned(field):
+        literals = [] if field.name == "allow" else re.findall(r"Literal(\[.*?\])", str(field.type))
+        default = "required" if field.default is dataclasses.MISSING else repr(field.default)
+        return " of ".join([default, *literals])
+
+    groups = {"": Settings, "lengths": Lengths, **NESTED, **classes(jpd.sources), **classes(jpd.transforms)}
+    keys = {
+        name: {field.name: pinned(field) for field in dataclasses.fields(cls)} for name, cls in groups.items()
+    }
+    assert_golden("config_keys", keys | {"allow": checks.NAMES})
 
 
 def digest(field):
