@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing, then lints, type-checks and tests. Arguments go to pytest.
+# Installs what is missing, then lints, type-checks, builds the site and tests. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" dev
 scripts/install_emulators.sh
@@ -7,6 +7,7 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports --no-logo
+mkdocs build --strict
 parallel=(--numprocesses=auto --maxprocesses=4 --dist=loadgroup)
 if [ $# = 0 ]; then
   # Kernels do not check their indices, so a wrong one can pass a test. These tests reach nearly every kernel.
