@@ -110,7 +110,10 @@ _held: contextvars.ContextVar[Findings | None] = contextvars.ContextVar("held", 
 
 
 def report(check: Check, problem: str) -> None:
-    """`Checks.report`, for code that has no context but runs while a source opens or an entry is built."""
+    """Raises `problem` as a `ConfigError`, unless the `allow` key names `check`, which is one of `NAMES`.
+
+    Call it while a source opens or its cache is built, as from a format's `shards`, `scan` or `ranges`.
+    """
     _active.get().report(check, problem)
 
 

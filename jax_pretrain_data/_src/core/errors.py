@@ -64,7 +64,7 @@ class DataError(_PrintableError):
 
 
 class BadContent(Exception):
-    """One record is unusable. Whoever knows its location reports it to `BadRecords`."""
+    """Why one record is unusable. The loader adds its location, and `bad_records` decides what follows."""
 
 
 @contextlib.contextmanager

@@ -179,6 +179,7 @@ class Spec:
         )
 
     def without(self, *names: str) -> "Spec":
+        """A spec without these fields."""
         fields = {name: field for name, field in self.fields.items() if name not in names}
         return dataclasses.replace(self, fields=fields)
 

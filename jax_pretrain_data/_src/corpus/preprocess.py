@@ -58,7 +58,10 @@ BASES = {
 
 
 def describe(transform: Any) -> dict[str, Any]:
-    """A transform's name, fields and version, for states and cache keys."""
+    """A transform's name, fields and version, for states and cache keys.
+
+    The fields of one of Grain's are its public attributes, and its `_private_arguments`.
+    """
     if isinstance(transform, Options):
         fields = transform._keys()
     else:

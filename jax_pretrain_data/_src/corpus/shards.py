@@ -55,12 +55,18 @@ class Location(NamedTuple):
 
 
 class Scanned(NamedTuple):
-    """A record, with what its format can tell of it."""
+    """A record, with what its format can tell of it. `scan` may yield this in place of the record.
+
+    Attributes:
+        size: Roughly its bytes in memory.
+        progress: The bytes of the stored file that have been read.
+        line: Its line from 1, or 0 in formats without lines.
+    """
 
     record: Record | BadContent
-    size: int  # roughly its bytes in memory
-    progress: int = 0  # bytes of the stored file that have been read
-    line: int = 0  # from 1; 0 in formats without lines
+    size: int
+    progress: int = 0
+    line: int = 0
 
 
 class Chunk(NamedTuple):
@@ -132,17 +138,22 @@ class NumberedRecords(abc.ABC):
 
 
 class Shard(abc.ABC):
-    """The records of one file. Making one must read nothing, since every start makes them all."""
+    """The records of one file. Making one must read nothing, since every start makes them all.
+
+    Attributes:
+        settings: JSON values for all that decides the records, besides the `files`. By default, its format's
+            keys and code.
+        is_read_whole: Whether opening it reads all of its files, which are then hashed whole.
+    """
 
     first = 0  # the number in the file of the shard's first record
-    # JSON values for all that decides the records, besides the file. By default, its format's keys and code.
     settings: list[Any] | None = None
-    is_read_whole = False  # whether opening it reads all of its files, which are then hashed whole
+    is_read_whole = False
     is_partial = False  # whether it is a share of its file, which is then not read or hashed whole
     has_a_file_a_record = False  # whether each record is a file of its own, which `locate` names
     partition_values: Mapping[str, Any] = MappingProxyType({})  # what folders `key=value` give `where`
     attributes: Any = None  # its `ShardAttributes`, if the source has that key
-    line_count = 0  # In a part from `divide`: the lines that its scan has passed, blank ones included.
+    line_count = 0  # See `divide`.
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -151,14 +162,24 @@ class Shard(abc.ABC):
 
     @abc.abstractmethod
     def scan(self) -> Iterable[Record | BadContent | Scanned]:
-        """Every record in order, in bounded memory. A `BadContent` stands for one that is unusable."""
+        """Every record in order, in bounded memory. A `BadContent` stands for one that is unusable.
+
+        Records that are copied to the cache must be made of JSON values, bytes and arrays.
+        """
 
     def divide(self, size: int) -> Sequence["Shard"]:
-        """Parts of about `size` bytes that give its records between them, if a scan can start midway."""
+        """Parts of about `size` bytes that give its records between them, if a scan can start midway.
+
+        A part counts lines from its own start, and sets `line_count` to how many it passed, blank ones too.
+        """
         return []
 
     def scan_batches(self, select: Select) -> Batches | None:
-        """The same records as Arrow batches of the selected columns, if the file stores columns apart."""
+        """The same records as Arrow batches of the selected columns, if the file stores columns apart.
+
+        Each batch comes with the bytes of the file read so far. `select` takes the list of the file's
+        columns, and returns those to read. Tokenising and `where` then read no others.
+        """
         return None
 
     def records_in(self, batch: "pyarrow.RecordBatch") -> Sequence[Record | BadContent]:
@@ -166,7 +187,11 @@ class Shard(abc.ABC):
         return batch.to_pylist()
 
     def by_number(self, context: Any) -> NumberedRecords | None:
-        """Opens the shard for a run without `packing`. With None, its records are copied to the cache."""
+        """Opens the shard for a run without `packing`. With None, its records are copied to the cache.
+
+        If only the content shows whether a file can be read in place, return the `by_number(context)` of a
+        `RangeShard` or `NumberedShard` for it, or None.
+        """
         return None
 
     # Which data it is, and where
@@ -194,6 +219,7 @@ class Shard(abc.ABC):
         return self.file.size
 
     def locate(self, record: int, line: int | None = None) -> Location:
+        """A record's place, which formats as the start of a message."""
         return Location(self.file.path, self.first + record, line or None)
 
     @property

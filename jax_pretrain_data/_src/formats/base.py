@@ -55,6 +55,8 @@ class Format(FileSource):
     """A frozen dataclass, whose fields are its keys in YAML. It only turns files into shards.
 
     Their records may hold text, chat, instruction pairs or token ids, which are told apart by their columns.
+    Set the class attribute `suffixes` to the endings of the files to read from a folder. Cache keys hold the
+    source text of the format and its shards, so change the class attribute `version` after any other edit.
 
     Attributes:
         packing: Overrides keys of the run's `packing`, except `length`, `max_length` and `max_images`.
@@ -78,14 +80,19 @@ class Format(FileSource):
     pairs: bool = False
     image_root: str | os.PathLike[str] | None = dataclasses.field(default=None, metadata=LOCATION)
 
-    suffixes: ClassVar[tuple[str, ...]] = ()  # of the files to read from a folder
-    version: ClassVar[int | str] = 0  # Change it after an edit that the classes' source text does not show.
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    version: ClassVar[int | str] = 0
 
     def shards(self, files: FileSystem) -> Sequence[Shard]:
-        """By default, a `shard` of each file that `path` stands for."""
+        """By default, a `shard` of each file that `path` stands for.
+
+        Define it in place of `shard` and `suffixes` if one file lists the others, or files have companions.
+        `files.as_listed().file(path)` finds a companion without another request to a bucket.
+        """
         return [self.shard(file) for file in find_files(files, self.path, has_text_suffix(*self.suffixes))]
 
     def shard(self, file: File) -> Shard:
+        """The shard of one file. It must read nothing yet."""
         raise ConfigError(f"format: {type(self).__name__} has neither `shard` nor `shards`. Define one.")
 
     def _validate(self) -> None:

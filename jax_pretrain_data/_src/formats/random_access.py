@@ -62,9 +62,12 @@ class _OwnIndex(NumberedRecords):
 
 
 class RangeShard(Shard):
-    """For files in which each record is one range of bytes. The ranges are found once, and cached."""
+    """For files in which each record is one range of bytes. The ranges are found once, and cached.
 
-    is_read_whole = True  # unless `ranges` reads only an index
+    The file is hashed whole. Set `is_read_whole = False` if `ranges` reads only an index.
+    """
+
+    is_read_whole = True
 
     @abc.abstractmethod
     def ranges(self) -> Iterable[tuple[int, int]]:

@@ -5,6 +5,9 @@ sizes, lengths, weights and skips of the steps so far. A config resumes a state 
 whatever its future. Otherwise the refusal says what differs, and `loader/advice.py` writes the lines to use.
 
 Under `regroup` the past reaches to the *boundary*, where the last window that has begun ends.
+
+A state has the keys `version`, `step` (of the next batch to be delivered, whatever has been prefetched),
+`rows` (taken by the earlier steps, skipped ones included) and `fingerprint`.
 """
 
 import bisect

@@ -56,7 +56,7 @@ def decompressed(stored: BinaryIO) -> io.BufferedReader:
 
 @contextlib.contextmanager
 def open_decompressed(file: File) -> Iterator[io.BufferedReader]:
-    """The content of `file`, compressed or not, as a stream that cannot seek."""
+    """A context manager for the content of `file`, compressed or not, as a stream that cannot seek."""
     with file.open() as stored:
         try:
             yield decompressed(stored)
@@ -187,7 +187,11 @@ def is_valid(text: str) -> bool:
 
 @contextlib.contextmanager
 def open_text(file: File) -> Iterator[Text]:
-    """The text of `file`, with universal line ends."""
+    """A context manager for the text of `file`, in any encoding and compression, with universal line ends.
+
+    Its value has the `stream`, and `stored_bytes_read()` for progress. Bytes that are not UTF-8 come as lone
+    surrogates.
+    """
     with file.open() as stored:
         try:
             plain = decompressed(stored)

@@ -65,7 +65,10 @@ class Native(NamedTuple):
 
 
 class File(abc.ABC):
-    """One version of a file or object. Once it changes, reading it is a `DataError`."""
+    """One version of a file or object. Once it changes, reading it is a `DataError`.
+
+    It has a `path`, a `size` in bytes, and a `version`: its modification time or ETag.
+    """
 
     written = 0.0  # when it was last modified, in seconds since 1970, if that is known
     touched = 0  # when it last changed in any way, where that is known and cannot be set back
@@ -76,13 +79,14 @@ class File(abc.ABC):
     def __init__(self, path: str, size: int, version: str, traffic: Traffic) -> None:
         self.path = path
         self.size = size
-        self.version = version  # the modification time or ETag
+        self.version = version
         self.traffic = traffic
         self._identity: str | None = None
         self._content_hash: str | None = None  # of all its bytes, for a file that is read whole
 
     @property
     def name(self) -> str:
+        """The last part of its path."""
         return self.path.rpartition("/")[2]
 
     def read_ranges(self, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -96,6 +100,7 @@ class File(abc.ABC):
         return out
 
     def read(self, offset: int, size: int) -> bytes:
+        """Exactly these bytes. A range outside the file is a `DataError`."""
         return self._read_range(offset, size).tobytes()
 
     def _read_range(self, offset: int, size: int) -> np.ndarray:

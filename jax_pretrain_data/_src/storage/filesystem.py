@@ -19,6 +19,8 @@ _JUDGED_AT_EACH_START = 2  # The cache would take as many requests.
 
 
 class FileSystem:
+    """Finds files on disks, in buckets and on the Hub, with the source's `storage` settings."""
+
     def __init__(
         self, options: Storage | None = None, cache_dir: str | None = None, traffic: Traffic | None = None
     ) -> None:

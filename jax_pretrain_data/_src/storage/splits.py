@@ -116,7 +116,10 @@ def report_two_splits(held_out: str, other: str) -> None:
 
 
 def check_splits(paths: Sequence[str]) -> None:
-    """Reports `held_out_files` if the paths, below the folder that they share, mention different splits."""
+    """Reports `held_out_files` if the paths, below the folder that they share, mention different splits.
+
+    `find_files` does this itself. A format calls it for the files that an index names.
+    """
     if len(paths) < 2:
         return
     below = _below_shared_folder(paths)

@@ -48,7 +48,11 @@ class Bound(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class TransformContext:
-    """The run as one transform sees it. The defaults serve a transform in a user's own Grain pipeline."""
+    """The run as one transform sees it. The defaults serve a transform in a user's own Grain pipeline.
+
+    In a loader, `bind` may call `most_segments()` for a bound on the segments in any row of any source, also
+    where `spec.max_segments` is None.
+    """
 
     # Mixed into row and segment keys, so that two transforms never share randomness.
     salt: np.uint64 = dataclasses.field(default_factory=make_key)
@@ -64,7 +68,7 @@ class TransformContext:
     checks: Checks = dataclasses.field(default_factory=Checks)
     example: Callable[[], Batch] = dict  # gives one real row, as it reaches this transform
     first_rows: Callable[[int, int], Batch] | None = None  # likewise, given a source's id and a count
-    most_segments: Callable[[], int] | None = None  # gives a bound on the segments in any source's rows
+    most_segments: Callable[[], int] | None = None
 
     def uniform(self, batch: Mapping[str, Any], count: int) -> Any:
         """`[rows, count]` random numbers in [0, 1), which depend on the seed, source, epoch and row alone."""
@@ -88,16 +92,24 @@ def location_of(batch: Batch, row: int) -> object:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BatchTransform(Options, abc.ABC):
-    """The base of transforms: a frozen dataclass whose fields are its YAML keys. Its name seeds its draws."""
+    """The base of transforms: a frozen dataclass whose fields are its YAML keys.
 
-    stored_name: ClassVar[str | None] = None  # that name, if it is not the class's. Subclasses inherit it.
+    The class's name seeds its random numbers. To keep them when you rename it, set the class attribute
+    `stored_name` to the old name. Subclasses inherit that.
+    """
+
+    stored_name: ClassVar[str | None] = None
 
     # Sources are opened before transforms are bound, and need to know these two.
     objective: ClassVar[Objective | None] = None  # what the targets are, if it makes them
 
     @property
     def raw_columns(self) -> tuple[str, ...]:
-        """The columns that the transform wants as they are stored. A class attribute can replace this."""
+        """The columns that the transform wants as they are stored. A class attribute can replace this.
+
+        Names are those after `columns`. A record without the column is an error, and so are files of bare ids
+        and exports, which have no columns.
+        """
         return ()
 
     def _waits_for(self, later: "BatchTransform") -> bool:
@@ -106,7 +118,7 @@ class BatchTransform(Options, abc.ABC):
 
     @abc.abstractmethod
     def bind(self, spec: Spec, context: TransformContext) -> Bound:
-        """Prepares the transform for rows of this spec. The loader calls it once.
+        """Prepares the transform for rows of this spec. The loader calls it once for each row length.
 
         If the transform does not fit the rows, it raises a `ConfigError` that starts with the key at fault.
         """

@@ -27,12 +27,19 @@ LONGEST_RECORD = 1 << 30
 
 
 class TokenRangeShard(Shard):
-    """For files in which each record is one range of token ids. With `packing`, they are read in place."""
+    """For files in which each record is one range of token ids. With `packing`, they are read in place.
 
-    is_read_whole = True  # unless `token_ranges` reads only an index
-    column = "input_ids"  # the name that the file has for them
-    has_gaps = False  # whether other bytes may lie between records
-    mask: File | None = None  # It ends in a byte for each token: 1 where that is trained, else 0.
+    Attributes:
+        is_read_whole: Whether the file is hashed whole. Make it false if `token_ranges` reads only an index.
+        column: The file's name for the ids.
+        has_gaps: Whether other bytes may lie between records.
+        mask: A file that ends in a byte for each token: 1 where that is trained, else 0.
+    """
+
+    is_read_whole = True
+    column = "input_ids"
+    has_gaps = False
+    mask: File | None = None
 
     @abc.abstractmethod
     def dtype(self) -> np.dtype:
