@@ -175,6 +175,7 @@ loader = jpd.Loader(sources={"data": [[1, 2, 3]] * 9}, packing=jpd.Packing(metho
                     batch_size=2, threads=2)
 abandoned = iter(loader)
 assert next(abandoned)["input_ids"].shape == (2, 2) and abandoned.get_state() and abandoned.metrics()
+sys.outlives_our_modules = iter(loader)
 jax.config.update("jax_num_cpu_devices", 3)  # An error if a backend has started.
 assert jax.device_count() == 3
 heavy = {"torch", "tensorflow", "tensorflow_datasets", "cv2", "PIL", "simplejpeg", "h5py", "pyarrow"}

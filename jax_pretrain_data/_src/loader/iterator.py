@@ -6,6 +6,7 @@ A `Prefetcher` builds batches ahead. The iterator itself holds only the next ste
 import asyncio
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -104,6 +105,11 @@ class LoaderIterator(grain.DatasetIterator[Any]):
         self._is_closed = True
         if self._started_in in (None, os.getpid()):
             self._prefetcher.close()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit the threads have ended, and this module's globals may already be gone.
+        if not is_finalizing():
+            self.close()
 
     def get_state(self) -> dict[str, Any]:
         """JSON values that are the same on every host: the next step, and a fingerprint of the run."""
