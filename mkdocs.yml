@@ -6,7 +6,6 @@ theme:
   name: readthedocs
   highlightjs: false  # It would be fetched from another host.
   navigation_depth: 2
-  sticky_navigation: false  # It would scroll the search box out of sight.
 extra_css: [docs/site.css]
 
 # With --strict, each warning fails the build.

@@ -82,8 +82,9 @@ def shared_keys_of(cls: type) -> str:
 def keys_page() -> Iterator[str]:
     yield "# Config keys"
     yield (
-        "Defaults are in brackets; other keys are unset. [Troubleshooting](../running/troubleshooting.md) "
-        "explains the names for `allow`. The command `schema` gives editors all this, and each key's range."
+        "Defaults are in brackets; other keys are unset. `allow` takes the names of "
+        "[checks](../running/troubleshooting.md#checks). The command `schema` gives editors all this, and "
+        "each key's range."
     )
     yield from ("## Run", summary(Settings), key_list(Settings))
     for heading, cls in NESTED.items():

@@ -18,4 +18,4 @@ if ! cmp -s pyproject.toml "$venv/installed"; then
 fi
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "${@:-tests}" \
   --deselect="tests/test_docs.py::test_examples_run[docs/guides/trainers.md]" \
-  --ignore=tests/{integrations/torch,packing/test_foreign.py,test_golden.py}
+  --ignore=tests/{integrations/torch,packing/test_foreign.py,test_golden.py,test_reference.py}
