@@ -2,15 +2,18 @@ import base64
 import html.parser
 import io
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import PIL.Image
 import pytest
+import rich.console
 import yaml
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.cli import output
 from jax_pretrain_data._src.cli.main import main
 from tests.support import RECIPES, assert_same_batch, numbered_documents, write_corpus
 
@@ -69,7 +72,7 @@ def test_inspect_counts_what_a_run_reads(run, config):
     assert second["sources"]["chat"]["token_share"] == pytest.approx(3 * 4 / (3 * 4 + 14))
     assert second["bytes_per_host_per_step"] == 4 * (5 * 16 * 4 + 5)
     assert result["spec"]["targets"] == {"shape": [4, 16], "dtype": "int32"}
-    assert "87.50%" in run("inspect", config)
+    assert "12.50%" in run("inspect", config)
 
 
 def test_inspect_totals_are_those_of_the_batches(run, tmp_path):
@@ -104,7 +107,7 @@ def test_inspect_totals_are_those_of_the_batches(run, tmp_path):
     assert (result["tokens"], result["total"]["share"]) == (6000, pytest.approx(1))
 
     text = run("inspect", f"--config={path}")
-    assert len(text.splitlines()) < 100 and "sources carry on at the new length" in text
+    assert len(text.splitlines()) < 100 and "the new row length skips up to" in text
     assert "starts the next epoch of web/" in run(
         "inspect", f"--config={path}", "--set=packing.max_length=null"
     )
@@ -125,7 +128,7 @@ def test_inspect_counts_excluded_records_apart(run, config, record, tokens):
     after = run("inspect", *flags, "--json")["sources"]["web"]
     assert (after["records_excluded"], after["tokens_excluded"], after["records"]) == (1, tokens, 2)
     assert [before[key] - after[key] for key in ("available", "kept", "drawn")] == [0, tokens, tokens]
-    assert "1 records of web are excluded" in run("inspect", *flags)
+    assert "web: 1 record excluded" in run("inspect", *flags)
 
 
 def test_inspect_tells_what_is_stored_from_what_is_selected(run, checkout):
@@ -143,9 +146,9 @@ def test_inspect_tells_what_is_stored_from_what_is_selected(run, checkout):
 
 @pytest.mark.parametrize("recipe", ["image_text_eval", "bert_eval", "megatron_blend", "retro_chunks"])
 def test_inspect_takes_rows_of_every_kind(run, checkout, tmp_path, recipe):
-    assert "Sources, in" in run("inspect", f"--config=configs/{recipe}.yaml")
+    assert "share of the run" in run("inspect", f"--config=configs/{recipe}.yaml")
     run("inspect", f"--config=configs/{recipe}.yaml", f"--html={tmp_path}/page.html")
-    assert " 100%" in Page(tmp_path / "page.html").text
+    assert " 100.0%" in Page(tmp_path / "page.html").text
 
 
 def test_show_marks_trained_tokens_segments_and_origins(run, config, tmp_path):
@@ -188,6 +191,69 @@ def test_the_page_holds_the_batchs_images(run, checkout, tmp_path):
     keys = jpd.read_config("configs/image_text.yaml")
     keys["transforms"] = [one for one in keys["transforms"] if one["kind"] != "normalize_image"]
     assert np.array_equal(shown, jpd.Loader(**keys).batch(2)["images"][:3])
+
+
+def test_show_takes_one_row_or_the_next_rows_of_a_source(run, config):
+    everything = run("show", config, "--step=1", "--json")["rows"]
+    assert run("show", config, "--step=1", "--row=2", "--json")["rows"] == everything[2:3]
+    assert run("show", config, "--step=1", "--source=chat", "--json")["rows"] == [
+        row for row in everything if row["spans"][0]["source"] == "chat"
+    ]
+    late = "--set=weights={web: 1, chat: 0}", "--set=stages=[{step: 1000000000, weights: {web: 0, chat: 1}}]"
+    text = run("show", config, *late, "--source=chat", "--rows=1")
+    assert text.startswith("Step 1,000,000,000. 1 of 4 rows, from source chat.")
+    assert "'web' has no row at step 2,000,000,000 or later" in run(
+        "show", config, *late, "--source=web", "--step=2000000000", status=1
+    )
+
+
+def test_show_marks_tokens_and_their_ids(run, config, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"text": "é<\x1b"}))
+    flags = "show", config, "--source=chat", "--rows=1"
+    assert r"│ \xc3¦⟦\xa9¦<¦\x1b¦<eos>⟧" in run(*flags, "--tokens")
+    assert r"│ \xc3«195»⟦\xa9«169»<«60»\x1b«27»<eos>«256»⟧" in run(*flags, "--ids")
+    (row,) = run(*flags, "--ids", "--json")["rows"]
+    assert [own["ids"] for own in row["segments"][0]["runs"]] == [[195], [169, 60, 27, 256]]
+    run(*flags, "--ids", f"--html={tmp_path}/page.html")
+    assert r"\xc3195\xa9169<60\x1b27<eos>256" in Page(tmp_path / "page.html").text
+
+
+@pytest.mark.parametrize("recipe", ["vision_language", "native_vision"])
+def test_each_image_stands_at_its_place_in_its_conversation(run, checkout, tmp_path, recipe):
+    flags = "show", f"configs/{recipe}.yaml", "--row=1"
+    (row,) = run(*flags, f"--html={tmp_path}/page.html", "--json")["rows"]
+    placed = re.findall(
+        r'u:\[<span class="image"><img [^>]*base64,([^"]*)', (tmp_path / "page.html").read_text()
+    )
+    assert placed == row["pngs_base64"] and len(set(placed)) == row["labels"]["images"] > 1
+    indices = jpd.Loader.from_config(flags[1]).batch(0)["image_indices"][1]
+    sizes = np.bincount(indices[indices >= 0] // jpd.read_config(flags[1])["image_tokens"]["count"])
+    assert re.findall(r"u:\[⟨image (\d): (\d) tokens?⟩\]", run(*flags)) == [
+        (str(slot), str(size)) for slot, size in enumerate(sizes)
+    ]
+
+
+@pytest.mark.parametrize("command", ["show", "inspect"])
+def test_a_page_names_its_overrides_without_their_values(run, config, tmp_path, command):
+    run(command, config, "--set=seed=918273", f"--html={tmp_path}/page.html")
+    text = Page(tmp_path / "page.html").text
+    assert "run.yaml" in text and "--set: seed" in text and "918273" not in text
+
+
+def test_inspect_keeps_every_number_whole_in_a_narrow_terminal(run, config, monkeypatch):
+    wide = run("inspect", config, "--set=steps=123456")
+    monkeypatch.setattr(output, "make_console", lambda: rich.console.Console(width=70, color_system=None))
+    narrow = run("inspect", config, "--set=steps=123456")
+    assert "Sources, continued" in narrow and set(wide.split()) - set(narrow.split()) <= {
+        word for word in wide.split() if word.startswith("─")
+    }
+
+
+def test_prepare_ends_with_tokens_bytes_and_time(run, config, tmp_path):
+    size = 3 + 7 + 19 + (tmp_path / "chat.jsonl").stat().st_size
+    lines = run("prepare", config).splitlines()
+    assert lines[0] == "web: 32 tokens in 3 records, 2 rows per epoch."
+    assert re.fullmatch(rf"Prepared 36 tokens from {size} B of files in [0-9.]+ s\.", lines[-1])
 
 
 def test_labels_and_other_small_fields_are_shown(run, tmp_path):
@@ -268,6 +334,9 @@ def test_every_command_runs_on_every_recipe(run, checkout, recipe):
         (["inspect", "--set=sede=1"], 1, "run.yaml: sede: unknown key"),
         (["inspect", "--hosts=3"], 1, "not divisible by --hosts (3)"),
         (["show", "--step=9", "--set=steps=2"], 1, "There is no step 9"),
+        (["show", "--row=4"], 1, "step 0 has rows 0 to 3"),
+        (["show", "--row=0", "--source=web"], 1, "Leave out --source"),
+        (["show", "--source=wbe"], 1, "--source: there is no source 'wbe'"),
         (["prepare", "--shard=2/2"], 1, "i from 0 to n - 1"),
     ],
 )

@@ -67,8 +67,8 @@ def test_estimates_are_near_what_prepare_finds(inspect, own, keys):
 
 def test_it_says_that_they_are_estimates_and_tokenises_little(inspect):
     printed = inspect({}, {})
-    assert "Sources, in tokens (estimates)" in printed
-    assert "The figures of large are estimates" in printed and "CPU-minutes" in printed
+    assert "Sources (estimates)" in printed
+    assert "The figures of large are estimates" in printed and "of CPU time" in printed
     sources = inspect({}, {}, "--json")["sources"]
     assert 0 < sources["large"]["sampled_records"] < 1000
     assert sources["small"]["text_bytes"] == len("Größe 🙂ab".encode())

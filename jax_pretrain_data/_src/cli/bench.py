@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.output import cell, percent, print_table
+from jax_pretrain_data._src.cli.output import Table, cell, percent, print_lines, print_table
 from jax_pretrain_data._src.core import timing
 from jax_pretrain_data._src.core.errors import logger
 from jax_pretrain_data._src.core.progress import progress
@@ -24,6 +24,13 @@ from jax_pretrain_data._src.loader.prefetch import threads_and_depth
 from jax_pretrain_data._src.loader.run import Run
 from jax_pretrain_data._src.loader.settings import Settings
 from jax_pretrain_data._src.transforms import SequenceLayout
+
+_LABELS = {
+    timing.NETWORK: "waiting for the network",
+    timing.DISK: "waiting for the disk",
+    "scheduling": "choosing the rows",
+    "placement": "placing on the devices",
+}
 
 
 def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -102,12 +109,16 @@ def _time_stages(graph: Graph, first_step: int, seconds: float) -> dict[str, flo
 
 def show(result: dict[str, Any], console: Console) -> None:
     stages, total = result["stage_seconds"], sum(result["stage_seconds"].values())
-    table = ([stage, 1000 * seconds, percent(seconds / total)] for stage, seconds in stages.items())
-    print_table(console, "One batch on one thread", ["stage", "ms", "share"], table)
+    rows = [
+        [_LABELS.get(stage, stage), f"{1000 * seconds:,.3f}", percent(seconds / total)]
+        for stage, seconds in stages.items()
+    ]
+    print_table(console, Table("One batch on one thread", ["stage", "time in ms", "share of time"], rows))
     rates = [
         f"{cell(rate)} {unit}/s"
         for unit in ("steps", "rows", "tokens")
         if (rate := result[f"{unit}_per_second"])
     ]
-    console.print(f"This host gives {', '.join(rates)}. The slowest stage is {result['limited_by']}.")
+    slowest = _LABELS.get(result["limited_by"], result["limited_by"])
+    print_lines(console, [f"Speed on this host: {', '.join(rates)}.", f"The slowest stage is {slowest}."])
     console.print(f"The first batch took {result['first_batch_seconds']:.2f} s.")

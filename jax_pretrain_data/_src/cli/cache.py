@@ -11,7 +11,14 @@ from typing import Any
 
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.output import print_lines, print_table, without_warnings
+from jax_pretrain_data._src.cli.output import (
+    Table,
+    byte_size,
+    counted,
+    print_lines,
+    print_table,
+    without_warnings,
+)
 from jax_pretrain_data._src.core.errors import ConfigError, DataError, prefixed
 from jax_pretrain_data._src.derived import Cache, EntryReader
 from jax_pretrain_data._src.derived.export_schema import NAME
@@ -111,7 +118,9 @@ def _entries(cache: Cache) -> list[dict[str, Any]]:
 
 
 def _count_and_size(entries: Sequence[dict[str, Any]]) -> str:
-    return f"{len(entries):,} entries, {sum(entry['bytes'] for entry in entries) / 1e6:,.1f} MB"
+    return (
+        f"{counted(len(entries), 'entry', 'entries')}, {byte_size(sum(entry['bytes'] for entry in entries))}"
+    )
 
 
 def show(result: dict[str, Any], console: Console) -> None:
@@ -119,11 +128,18 @@ def show(result: dict[str, Any], console: Console) -> None:
     shown = [entry for entry in entries if entry["prunable"] or not result["prune"]]
     needed = [entry for entry in entries if entry["needed"]]
     words = {True: "yes", False: "no"}
-    rows = (
-        [entry["origin"] or None, entry["kind"], entry["bytes"], int(entry["days"]), words[entry["needed"]]]
+    rows = [
+        [
+            entry["origin"] or None,
+            entry["kind"],
+            byte_size(entry["bytes"]),
+            int(entry["days"]),
+            words[entry["needed"]],
+        ]
         for entry in shown
-    )
-    print_table(console, result["cache_dir"], ["origin", "kind", "bytes", "days old", "needed"], rows)
+    ]
+    headers = ["built from", "contents", "size", "days old", "needed"]
+    print_table(console, Table(result["cache_dir"], headers, rows, left=(0, 1)))
     lines = [f"In the cache: {_count_and_size(entries)}. Needed: {_count_and_size(needed)}."]
     lines += [f"{path} is not fully prepared, so it may need more." for path in result["unprepared"]]
     if result["prune"]:

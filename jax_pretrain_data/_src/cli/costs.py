@@ -29,12 +29,12 @@ from jax_pretrain_data._src.packing.shuffled import ShuffledConcat
 from jax_pretrain_data._src.storage.gather import chunk_bytes
 
 LABELS = {
-    "cache_bytes": "bytes in the cache",
-    "start_bytes": "bytes of memory for files and indexes",
-    "prefetch_bytes": "bytes of memory for batches built ahead",
-    "start_requests": "requests to start, from buckets",
-    "step_bytes": "bytes read per step",
-    "step_requests": "requests per step, from buckets",
+    "cache_bytes": "Size of the cache, which all hosts share",
+    "start_bytes": "Memory for lists of files and indexes",
+    "prefetch_bytes": "Memory for prefetched batches",
+    "start_requests": "Requests at start-up, if in a bucket",
+    "step_bytes": "Token data read per step",
+    "step_requests": "Requests per step, if in a bucket",
 }
 
 _BYTES_PER_FILE, _REQUESTS_PER_SOURCE = 1000, 5  # at a start

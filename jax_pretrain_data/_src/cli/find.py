@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.output import print_lines
+from jax_pretrain_data._src.cli.output import counted, print_lines
 from jax_pretrain_data._src.core.errors import ConfigError, prefixed, quoted
 from jax_pretrain_data._src.corpus.exclude import entry_for
 from jax_pretrain_data._src.loader.find import find, record_hash
@@ -36,11 +36,11 @@ def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def show(result: dict[str, Any], console: Console) -> None:
     entry, places = result["exclude"], result["places"]
-    count = "1 row" if len(places) == 1 else f"{len(places):,} rows"
+    count = counted(len(places), "row")
     verdict = f"is in {count} before step {result['stop']:,}" if result["selected"] else "is not selected"
     lines = [f"{result['source']}: {entry['file']} record {entry['record']:,} {verdict}."]
     lines += [f"  step {place['step']}, row {place['row']}" for place in places[:_MOST_SHOWN]]
     if len(places) > _MOST_SHOWN:
         lines.append(f"  and {len(places) - _MOST_SHOWN:,} more, which --json lists")
-    lines += ["To take it down, add this line to the source's `exclude` file:", json.dumps(entry)]
+    lines += ["To keep it out of training, add this line to the source's `exclude` file:", json.dumps(entry)]
     print_lines(console, lines)

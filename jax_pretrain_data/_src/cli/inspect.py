@@ -7,13 +7,24 @@ import argparse
 import collections
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.console import Console
 
 from jax_pretrain_data._src.cli import costs, recipe
 from jax_pretrain_data._src.cli.estimate import SampledRun
-from jax_pretrain_data._src.cli.output import percent, print_table, render_page, rounded
+from jax_pretrain_data._src.cli.output import (
+    Table,
+    byte_size,
+    cell,
+    counted,
+    duration,
+    percent,
+    print_table,
+    provenance,
+    render_page,
+    rounded,
+)
 from jax_pretrain_data._src.cli.recipe import Figures
 from jax_pretrain_data._src.core.errors import printable
 from jax_pretrain_data._src.loader.graph import Graph
@@ -26,12 +37,6 @@ _INDENT = "  "  # before a source within its group
 _GOLDEN_ANGLE = 137.5  # degrees. It keeps neighbouring hues apart, however many there are.
 
 
-class _Table(NamedTuple):
-    title: str
-    headers: list[str]
-    rows: list[list[Any]]
-
-
 def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
     hosts = arguments.hosts
     Placement(hosts, shards_are="--hosts").check_batch_sizes(settings)
@@ -41,6 +46,7 @@ def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
         name: {"shape": field.shape, "dtype": field.dtype.name} for name, field in graph.batch_spec(0).items()
     }
     return {
+        **provenance(arguments),
         "steps": opened.schedule.steps,
         "hosts": hosts,
         **recipe.describe(graph, opened.scales, hosts),
@@ -50,21 +56,12 @@ def run(settings: Settings, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def show(result: Figures, console: Console) -> None:
-    print_table(console, *_sources_table(result))
-    print_table(console, *_stages_table(result))
-    if bins := _length_bins(result):
-        counts = _records_in(bins, list(result["sources"].values()))
-        bars = [
-            [f"{least:,} to {most:,}", count, "█" * math.ceil(_LONGEST_BAR * count / max(counts))]
-            for (least, most), count in zip(bins, counts, strict=True)
-        ]
-        print_table(console, "Record lengths", ["tokens", "records", ""], bars)
-    fields = [[name, field["dtype"], list(field["shape"])] for name, field in result["spec"].items()]
-    print_table(console, "The first batch", ["field", "type", "shape"], fields)
-    estimates = [[label, result["costs"][key]] for key, label in costs.LABELS.items()]
-    print_table(console, "Estimated costs per host, for tokens that are read by range", ["", ""], estimates)
-    for line in (*_notes(result), _summary_line(result)):
-        console.print(printable(line))
+    console.print(_summary_line(result), end="\n\n")
+    for table in (_sources_table, _stages_table, _lengths_table, _fields_table, _costs_table):
+        if (filled := table(result)).rows:
+            print_table(console, filled)
+    for note in _notes(result):
+        console.print(printable(note))
 
 
 def render(result: Figures) -> str:
@@ -79,7 +76,10 @@ def render(result: Figures) -> str:
             stage | {"width": 1000 * size / sum(sizes), "mixture": _mixture(result, stage)}
             for stage, size in zip(stages, sizes, strict=True)
         ],
-        "tables": [_stages_table(result), _sources_table(result)],
+        "sources_table": _sources_table(result),
+        "stages_table": _stages_table(result),
+        "fields_table": _fields_table(result),
+        "costs_table": _costs_table(result),
         "notes": list(_notes(result)),
         "histograms": [
             (name, hues[label], _records_in(bins, [result["sources"][name]]))
@@ -91,33 +91,47 @@ def render(result: Figures) -> str:
     return render_page("inspect.html", result | values | {"hues": hues, "bins": bins, "indent": _INDENT})
 
 
-def _sources_table(result: Figures) -> _Table:
-    is_endless = result["steps"] is None
-    last_stage = result["stages"][-1]["sources"]
+def _sources_table(result: Figures) -> Table:
+    unit, last_stage = result["unit"], result["stages"][-1]["sources"]
 
-    def line(label: str, figures: Figures, name: str | None = None) -> list[Any]:
-        use = (
-            [last_stage.get(name, {}).get("steps_per_epoch")]
+    def line(label: str, figures: Figures) -> dict[str, Any]:
+        is_endless, fill = result["steps"] is None, figures.get("fill")
+        return {
+            "source": label,
+            "records": rounded(figures.get("records")),
+            "size of text": byte_size(figures.get("text_bytes")),
+            f"{unit} stored": rounded(figures["available"]),
+            f"{unit} per epoch": rounded(figures["kept"]),
+            f"{unit} in the run": rounded(figures["drawn"]),
+            "epochs": figures["epochs"],
+            "steps per epoch": last_stage.get(label.strip(), {}).get("steps_per_epoch")
             if is_endless
-            else [rounded(figures["drawn"]), figures["epochs"]]
-        )
-        counts = [rounded(figures.get(key)) for key in ("records", "available", "kept")]
-        counts.insert(1, rounded(figures.get("text_bytes"), "KMGTP"))
-        return [label, *counts, *use, *(percent(figures.get(key)) for key in ("share", "trained", "fill"))]
+            else None,
+            f"share of {'last stage' if is_endless and len(result['stages']) > 1 else 'the run'}": percent(
+                figures["share"]
+            ),
+            "tokens with a loss": percent(figures.get("trained")),
+            "padding": percent(None if fill is None else max(0, 1 - fill)),
+        }
 
     lines = []
     for key, group in result["groups"].items():
         if group["sources"] == [key]:
-            lines.append(line(key, result["sources"][key], key))
+            lines.append(line(key, result["sources"][key]))
         else:
             lines.append(line(key, group))
-            lines += [line(_INDENT + name, result["sources"][name], name) for name in group["sources"]]
+            lines += [line(_INDENT + name, result["sources"][name]) for name in group["sources"]]
     if len(result["groups"]) > 1:
         lines.append(line("all sources", result["total"]))
-    use = ["steps per epoch"] if is_endless else ["drawn", "epochs"]
-    headers = ["source", "records", "text bytes", "available", "kept", *use, "share", "trained", "fill"]
-    estimated = " (estimates)" if result["estimated"] else ""
-    return _Table(f"Sources, in {result['unit']}{estimated}", headers, lines)
+    return _table("Sources (estimates)" if result["estimated"] else "Sources", lines)
+
+
+def _table(title: str, lines: list[dict[str, Any]], left: Sequence[int] = (0,)) -> Table:
+    """`lines` have each value under its header. A column without any value is left out."""
+    table = Table(title, list(lines[0]), [list(line.values()) for line in lines], left)
+    return table.columns(
+        [n for n, key in enumerate(lines[0]) if any(cell(line[key]) != "-" for line in lines)]
+    )
 
 
 def _mixture(result: Figures, stage: Figures) -> dict[str, dict[str, float]]:
@@ -130,24 +144,52 @@ def _mixture(result: Figures, stage: Figures) -> dict[str, dict[str, float]]:
     return {label: shares for label, shares in groups.items() if shares}
 
 
-def _stages_table(result: Figures) -> _Table:
-    lines = [
+def _stages_table(result: Figures) -> Table:
+    def line(stage: Figures) -> dict[str, Any]:
+        shares = [f"{label} {sum(own.values()):.1%}" for label, own in _mixture(result, stage).items()]
+        return {
+            "first step": stage["first_step"],
+            "first token": rounded(stage["first_token"]),
+            "steps": stage["steps"] or "endless",
+            "rows per batch": stage["batch_size"],
+            "tokens per row": stage["length"],
+            "most segments per row": stage["most_segments"],
+            "data per host per step": byte_size(stage["bytes_per_host_per_step"]),
+            f"share of {result['unit']}": _first_few(shares),
+        }
+
+    lines = list(map(line, result["stages"]))
+    return _table("Stages", lines, left=[len(lines[0]) - 1])
+
+
+def _lengths_table(result: Figures) -> Table:
+    bins = _length_bins(result)
+    counts = _records_in(bins, list(result["sources"].values()))
+    rows = [
         [
-            stage["first_step"],
-            rounded(stage["first_token"]),
-            stage["steps"] or "endless",
-            stage["batch_size"],
-            stage["length"],
-            stage["most_segments"],
-            rounded(stage["bytes_per_host_per_step"], "KMGT"),
-            _first_few(
-                [f"{label} {sum(shares.values()):.1%}" for label, shares in _mixture(result, stage).items()]
-            ),
+            f"{least:,} to {most:,}",
+            count,
+            f"{count / sum(counts):>4.0%} {'█' * math.ceil(_LONGEST_BAR * count / max(counts))}",
         ]
-        for stage in result["stages"]
+        for (least, most), count in zip(bins, counts, strict=True)
     ]
-    headers = ["from step", "from token", "steps", "rows", "length", "most segments", "bytes per host", ""]
-    return _Table("Stages", headers, lines)
+    return Table("Record lengths", ["length in tokens", "records", "share of records"], rows, left=(0, 2))
+
+
+def _fields_table(result: Figures) -> Table:
+    rows = [[name, field["dtype"], list(field["shape"])] for name, field in result["spec"].items()]
+    return Table("The first batch", ["field", "type", "shape"], rows, left=(0, 1, 2))
+
+
+def _costs_table(result: Figures) -> Table:
+    """A cost of 0 is one that the formulas do not cover, as for images."""
+    rows = [
+        [costs.LABELS[key], byte_size(cost) if key.endswith("bytes") else cost]
+        for key, cost in result["costs"].items()
+        if cost
+    ]
+    hosts = "one host" if result["hosts"] == 1 else f"each of {result['hosts']:,} hosts"
+    return Table(f"Costs for {hosts}", ["cost", "estimate"], rows)
 
 
 def _notes(result: Figures) -> Iterator[str]:
@@ -156,48 +198,50 @@ def _notes(result: Figures) -> Iterator[str]:
         records, seconds = (
             sum(own.get(key, 0) for own in sampled) for key in ("sampled_records", "tokenise_cpu_seconds")
         )
-        disk = rounded(result["costs"]["cache_bytes"], "KMGTP")
+        disk = byte_size(result["costs"]["cache_bytes"])
         yield (
             f"The figures of {_first_few(result['estimated'])} are estimates, from a sample of {records:,} "
-            f"records. `prepare` makes them exact. It will tokenise for about {seconds / 60:,.1f} "
-            f"CPU-minutes, and the cache will hold about {disk} bytes."
+            f"records. `prepare` makes them exact. It will tokenise for about {duration(seconds)} of "
+            f"CPU time, and the cache will hold about {disk}."
         )
     for stage in result["stages"]:
         at = f"At step {stage['first_step']:,}"
         if stage["skip"]:
-            yield f"{at}, {stage['skip']:,} batches are skipped."
+            yield f"{at}, the run skips {counted(stage['skip'], 'batch', 'batches')}."
         if stage["restarted"]:
             yield (
-                f"{at}, the new length starts the next epoch of {_first_few(stage['restarted'])}, so "
-                "tokens may repeat early. Only concat under max_length, without a shuffle_window, carries on."
+                f"{at}, the new row length starts the next epoch of {_first_few(stage['restarted'])}, so "
+                "tokens may repeat early. To avoid that, use concat with packing.max_length, and no "
+                "shuffle_window."
             )
         passed = [
             epochs for name, epochs in stage["epochs_passed_over"].items() if name not in stage["restarted"]
         ]
         if passed:
-            yield f"{at}, sources carry on at the new length. Each loses up to {max(passed):.2%} of an epoch."
+            yield f"{at}, the new row length skips up to {max(passed):.2%} of an epoch of each source."
     unused = collections.defaultdict(list)
     for name, source in result["sources"].items():
         for fate in ("dropped", "truncated"):
             if lost := source.get(f"tokens_{fate}"):
-                records = source["overlong_records"]
-                yield f"{records:,} overlong records of {name} are {fate}, which loses {lost:,} tokens."
+                records = counted(source["overlong_records"], "record")
+                yield f"{name}: {records} {fate} for being longer than a row. Tokens lost: {lost:,}."
         if excluded := source.get("records_excluded"):
             tokens = f", with {source['tokens_excluded']:,} tokens" if "tokens_excluded" in source else ""
-            yield f"{excluded:,} records of {name} are excluded{tokens}. They are not counted above."
+            yield f"{name}: {counted(excluded, 'record')} excluded{tokens}, and left out of these counts."
         if untrained := source.get("records_left_untrained"):
-            yield f"Truncating leaves {untrained:,} records of {name} no trained token."
+            yield f"{name}: truncating leaves {counted(untrained, 'record')} with no token that has a loss."
         if columns := source.get("unused_columns"):
             unused[", ".join(map(str, columns))].append(name)
     for columns, names in unused.items():
         yield f"Columns of {_first_few(names)} that are not used: {columns}."
+    if result["bad_records"]:
+        yield f"Masked {counted(result['bad_records'], 'bad record')} so far. `verify` lists them all."
 
 
 def _summary_line(result: Figures) -> str:
-    steps = f"{result['steps']:,}" if result["steps"] else "endless"
-    tokens = f" Tokens: {rounded(result['tokens'])}." if result["tokens"] else ""
-    bad = f"Bad records masked so far: {result['bad_records']:,}."
-    return f"Steps: {steps}.{tokens} Hosts: {result['hosts']:,}. {bad}"
+    tokens = f" ({rounded(result['tokens'])} tokens, with padding)" if result["tokens"] else ""
+    run = f"A run of {counted(result['steps'], 'step')}{tokens}" if result["steps"] else "An endless run"
+    return f"{run} on {counted(result['hosts'], 'host')}, from {counted(len(result['sources']), 'source')}."
 
 
 def _length_bins(result: Figures) -> list[tuple[int, int]]:

@@ -5,13 +5,22 @@ import contextlib
 import dataclasses
 import os
 import re
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from rich.console import Console
 
-from jax_pretrain_data._src.cli.output import print_lines, print_table
+from jax_pretrain_data._src.cli.output import (
+    Table,
+    byte_size,
+    counted,
+    duration,
+    print_lines,
+    print_table,
+    rounded,
+)
 from jax_pretrain_data._src.core.cores import usable_cores
 from jax_pretrain_data._src.core.errors import ConfigError, quoted
 from jax_pretrain_data._src.core.progress import progress
@@ -19,7 +28,7 @@ from jax_pretrain_data._src.formats import Megatron
 from jax_pretrain_data._src.loader.config import read_keys
 from jax_pretrain_data._src.loader.run import Run, run_context
 from jax_pretrain_data._src.loader.settings import Settings
-from jax_pretrain_data._src.packing.packed import PackedRows
+from jax_pretrain_data._src.packing.packed import PackedRows, records_of
 from jax_pretrain_data._src.packing.rows import Rows
 from jax_pretrain_data._src.prepare.export import export
 from jax_pretrain_data._src.prepare.run import list_pending, prepare, prepare_share
@@ -47,20 +56,36 @@ def run(settings: Settings, flags: argparse.Namespace) -> dict[str, Any]:
             flag = "--output" if flags.output else "--export"
             raise ConfigError(f"{flag}: it exports whole sources. Run it without --shard, after the shards.")
         return _prepare_shard(settings, flags.shard)
+    started = time.monotonic()
     with _runner(settings, flags.workers, flags.ray) as runner:
         if flags.export:
             opened, folders = export(read_keys(flags.config, flags.set), settings, flags.export, runner)
         else:
             opened = prepare(settings, runner)
     errors = opened.unopened.errors
+    sources = {rows.context.name: rows for rows in opened.sources if rows.context.name not in errors}
+    counts = {name: rows.counts for name, rows in sources.items()}
     result = {
         "cache_dir": opened.context.cache.folder,
         "shard": None,
-        "rows": {rows.context.name: len(rows) for rows in opened.sources if rows.context.name not in errors},
+        **{
+            key: {name: own.get(key) for name, own in counts.items()} for key in ("rows", "records", "tokens")
+        },
+        "bytes": {name: _stored_bytes(rows) for name, rows in sources.items()},
         "unopened": {name: str(error) for name, error in errors.items()},
         "exported": _write_corpora(opened, flags.output) if flags.output else {},
+        "seconds": time.monotonic() - started,
     }
     return result | ({"export": flags.export, "folders": folders} if flags.export else {})
+
+
+def _stored_bytes(rows: Rows) -> int | None:
+    """The size of a source's files, which their listing gave. None where another system cuts the rows."""
+    if not (made_of := records_of(rows)):
+        return None
+    return sum(
+        {file.path: file.size for shard in made_of[0].stored.shard_list for file in shard.files}.values()
+    )
 
 
 def _write_corpora(opened: Run, output: str) -> dict[str, str]:
@@ -133,22 +158,39 @@ def _documents(rows: PackedRows) -> Iterator[np.ndarray]:
 
 
 def _show_pending(pending: list[dict[str, Any]], cache_dir: str, console: Console) -> None:
-    rows = ([*work.values(), "estimate" if work["parts"] is None else ""] for work in pending)
-    print_table(
-        console, f"To build in {cache_dir}", ["source", "artifact", "parts", "tasks", "bytes", ""], rows
-    )
-    megabytes = sum(work["bytes"] for work in pending) / 1e6
-    lines = [f"That is about {megabytes:,.1f} MB to read. Nothing was built."]
+    if not pending:
+        print_lines(console, [f"There is nothing large left to build in {cache_dir}."])
+        return
+    rows = [
+        [work["source"], work["artifact"], work["parts"], work["tasks"], byte_size(work["bytes"])]
+        for work in pending
+    ]
+    headers = ["source", "what to build", "parts", "tasks for workers", "data to read"]
+    print_table(console, Table(f"To build in {cache_dir}", headers, rows, left=(0, 1)))
+    lines = [f"That is about {byte_size(sum(work['bytes'] for work in pending))} to read. Nothing was built."]
     if any(work["parts"] is None for work in pending):
-        lines.append("An estimate comes from the files' sizes, since it depends on work above it.")
+        lines.append("A line without parts depends on those above it, so its size is an estimate.")
     print_lines(console, lines)
+
+
+def _source_line(result: dict[str, Any], name: str) -> str:
+    counts = {noun: result[f"{noun}s"][name] for noun in ("token", "record")}
+    held = " in ".join(counted(count, noun) for noun, count in counts.items() if count is not None)
+    return f"{name}: {held}{', ' if held else ''}{counted(result['rows'][name], 'row')} per epoch."
+
+
+def _closing_line(result: dict[str, Any]) -> str:
+    unit = "rows" if None in result["tokens"].values() else "tokens"
+    sizes, seconds = result["bytes"].values(), result["seconds"]
+    files = f" from {byte_size(sum(sizes))} of files" if all(sizes) else ""
+    return f"Prepared {rounded(sum(result[unit].values()))} {unit}{files} in {duration(seconds)}."
 
 
 def show(result: dict[str, Any], console: Console) -> None:
     if "pending" in result:
         _show_pending(result["pending"], result["cache_dir"], console)
         return
-    lines = [f"{name}: {rows:,} rows per epoch." for name, rows in result["rows"].items()]
+    lines = [_source_line(result, name) for name in result["rows"]]
     lines += [
         f"{name}: it did not open, so a step that needs it will fail. {why}"
         for name, why in result["unopened"].items()
@@ -168,4 +210,6 @@ def show(result: dict[str, Any], console: Console) -> None:
         lines.append(f"The export's config is {os.path.join(result['export'], 'config.yaml')}.")
     elif not result["unopened"]:
         lines.append(f"All that this config needs is in {result['cache_dir']}.")
+    if not result["shard"]:
+        lines.append(_closing_line(result))
     print_lines(console, lines)

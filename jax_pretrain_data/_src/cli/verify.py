@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 
 from jax_pretrain_data._src import transforms
-from jax_pretrain_data._src.cli.output import print_lines, without_warnings
+from jax_pretrain_data._src.cli.output import counted, print_lines, without_warnings
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.progress import progress
 from jax_pretrain_data._src.corpus.bad_records import BadRecords
@@ -85,8 +85,7 @@ def show(result: dict[str, Any], console: Console) -> None:
             f"{Location(bad['file'], bad['record'], bad['line'])}: {bad['problem']}"
             for bad in source["bad_records"]
         ]
-        summary = (
-            f"{name}: {source['rows']:,} rows, {len(source['bad_records']):,} bad records, "
-            f"{len(source['errors']):,} errors that `bad_records: mask` cannot skip."
-        )
+        summary = f"{name}: {counted(source['rows'], 'row')}, {counted(len(lines), 'bad record')}"
+        errors = counted(len(source["errors"]), "error")
+        summary += f", {errors}{' that `bad_records: mask` cannot skip' if source['errors'] else ''}."
         print_lines(console, [*lines, *source["errors"], summary])

@@ -32,7 +32,7 @@ _BAR_WIDTH = 20
 def progress(description: str, total: int = 0) -> Iterator[Callable[..., None]]:
     """Yields a function to call with the work done so far, and optionally a new `total` and `description`.
 
-    The outermost job with a total is shown, or else the innermost. A job within another of the same
+    The outermost job that is part done is shown, or else the innermost. A job within another of the same
     description counts towards that one.
     """
     job, display = _Job(description, total, time.monotonic()), _display
@@ -98,13 +98,15 @@ class _Display:
 
     def _show(self, worked: float) -> None:
         now = time.monotonic()
-        job = next((job for job in self._jobs if job.total), self._jobs[-1])
-        done = sum(min(part.done, part.total) for part in self._jobs if part.description == job.description)
-        description, bar, status = printable(job.description), "", f"{_clock(worked)} so far"
-        if 0 < done < job.total:
-            share = done / job.total
-            bar = f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] "
-            status = f"{int(100 * share)}%, {_clock((now - job.started) * (1 - share) / share)} left"
+        bar, status = "", f"{_clock(worked)} so far"
+        for job in self._jobs:
+            done = sum(min(own.done, own.total) for own in self._jobs if own.description == job.description)
+            if 0 < done < job.total:
+                share = done / job.total
+                bar = f"[{'#' * int(share * _BAR_WIDTH):-<{_BAR_WIDTH}}] "
+                status = f"{int(100 * share)}%, {_clock((now - job.started) * (1 - share) / share)} left"
+                break
+        description = printable(job.description)
         if _is_interactive():
             room = shutil.get_terminal_size().columns - len(f": {bar}{status}") - 1
             line = f"{description[: max(0, room)]}: {bar}{status}"

@@ -1,9 +1,10 @@
-"""Finds the steps and rows that hold a record, without reading any step.
+"""Finds the steps and rows that hold a record or a source, without reading any step.
 
 It inverts each stage in turn: the plan gives the record's rows in each epoch, the shuffle gives their draws,
 and the mixture gives the draws' positions in the run.
 """
 
+import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,10 +31,7 @@ class Found(NamedTuple):
 
 
 def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Found:
-    if source not in run.names:
-        raise ConfigError(f"source: there is no source {quoted(source)}. {suggest(source, run.names)}")
-    run.unopened.check_source(source)
-    number = run.names.index(source)
+    number = _source_number(run, source)
     path, stored, records = _records(run.sources[number], file, record)
     stop = _stop(run, number, stop)
     if run.unopened.unknown_from < stop:
@@ -56,6 +54,36 @@ def find(run: Run, source: str, file: str, record: int, stop: int | None) -> Fou
                 in_period = draws[(first_draw <= draws) & (draws < stop_draw)]
                 places.update(_places(run, period, number, in_period, last))
     return Found(path, stored, bool(records), stop, sorted(place for place in places if place[0] < stop))
+
+
+def next_rows_of(run: Run, source: str, first_step: int) -> tuple[int, list[int]]:
+    """The first step from `first_step` on that has rows of a source, and their numbers in its batch."""
+    number, schedule, step = _source_number(run, source), run.schedule, first_step
+    last = schedule.periods[-1]
+    end = schedule.steps or last.step + (MAX_POSITION - 1 - last.position) // last.shape.rows
+
+    def rows_before(stop: int) -> int:
+        return schedule.cursors_after(stop).given[number]
+
+    while step < end:
+        drawn = run.streams[schedule.period(step).length].draw(step)
+        if rows := np.flatnonzero(drawn.sources == number).tolist():
+            return step, rows
+        step += 1
+        if step < end and step == schedule.regrouped_with(step).start:
+            # Skip to the source's next draw. `regroup` may deal that to any step of its window.
+            following = bisect.bisect(
+                range(end), rows_before(step), step, key=lambda own: rows_before(own + 1)
+            )
+            step = schedule.regrouped_with(following).start if following < end else end
+    raise ConfigError(f"source: {source!r} has no row at step {first_step:,} or later. Try an earlier step.")
+
+
+def _source_number(run: Run, source: str) -> int:
+    if source not in run.names:
+        raise ConfigError(f"source: there is no source {quoted(source)}. {suggest(source, run.names)}")
+    run.unopened.check_source(source)
+    return run.names.index(source)
 
 
 def record_hash(rows: Rows, stored: int | None) -> int:
