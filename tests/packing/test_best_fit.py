@@ -11,7 +11,7 @@ def packed(lengths, capacity, max_items=None):
     lengths = np.array(lengths, np.int64)
     counts = np.bincount(lengths, minlength=capacity + 1)
     items = np.argsort(-lengths, kind="stable")
-    moves, stops, last = best_fit(counts, max_items or capacity, 0, 0)
+    moves, stops, last, _ = best_fit(counts, max_items or capacity, 0, 0)
     bins = []
     for number in range(stops.max(initial=0)):
         move = last[stops.searchsorted(number, side="right")]
@@ -86,7 +86,7 @@ def test_items_that_need_slots_are_each_placed_once_within_all_limits(seed):
     rng = np.random.default_rng(seed)
     capacity, kinds, max_items = rng.integers(2, 150), int(rng.integers(2, 7)), int(rng.integers(1, 9))
     items = -np.sort(-rng.integers(kinds, (capacity + 1) * kinds, 200))
-    moves, stops, last = best_fit(
+    moves, stops, last, _ = best_fit(
         np.bincount(items, minlength=(capacity + 1) * kinds), max_items, 0, 0, kinds
     )
     placed = []

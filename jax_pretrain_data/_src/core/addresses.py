@@ -11,8 +11,6 @@ import numba
 import numpy as np
 from numba.extending import intrinsic
 
-from jax_pretrain_data._src.core.compiling import kernel
-
 
 def holding(table: np.ndarray, owners: Any) -> np.ndarray:
     """A view of `table` that keeps `owners` alive. So do slices of the view, but not copies."""
@@ -25,16 +23,20 @@ def addresses_of(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 @intrinsic
-def _pointer(typing_context: Any, address: Any, like: Any) -> Any:
-    pointer = numba.types.CPointer(like.dtype)
+def array_at(typing_context: Any, address: Any, count: Any, like: Any) -> Any:
+    """In a kernel, `array_at(address, count, like)` is an array of `count` values that owns no memory.
+
+    `like` is a type such as `np.int32`, or an array of that type. `numba.carray` compiles far more slowly.
+    """
+    kind = numba.types.Array(like.dtype, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+        array = context.make_array(kind)(context, builder)
+        size = context.get_constant(numba.intp, context.get_abi_sizeof(context.get_data_type(like.dtype)))
+        data = builder.inttoptr(arguments[0], array.data.type)
+        context.populate_array(
+            array, data=data, shape=[arguments[1]], strides=[size], itemsize=size, meminfo=None
+        )
+        return array._getvalue()
 
-    return pointer(address, like), generate
-
-
-@kernel
-def array_at(address: int | np.integer, count: int, like: Any) -> np.ndarray:
-    """For kernels only. `like` is a type such as `np.int32`, or an array of that type."""
-    return numba.carray(_pointer(np.int64(address), like), count)
+    return kind(numba.int64, numba.intp, like), generate

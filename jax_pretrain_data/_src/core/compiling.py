@@ -2,6 +2,9 @@
 
 Kernels check no bounds, so their callers validate whatever comes from a file.
 
+A fresh install compiles each kernel on the way to its first batch, and each NumPy function that one calls.
+Array expressions and methods such as `min`, `sum` and `view` take several times as long as a plain loop.
+
 Numba's own cache looks only at a kernel's file, though the kernels that it calls and the constants that it
 imports are compiled into it. It also numbers a kernel's signatures in one index, which racing processes mix
 up, and it does not read a folder that it cannot write.
@@ -13,6 +16,8 @@ It rests on Numba's private names, so any failure here is passed over, and costs
 """
 
 import contextlib
+import functools
+import gc
 import hashlib
 import importlib.util
 import inspect
@@ -50,13 +55,30 @@ def brief_kernel(function: Function) -> Function:
     return _compile(function, nogil=False)
 
 
-def _compile(function: Function, *, nogil: bool) -> Function:
-    dispatcher = numba.njit(nogil=nogil)(function)
+def inline_kernel(function: Function) -> Function:
+    """Compiles a kernel as part of each caller, which is quicker if it is tiny or is called in one place."""
+    return _compile(function, nogil=True, inline="always")
+
+
+def _compile(function: Function, **options: Any) -> Function:
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **options)(function)
+    dispatcher.compile = functools.partial(_without_collecting, dispatcher.compile)
     if not function.__closure__:  # Otherwise source files do not decide all of its code.
         with contextlib.suppress(Exception):
             code, cache = _MachineCode(function), dispatcher._cache
             cache.load_overload, cache.save_overload = _forgiving(code.load), _forgiving(code.save)
     return cast(Function, dispatcher)
+
+
+def _without_collecting(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Numba makes so many objects that Python would search all of JAX for garbage again and again."""
+    if not gc.isenabled():
+        return function(*arguments)
+    gc.disable()
+    try:
+        return function(*arguments)
+    finally:
+        gc.enable()
 
 
 def _forgiving(function: Callable[..., Any]) -> Callable[..., Any]:

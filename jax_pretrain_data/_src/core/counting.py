@@ -40,7 +40,10 @@ def last_at_most(values: np.ndarray, value: int) -> int:
 
 @brief_kernel
 def _is_uniform(keys: np.ndarray) -> bool:
-    return keys.min() == keys.max()
+    differences = 0
+    for i in range(len(keys)):
+        differences |= keys[i] != keys[0]
+    return not differences
 
 
 def groups(keys: np.ndarray) -> list[tuple[int, np.ndarray]]:

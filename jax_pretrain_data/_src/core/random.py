@@ -7,7 +7,7 @@ import hashlib
 
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 
 ORDER_VERSION = 1
 
@@ -21,7 +21,7 @@ def make_key(*parts: object) -> np.uint64:
     return np.uint64(int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little"))
 
 
-@kernel
+@inline_kernel
 def _scramble(x: np.uint64) -> np.uint64:
     """The SplitMix64 finaliser, a bijection in which every input bit reaches every output bit."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -61,7 +61,7 @@ def fold_members(
     return folded
 
 
-@kernel
+@inline_kernel
 def _half_bits(size: int) -> np.uint64:
     """Half the bits of the smallest power of four that holds `size`."""
     half = np.uint64(3)  # Narrower halves mix poorly.

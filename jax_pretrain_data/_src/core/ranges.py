@@ -5,7 +5,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 
 _memchr = numba.types.ExternalFunction("memchr", numba.int64(numba.int64, numba.int32, numba.int64))
 
@@ -22,7 +22,7 @@ def find(data: np.ndarray, byte: int, start: int) -> int:
     return found - first if found else -1
 
 
-@kernel
+@inline_kernel
 def copy(source: np.ndarray, target: np.ndarray) -> None:
     """`target[:] = source`, which Numba would compile with a temporary and a division per element."""
     for i in range(len(target)):

@@ -73,12 +73,18 @@ class LengthIndex:
 
     Args:
         table: The table of files that `corpus/length_pages.py` describes, `holding` what it points into.
+        held: All the lengths, if they are in memory as one array.
     """
 
     def __init__(
-        self, table: np.ndarray, stored: Sequence[StoredLengths], overview: Overview, files: FileSystem
+        self,
+        table: np.ndarray,
+        stored: Sequence[StoredLengths],
+        overview: Overview,
+        files: FileSystem,
+        held: np.ndarray | None = None,
     ) -> None:
-        self._table, self._stored, self._files = table, stored, files
+        self._table, self._stored, self._files, self._held = table, stored, files, held
         self.overview = overview
         self.first_tokens = table[FIRST_TOKEN]  # the bounds of the files
         self.record_count = int(table[FIRST_RECORD, -1])
@@ -108,8 +114,9 @@ class LengthIndex:
 
     def tokens_before(self, records: np.ndarray, *, exactly: bool = True) -> np.ndarray:
         """The tokens before each record, or before its page if not `exactly`. The end counts as a record."""
-        tokens = np.full(len(records), self.token_count)
-        inner = np.flatnonzero(records < self.record_count)
+        tokens = np.where(records > 0, self.token_count, 0)
+        if not len(inner := np.flatnonzero((records > 0) & (records < self.record_count))):
+            return tokens
         pages = length_pages.pages_of_records(self._table, records[inner])
         tokens[inner] = pages[FIRST_TOKEN]
         if exactly and len(within_pages := inner[pages[FIRST_RECORD] != records[inner]]):
@@ -131,6 +138,9 @@ class LengthIndex:
 
     def scan(self, records: range) -> Iterator[np.ndarray]:
         """The records' int64 lengths, in bounded memory."""
+        if records and self._held is not None:
+            yield self._held[records.start : records.stop].astype(np.int64)
+            return
         record = records.start
         while record < records.stop:
             pages = length_pages.pages_from(self._table, record, records.stop, _PAGES_SCANNED_AT_ONCE)
@@ -266,7 +276,8 @@ def load_index(
     table[FIRST_RECORD], table[FIRST_TOKEN] = first_records, starts[first_pages]
     table[length_pages.STARTS] = starts.ctypes.data + 8 * first_pages
     table[OFFSET, :-1], table[length_pages.PAGE, :-1] = offsets, page
-    return LengthIndex(holding(table, (values, starts)), stored, Overview(*written.notes["overview"]), files)
+    overview = Overview(*written.notes["overview"])
+    return LengthIndex(holding(table, (values, starts)), stored, overview, files, values if is_held else None)
 
 
 def index_lengths(

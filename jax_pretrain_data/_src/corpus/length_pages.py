@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from jax_pretrain_data._src.core.addresses import array_at
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.ranges import copy
 
@@ -60,25 +60,26 @@ def add_to_histogram(lengths: np.ndarray, counts: np.ndarray) -> None:
         counts[1 + math.frexp(np.float64(length - 1))[1] if length > 0 else 0] += 1
 
 
-@kernel
+@inline_kernel
 def _page_starts(files: np.ndarray, file: int) -> np.ndarray:
-    records = files[FIRST_RECORD, file + 1] - files[FIRST_RECORD, file]
-    return array_at(files[STARTS, file], (records + files[PAGE, file] - 1) // files[PAGE, file] + 1, np.int64)
+    records, size = files[FIRST_RECORD, file + 1] - files[FIRST_RECORD, file], files[PAGE, file]
+    return array_at(files[STARTS, file], (records + size - 1) // size + 1, np.int64)
 
 
 @kernel
 def _list_page(files: np.ndarray, file: int, page: int, pages: np.ndarray, at: int) -> None:
-    starts, skipped = _page_starts(files, file), page * files[PAGE, file]
-    pages[FIRST_RECORD, at] = files[FIRST_RECORD, file] + skipped
-    pages[RECORDS, at] = min(files[PAGE, file], files[FIRST_RECORD, file + 1] - pages[FIRST_RECORD, at])
-    pages[FIRST_TOKEN, at] = files[FIRST_TOKEN, file] + starts[page] - starts[0]
-    pages[FILE, at], pages[_TOKENS, at] = file, starts[page + 1] - starts[page]
-    pages[OFFSET, at] = files[OFFSET, file] + 4 * skipped
-    if files[ADDRESS, file]:
-        pages[ADDRESS, at], pages[BYTES, at] = files[ADDRESS, file] + 4 * skipped, 0
+    own, listed, starts = files[:, file], pages[:, at], _page_starts(files, file)
+    skipped, before = page * own[PAGE], starts[page]
+    first_record = own[FIRST_RECORD] + skipped
+    records = min(own[PAGE], files[FIRST_RECORD, file + 1] - first_record)
+    listed[FILE], listed[FIRST_RECORD], listed[RECORDS] = file, first_record, records
+    listed[FIRST_TOKEN], listed[_TOKENS] = own[FIRST_TOKEN] + before - starts[0], starts[page + 1] - before
+    listed[OFFSET] = own[OFFSET] + 4 * skipped
+    if own[ADDRESS]:
+        listed[ADDRESS], listed[BYTES] = own[ADDRESS] + 4 * skipped, 0
     else:
-        pages[ADDRESS, at], pages[BYTES, at] = 0, 4 * pages[RECORDS, at]
-        pages[_CHECKSUM, at] = array_at(files[CHECKSUMS, file], page + 1, np.uint32)[page]
+        listed[ADDRESS], listed[BYTES] = 0, 4 * records
+        listed[_CHECKSUM] = array_at(own[CHECKSUMS], page + 1, np.uint32)[page]
 
 
 @brief_kernel
@@ -132,7 +133,7 @@ def pages_of_runs(files: np.ndarray, runs: np.ndarray) -> tuple[np.ndarray, np.n
         capacity = used
 
 
-@kernel
+@inline_kernel
 def _lengths(pages: np.ndarray, i: int, buffer: np.ndarray) -> np.ndarray:
     address = pages[ADDRESS, i] or np.int64(buffer.ctypes.data) + pages[BUFFERED, i]
     return array_at(address, pages[RECORDS, i], np.int32)
@@ -154,14 +155,14 @@ def first_damaged(pages: np.ndarray, buffer: np.ndarray) -> int:
 @kernel
 def join_pages(pages: np.ndarray, buffer: np.ndarray) -> np.ndarray:
     """The pages' lengths end to end, as int64."""
-    joined, at = np.empty(pages[RECORDS].sum(), np.int64), 0
+    joined, at = np.empty(_total(pages[RECORDS]), np.int64), 0
     for i in range(pages.shape[1]):
         copy(_lengths(pages, i, buffer), joined[at : at + pages[RECORDS, i]])
         at += pages[RECORDS, i]
     return joined
 
 
-@kernel
+@inline_kernel
 def _total(lengths: np.ndarray) -> int:
     total = 0
     for i in range(len(lengths)):
@@ -180,7 +181,7 @@ def find_records(pages: np.ndarray, buffer: np.ndarray, records: np.ndarray) -> 
     return firsts, sizes
 
 
-@kernel
+@inline_kernel
 def _record_at(lengths: np.ndarray, token: int) -> tuple[int, int]:
     """The place in a page of the record that holds its token `token`, and the token's place in that."""
     place = 0

@@ -23,8 +23,9 @@ from typing import IO, Any, BinaryIO, Self
 import deflate
 import numpy as np
 
+from jax_pretrain_data._src.core.addresses import array_at
 from jax_pretrain_data._src.core.checks import Findings
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.random import fold, make_key
@@ -223,6 +224,13 @@ def sealed_size(payload: int) -> int:
     return (payload + PAYLOAD - 1) // PAYLOAD * PAGE
 
 
+@inline_kernel
+def _words_and_sums(pages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Views of the pages' bytes as uint32 and as uint64."""
+    address = np.int64(pages.ctypes.data)
+    return array_at(address, len(pages) // 4, np.uint32), array_at(address, len(pages) // 8, np.uint64)
+
+
 @kernel
 def _checksum(words: np.ndarray, key: np.uint64, page: int) -> np.uint64:
     """A sum with distinct odd weights: it sees any changed word and any swap of two."""
@@ -232,17 +240,20 @@ def _checksum(words: np.ndarray, key: np.uint64, page: int) -> np.uint64:
     return total
 
 
-@kernel
 def _seal_pages(payload: np.ndarray, key: np.uint64, first_page: int) -> np.ndarray:
     """Cuts `payload` into pages, each ending in a checksum of its bytes, its number and `key`."""
-    count = (len(payload) + PAYLOAD - 1) // PAYLOAD
-    pages = np.zeros(count * PAGE, np.uint8)
-    words, sums = pages.view(np.uint32), pages.view(np.uint64)
-    for page in range(count):
+    pages = np.zeros(sealed_size(len(payload)), np.uint8)
+    _fill_pages(payload, key, first_page, pages)
+    return pages
+
+
+@kernel
+def _fill_pages(payload: np.ndarray, key: np.uint64, first_page: int, pages: np.ndarray) -> None:
+    words, sums = _words_and_sums(pages)
+    for page in range(len(pages) // PAGE):
         piece = payload[page * PAYLOAD : (page + 1) * PAYLOAD]
         copy(piece, pages[page * PAGE : page * PAGE + len(piece)])
         sums[(page + 1) * (PAGE // 8) - 1] = _checksum(words[page * (PAGE // 4) :], key, first_page + page)
-    return pages
 
 
 @brief_kernel
@@ -270,7 +281,7 @@ def unseal_pages(
     Args:
         pages: Whole pages, among which each range's `covering_pages` begin at its byte of `starts`.
     """
-    words, sums, at = pages.view(np.uint32), pages.view(np.uint64), 0
+    (words, sums), at = _words_and_sums(pages), 0
     for i in range(len(offsets)):
         start, page, skip, left = starts[i], offsets[i] // PAYLOAD, offsets[i] % PAYLOAD, sizes[i]
         while left:

@@ -56,7 +56,7 @@ class Interleaved:
 
     def counts(self, positions: int) -> np.ndarray:
         """How many of the first `positions` go to each of `sources`."""
-        return _count_dealt(self._tree, positions)
+        return _count_dealt(self._tree, positions)[~np.arange(len(self.sources))]
 
     def positions_of(self, index: int, draws: np.ndarray, stop: int) -> np.ndarray:
         """The inverse of `deal` for one of `sources`, whose draws must all come before position `stop`."""
@@ -131,16 +131,13 @@ def _deal(tree: np.ndarray, positions: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 @brief_kernel
 def _count_dealt(tree: np.ndarray, positions: int) -> np.ndarray:
-    """How many of the first `positions` positions go to each leaf."""
-    leaves, nodes = np.full(len(tree) + 1, positions), np.full(len(tree), positions)
+    """How many of the first `positions` positions reach each node, at its index, and leaf `i`, at `~i`."""
+    counts = np.empty(2 * len(tree) + 1, np.int64)
+    counts[len(tree) - 1] = positions
     for node in range(len(tree) - 1, -1, -1):
-        left = _count_left(nodes[node], tree[node, 2], tree[node, 3])
-        for child, count in ((tree[node, 0], left), (tree[node, 1], nodes[node] - left)):
-            if child < 0:
-                leaves[~child] = count
-            else:
-                nodes[child] = count
-    return leaves
+        left = _count_left(counts[node], tree[node, 2], tree[node, 3])
+        counts[tree[node, 0]], counts[tree[node, 1]] = left, counts[node] - left
+    return counts
 
 
 @kernel

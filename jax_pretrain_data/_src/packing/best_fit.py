@@ -83,10 +83,10 @@ class BestFit(PiecePlan):
             stretches = list(group)
             places = np.array([(stretch.part, stretch.first) for stretch in stretches])
             counts = np.array([stretch.counts for stretch in stretches])
-            array, stop = kernels.plan_window(
+            array, stop, pieces = kernels.plan_window(
                 counts, places, most, window_rows[-1], ranks, self.overlong.kinds
             )
-            fullest = max(fullest, kernels.most_items(kernels.moves_in(array)))
+            fullest = max(fullest, pieces)
             writer.write(array)
             window_rows.append(stop)
             window_bytes.append(writer.stream_size)

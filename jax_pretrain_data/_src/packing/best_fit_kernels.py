@@ -21,7 +21,7 @@ Where pieces take slots, each length stands for several kinds of piece in turn.
 import numpy as np
 
 from jax_pretrain_data._src.core.addresses import array_at
-from jax_pretrain_data._src.core.compiling import kernel
+from jax_pretrain_data._src.core.compiling import inline_kernel, kernel
 from jax_pretrain_data._src.core.counting import last_at_most
 from jax_pretrain_data._src.core.random import fold, permute, unpermute
 from jax_pretrain_data._src.core.ranges import copy
@@ -39,28 +39,31 @@ _HEADER = 4
 
 def best_fit(
     counts: np.ndarray, max_items: int, first_bin: int, first_rank: int, kinds: int = 1
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
     """Puts each item, longest first, in the fullest bin with room for it.
 
-    `counts[n]` items have length n, and a bin holds `len(counts) - 1`. Returns the moves and, for each
-    run of bins with the same last move, where it stops and that move.
+    `counts[n]` items have length n, and a bin holds `len(counts) - 1`. Returns the moves; for each run of
+    bins with the same last move, where it stops and that move; and the most items in any bin.
 
     With several `kinds`, a bin also has `kinds - 1` slots, and `counts[n * kinds + s]` items need s of them.
     """
-    moves = _make_moves(counts, max_items, first_bin, first_rank, kinds)
+    capacity = len(counts) // kinds - 1
+    top, occupied = np.full((kinds, capacity + 1), -1), np.zeros((kinds, capacity // 64 + 1), np.uint64)
+    moves = _make_moves(counts, max_items, first_bin, first_rank, top, occupied)
     last = np.flatnonzero(moves[:, _START] < moves[:, _STOP])
     last = last[moves[last, _STOP].argsort()]
-    return moves[:, :MOVE_COLUMNS].copy(), moves[last, _STOP], last
+    return moves[:, :MOVE_COLUMNS].copy(), moves[last, _STOP], last, int(moves[:, _HELD].max(initial=0))
 
 
 @kernel
 def _make_moves(
-    counts: np.ndarray, max_items: int, first_bin: int, first_rank: int, kinds: int
+    counts: np.ndarray, max_items: int, first_bin: int, first_rank: int, top: np.ndarray, occupied: np.ndarray
 ) -> np.ndarray:
-    capacity, moves = len(counts) // kinds - 1, np.empty((64, _BELOW + 1), np.int64)
-    # The moves with open bins form a stack for each number of free slots and amount of room, and a bit says
-    # which stacks hold any.
-    top, occupied = np.full((kinds, capacity + 1), -1), np.zeros((kinds, capacity // 64 + 1), np.uint64)
+    """The moves with open bins form a stack for each number of free slots and amount of room.
+
+    `top` has the top move of each stack or -1, and `occupied` a bit for each stack that holds any.
+    """
+    kinds, capacity, moves = len(top), top.shape[1] - 1, np.empty((64, _BELOW + 1), np.int64)
     made, bins, rank = 0, first_bin, first_rank
     for item in range(len(counts) - 1, kinds - 1, -1):
         first_equal, left = rank, counts[item]
@@ -86,16 +89,17 @@ def _make_moves(
             if made == len(moves):
                 full, moves = moves.ravel(), np.empty((2 * made, _BELOW + 1), np.int64)
                 copy(full, moves.ravel()[: len(full)])
-            move = (start, rank, each, first_equal, counts[item], made - previous, length)
-            for column, value in enumerate(move + (start, stop, held, top[free, room])):  # noqa: RUF005
-                moves[made, column] = value
+            move = moves[made]
+            move[_BIN], move[_RANK], move[_EACH], move[_LENGTH] = start, rank, each, length
+            move[_FIRST_EQUAL], move[_EQUALS], move[_BACK] = first_equal, counts[item], made - previous
+            move[_START], move[_STOP], move[_HELD], move[_BELOW] = start, stop, held, top[free, room]
             if room and held < max_items:
                 _set_top(top[free], occupied[free], room, made)
             made, rank, left = made + 1, rank + each * (stop - start), left - each * (stop - start)
     return moves[:made]
 
 
-@kernel
+@inline_kernel
 def _fullest(occupied: np.ndarray, length: int, slots: int) -> tuple[int, int]:
     """The free slots and the room of the bins that fit an item most tightly. The room is -1 if none does."""
     best_free, best_room = 0, -1
@@ -106,7 +110,7 @@ def _fullest(occupied: np.ndarray, length: int, slots: int) -> tuple[int, int]:
     return best_free, best_room
 
 
-@kernel
+@inline_kernel
 def _tightest(occupied: np.ndarray, length: int) -> int:
     """The first set bit at or after `length`, or -1."""
     at = length >> 6
@@ -119,14 +123,14 @@ def _tightest(occupied: np.ndarray, length: int) -> int:
     return (at << 6) + int(np.log2(np.float64(word & (~word + np.uint64(1)))) + 0.5)
 
 
-@kernel
+@inline_kernel
 def _set_top(top: np.ndarray, occupied: np.ndarray, room: int, move: int) -> None:
     if (top[room] < 0) != (move < 0):
         occupied[room >> 6] ^= np.uint64(1) << np.uint64(room & 63)
     top[room] = move
 
 
-@kernel
+@inline_kernel
 def _sum_of_lengths(moves: np.ndarray, move: int, power: int) -> int:
     """The sum of the items' lengths to this power, in a bin whose last move is `move`."""
     total = moves[move, _EACH] * moves[move, _LENGTH] ** power
@@ -136,28 +140,19 @@ def _sum_of_lengths(moves: np.ndarray, move: int, power: int) -> int:
     return total
 
 
-@kernel
+@inline_kernel
 def count_items(moves: np.ndarray, move: int) -> int:
     """In a bin whose last move is `move`."""
     return _sum_of_lengths(moves, move, 0)
 
 
-@kernel
-def most_items(moves: np.ndarray) -> int:
-    """In any bin."""
-    most = 0
-    for move in range(len(moves)):
-        most = max(most, count_items(moves, move))
-    return most
-
-
-@kernel
+@inline_kernel
 def write_ranks(
     moves: np.ndarray, move: int, number: int, key: np.uint64, permutes: bool, out: np.ndarray
 ) -> None:
     """The ranks in bin `number`, whose last move is `move`. `key` permutes the items of equal length.
 
-    >>> moves, stops, last = best_fit(np.array([0, 1, 2, 1, 0]), 9, 0, 0)  # 3, 2, 2, 1 into bins of 4
+    >>> moves, stops, last, _ = best_fit(np.array([0, 1, 2, 1, 0]), 9, 0, 0)  # 3, 2, 2, 1 into bins of 4
     >>> ranks = np.empty(count_items(moves, last[0]), np.int64)
     >>> write_ranks(moves, last[0], 0, np.uint64(0), False, ranks)
     >>> stops.tolist(), ranks.tolist()
@@ -194,10 +189,13 @@ def bins_of_ranks(
 
 def plan_window(
     counts: np.ndarray, stretches: np.ndarray, max_segments: int, first_row: int, first_rank: int, kinds: int
-) -> tuple[np.ndarray, int]:
-    """The array, and the window's end in rows. `counts[s, n]` pieces of stretch s are n short of a row."""
+) -> tuple[np.ndarray, int, int]:
+    """The array, the window's end in rows, and the most pieces in a row.
+
+    `counts[s, n]` pieces of stretch s are n short of a row.
+    """
     totals, length = counts.sum(axis=0, dtype=np.int64), counts.shape[1] - 1
-    moves, stops, last_moves = best_fit(totals[::-1].copy(), max_segments, first_row, first_rank, kinds)
+    moves, stops, last_moves, most = best_fit(totals[::-1].copy(), max_segments, first_row, first_rank, kinds)
     ranks, starts = np.array([first_rank]), np.zeros(0, np.int32)
     if len(stretches) > 1:
         ranks = first_rank + totals.cumsum() - totals
@@ -207,7 +205,7 @@ def plan_window(
     array = np.concatenate(
         [header, moves.reshape(-1), stops, last_moves, stretches.reshape(-1), ranks, padded]
     )
-    return array, int(stops.max(initial=first_row))
+    return array, int(stops.max(initial=first_row)), most
 
 
 def moves_in(stored: np.ndarray) -> np.ndarray:
@@ -228,7 +226,7 @@ def _moves_of(address: int, row: int) -> tuple[np.ndarray, int, int]:
     return moves, last_moves[run], address + 16 * header[1]
 
 
-@kernel
+@inline_kernel
 def _place_of(rank: int, window: int, address: int) -> tuple[int, int]:
     """The part that holds a rank's piece, and its number there. `address` is that of the stretches."""
     header = array_at(window, _HEADER, np.int64)
@@ -280,7 +278,7 @@ def locate_rows(
     parts, offsets = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
     for i in range(len(rows)):
         moves, move, stretches = _moves_of(windows[window_of_row[i]], rows[i])
-        key = fold(fold(np.uint64(sources[members[i], 0]), epochs[i]), 0)
+        key = fold(fold(np.uint64(sources[members[i], 0]), epochs[i]), np.int64(0))
         ranks = offsets[bounds[i] : bounds[i + 1]]
         write_ranks(moves, move, rows[i], key, permutes, ranks)
         for piece in range(bounds[i], bounds[i + 1]):

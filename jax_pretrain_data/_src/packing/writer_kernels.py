@@ -6,7 +6,7 @@ The segments of a batch are listed row after row: row `r` holds segments `bounds
 import numpy as np
 
 from jax_pretrain_data._src.core.addresses import array_at
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 from jax_pretrain_data._src.core.ranges import copy
 from jax_pretrain_data._src.core.spec import IGNORE, SAME_AS_INPUT
 
@@ -17,7 +17,10 @@ BLANK = -1  # in place of the start of an excluded record's piece
 @brief_kernel
 def segment_lengths(token_bounds: np.ndarray, planned: np.ndarray) -> np.ndarray:
     """A segment's piece may be longer than planned, or shorter if the record is masked."""
-    return np.minimum(token_bounds[1:] - token_bounds[:-1], planned)
+    lengths = np.empty(len(planned), np.int64)
+    for i in range(len(planned)):
+        lengths[i] = min(token_bounds[i + 1] - token_bounds[i], planned[i])
+    return lengths
 
 
 @brief_kernel
@@ -97,7 +100,7 @@ def write_following(
             out[slots[row]] = labels[token_bounds[last] + lengths[last]]
 
 
-@kernel
+@inline_kernel
 def _as_target(token: np.int32, label: np.int32) -> tuple[np.int32, np.float32]:
     """The target and weight of the position before this token. Without a branch, loops stay vector code."""
     label = token if label == SAME_AS_INPUT else label

@@ -21,7 +21,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core import timing
 from jax_pretrain_data._src.core.addresses import array_at, holding
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.ranges import copy
 from jax_pretrain_data._src.storage.file import File
@@ -151,13 +151,13 @@ def _list_reads(
     return reads
 
 
-@kernel
+@inline_kernel
 def _nanoseconds(scratch: np.ndarray) -> int:
     _clock_gettime(_CLOCK_MONOTONIC, np.int64(scratch.ctypes.data))
     return scratch[0] * 10**9 + scratch[1]
 
 
-@kernel
+@inline_kernel
 def _is_unchanged(read: np.ndarray, descriptor: int, scratch: np.ndarray) -> bool:
     status = np.int64(scratch.ctypes.data)
     scratch[_STATX_WORDS] = 0
@@ -173,18 +173,18 @@ def _is_unchanged(read: np.ndarray, descriptor: int, scratch: np.ndarray) -> boo
     )
 
 
-@kernel
+@inline_kernel
 def _descriptor(read: np.ndarray) -> int:
     return read[_HELD] if read[_HELD] >= 0 else _open(read[_PATH], _READ_ONLY_AND_CLOSE_ON_EXEC)
 
 
-@kernel
+@inline_kernel
 def _release(read: np.ndarray, descriptor: int) -> None:
     if descriptor != read[_HELD]:
         _close(descriptor)
 
 
-@kernel
+@inline_kernel
 def _is_last_of_file(reads: np.ndarray, i: int) -> bool:
     """Pieces of one path may have been opened at different times, and then differ in descriptor or stamp."""
     if i + 1 == len(reads):
@@ -202,7 +202,7 @@ def _read(reads: np.ndarray, buffer: np.ndarray, only_warm: bool) -> int:
     With `only_warm` it stops before a read that would wait for a disk. A network mount cannot tell that
     beforehand, so there it stops once the reads have been slow.
     """
-    scratch, target = np.zeros(_STATX_WORDS + 1, np.int64), np.empty(2, np.int64)  # `target` is an `iovec`.
+    scratch, target = np.empty(_STATX_WORDS + 1, np.int64), np.empty(2, np.int64)  # `target` is an `iovec`.
     deadline, descriptor = _nanoseconds(scratch) + _WARM_NANOSECONDS, -1
     for i in range(len(reads)):
         read, size = reads[i], reads[i, _BYTES]

@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from jax_pretrain_data._src.core.compiling import brief_kernel, kernel
+from jax_pretrain_data._src.core.compiling import brief_kernel, inline_kernel, kernel
 from jax_pretrain_data._src.core.counting import groups, last_at_most, running_total
 from jax_pretrain_data._src.core.errors import DataError
 from jax_pretrain_data._src.core.ranges import place_ranges
@@ -250,7 +250,7 @@ def _in_columns(table: np.ndarray, layout: TokenLayout) -> dict[str, np.ndarray]
     return columns | {"input_ids": ids} | ({"labels": labels} if layout.has_labels else {})
 
 
-@kernel
+@inline_kernel
 def _unfolded(token: np.int32, ignore: int) -> tuple[np.int32, np.int32]:
     return np.int32(~token if token < 0 else token), np.int32(ignore if token < 0 else token)
 
