@@ -436,7 +436,8 @@ def test_the_torch_adapter_splits_tokens_and_keeps_all_of_a_rows_images(load):
 
 def test_show_has_each_image_and_one_placeholder_for_it(load):
     result = command_result(load([about("<image>Q<image>", 1, 2)]), "show", "--rows=1", "--html=unwritten")
-    assert result["rows"][0]["segments"][0]["runs"][0]["text"].startswith("<bos>user:(<mask>)Q(<mask>)<eos>")
+    runs = [(run["text"], run.get("image")) for run in result["rows"][0]["segments"][0]["runs"]]
+    assert runs[:4] == [("<bos>user:(", None), ("<mask>", 0), (")Q(", None), ("<mask>", 1)]
     assert show.render(result).count("<img") == 2
 
 

@@ -253,7 +253,7 @@ def test_show_puts_each_image_together_again(load, tmp_path):
     (row, *_) = command_result(loader, "show", "--rows=1", "--html=unwritten")["rows"]
     first, second = (Image.open(io.BytesIO(base64.b64decode(png))) for png in row["pngs_base64"])
     assert first.tobytes() == picture(96, 144).tobytes() and second.size == (48, 288)
-    assert row["segments"][0]["runs"][0]["text"].startswith("(<mask>)(<mask>)Q")
+    assert "".join(run["text"] for run in row["segments"][0]["runs"]).startswith("(<mask>)(<mask>)Q")
 
 
 def test_the_torch_adapter_keeps_patches_as_bytes(load):

@@ -158,8 +158,8 @@ def _documents(rows: PackedRows) -> Iterator[np.ndarray]:
 
 
 def _show_pending(pending: list[dict[str, Any]], cache_dir: str, console: Console) -> None:
-    if not pending:
-        print_lines(console, [f"There is nothing large left to build in {cache_dir}."])
+    if not any(work["bytes"] for work in pending):  # A manifest is always written again.
+        print_lines(console, [f"There is no data left to read into {cache_dir}."])
         return
     rows = [
         [work["source"], work["artifact"], work["parts"], work["tasks"], byte_size(work["bytes"])]

@@ -122,8 +122,10 @@ class _Decoder:
 
     def token(self, token: int) -> str:
         """One token's text. Decoding it alone would lose its space, or its part of a character."""
+        if not self.encoder:
+            return "" if self.with_ids else str(token)
         spelling = self._spellings[token] if 0 <= token < len(self._spellings) else b""
-        return spelling.decode(errors="backslashreplace") or self.text([token]).strip() or f"<{token}>"
+        return spelling.decode(errors="backslashreplace") or self.text([token]) or f"<{token}>"
 
     @functools.cached_property
     def _spellings(self) -> list[bytes]:
