@@ -214,7 +214,7 @@ _OTHER_IMAGES = re.compile(
 )
 # Any other file may be an image that lacks its ending, unless it has one of these.
 _NO_IMAGES = re.compile(r"\.(txt|json|jsonl|xml|md|csv|tsv|parquet|ya?ml|ini|db|py|sh)$|^license$|^readme$")
-_IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|.{128}DICM", re.DOTALL)
+IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|.{128}DICM", re.DOTALL)
 _HEAD_BYTES = 132
 
 
@@ -284,7 +284,7 @@ def _check_unread(files: ext.FileSystem, folders: list[_Folder]) -> None:
 
     def is_image(path: str) -> bool:
         file = files.file(path)
-        return bool(file and _IMAGE_START.match(file.read(0, min(file.size, _HEAD_BYTES))))
+        return bool(file and IMAGE_START.match(file.read(0, min(file.size, _HEAD_BYTES))))
 
     by_name = (path for name, path in paths.items() if _OTHER_IMAGES.search(name))
     if path := next(by_name, None) or next(filter(is_image, unknown.values()), None):

@@ -125,6 +125,13 @@ def format_by_name(name: str) -> str | None:
     return found.lastgroup if (found := _FORMAT.search(name)) else None
 
 
+def format_by_content(file: File) -> str | None:
+    """The format that a file's first bytes call for, if they call for one."""
+    head = file.read(0, min(file.size, _HEAD_BYTES))
+    fix = next((fix for pattern, (_, fix) in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), "")
+    return found[1] if (found := re.search(r"`format: (\w+)`", fix)) else None
+
+
 def main_format(formats: Collection[str | None]) -> str | None:
     """The one format that a folder is for, given `format_by_name` of its files.
 

@@ -76,10 +76,10 @@ def splits_among(names: Collection[str]) -> dict[str, str]:
     return {name: found[name] for name in names if name in found}
 
 
-def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
+def splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
     """The splits that each path mentions. `wikitest` mentions one only where there is a `wikitrain` too.
 
-    >>> list(map(sorted, _splits_of(["wikitrain.txt", "wikitest.txt", "contest.txt", "a/myDevSet"])))
+    >>> list(map(sorted, splits_of(["wikitrain.txt", "wikitest.txt", "contest.txt", "a/myDevSet"])))
     [['train'], ['test'], [], ['validation']]
     """
     # Most paths mention none, or differ only in their numbers.
@@ -102,7 +102,7 @@ def _splits_of(paths: Sequence[str]) -> list[frozenset[str]]:
     return [splits[shape] for shape in shapes]
 
 
-def _below_shared_folder(paths: Sequence[str]) -> list[str]:
+def below_shared_folder(paths: Sequence[str]) -> list[str]:
     start = posixpath.commonprefix(list(paths)).rfind("/") + 1
     return [path[start:] for path in paths]
 
@@ -122,11 +122,11 @@ def check_splits(paths: Sequence[str]) -> None:
     """
     if len(paths) < 2:
         return
-    below = _below_shared_folder(paths)
+    below = below_shared_folder(paths)
     shared_name = posixpath.basename(paths[0].removesuffix(below[0]).rstrip("/"))
     inherited = frozenset(filter(None, [split_named(shared_name)]))
     examples: dict[frozenset[str], str] = {}
-    for splits, path in zip(_splits_of(below), paths, strict=True):
+    for splits, path in zip(splits_of(below), paths, strict=True):
         examples.setdefault(splits or inherited, path)
     least, *others = sorted(examples, key=lambda splits: len(splits - {"train"}))
     if others and others[-1] - {"train"}:
@@ -138,7 +138,7 @@ def check_items(paths_by_item: Mapping[str, Sequence[str]]) -> None:
     for paths in paths_by_item.values():
         check_splits(paths)
     firsts = [paths[0] for paths in paths_by_item.values()]
-    found, spelt = (_splits_of(_below_shared_folder(paths)) for paths in (firsts, list(paths_by_item)))
+    found, spelt = (splits_of(below_shared_folder(paths)) for paths in (firsts, list(paths_by_item)))
     for path, splits, meant in zip(firsts, found, spelt, strict=True):
         if splits - meant - {"train"}:
             if others := [other for other, its in zip(firsts, found, strict=True) if its != splits]:

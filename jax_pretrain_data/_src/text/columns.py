@@ -144,14 +144,14 @@ def recognise(record: Record, kinds: list[Content]) -> Content:
     expected = ", ".join(" with ".join(map(repr, kind.needed)) for kind in kinds)
     raise BadContent(
         f"it has the columns {', '.join(map(quoted, list(record)[:20])) or '(none)'}, but needs one of: "
-        f"{expected}. Map our name to yours, as in {columns_line(_suggested_columns(record, kinds))}."
+        f"{expected}. Map our name to yours, as in {columns_line(suggested_columns(record, kinds))}."
     )
 
 
-def _suggested_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
+def suggested_columns(record: Record, kinds: list[Content]) -> dict[str, str]:
     """What `columns` may have to say of a record that is none of `kinds`.
 
-    >>> _suggested_columns({"id": "1f0c9a7e55d3b2", "body": "A tide table"}, list(Content))
+    >>> suggested_columns({"id": "1f0c9a7e55d3b2", "body": "A tide table"}, list(Content))
     {'text': 'body'}
     """
     cells = {name: value for name, value in record.items() if isinstance(name, str)}
