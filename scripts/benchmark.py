@@ -19,7 +19,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 from absl import app, flags, logging
 
 import releases
-from benchmarks import SECTIONS, beside, page, peer_run, venvs
+from benchmarks import SECTIONS, beside, page, peer_run, timing, venvs
 from benchmarks.tasks import BESIDE, FULL, Size
 
 _PUBLISH = flags.DEFINE_bool(
@@ -45,8 +45,11 @@ def main(argv: list[str]) -> None:
         print(f"\n== {name}", flush=True)
         started = time.perf_counter()
         if earlier:
-            tasks = [task for task in section.tasks(data, size) if not task.ours.package]
-            results[name] = [beside.compare(task, earlier, size) for task in tasks]
+            results[name] = []
+            for task in section.tasks(data, size):
+                if not task.ours.package:
+                    timing.read_into_page_cache(data)
+                    results[name].append(beside.compare(task, earlier, size))
         else:
             results[name] = peer_run.measure(section, data, size)
         print(f"\n{name} took {time.perf_counter() - started:.0f} s.", flush=True)

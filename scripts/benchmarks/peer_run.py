@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks import tables, venvs
 from benchmarks.harness import Worker
 from benchmarks.tasks import Rate, Size, Task
-from benchmarks.timing import CORES
+from benchmarks.timing import CORES, read_into_page_cache
 from releases import ROOT
 
 # By default glibc may hand each batch's arrays back to the kernel, and faulting them in again can take
@@ -39,6 +39,7 @@ def measure(section: ModuleType, data: Path, size: Size) -> dict[str, Any]:
     }
     print(tables.set_up(result), flush=True)
     for task in tasks:
+        read_into_page_cache(data)
         result["tasks"].append(race(task, size))
         print(f"\n{tables.task_table(result['tasks'][-1], with_targets=True)}", flush=True)
     print()

@@ -41,6 +41,17 @@ def repeated(
     return amount / elapsed
 
 
+def read_into_page_cache(folder: Path) -> None:
+    """Reads all files but sparse ones. Some kernels drop pages that lie idle, however much memory is free."""
+    files = {path.stat().st_ino: path for path in folder.rglob("*") if path.is_file()}
+    buffer = bytearray(1 << 22)
+    for path in files.values():
+        if path.stat().st_blocks * 512 >= path.stat().st_size:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
+
+
 def cpu_seconds() -> float:
     """The processor time of all threads, and of child processes that have ended."""
     times = os.times()
