@@ -80,7 +80,7 @@ class Settings(RowKeys):
         sources: Names mapped to sources. Renaming a source changes its order.
         batch_size: Rows in a global batch.
         seed: Decides the order and every random transform.
-        shuffle: With false, rows come in stored order, and unweighted sources one after another.
+        shuffle: With false, rows come in a fixed order, and unweighted sources one after another.
         epochs: Ends the run when every row has come exactly this often. Not with `weights`.
         steps: Ends the run after this many batches. The earliest of `epochs`, `steps` and `tokens` wins; with
             none, the run is endless.
