@@ -44,7 +44,7 @@ def threads_and_depth(graph: Graph) -> tuple[int, int]:
 
 
 class ThreadPrefetcher:
-    """Builds batches in a pool of threads, and places them in one more.
+    """Builds batches in a pool of threads, and places those that have had to wait in one more.
 
     Each step starts at most a few more batches than there are threads. So the queue fills over some steps,
     a pod that restarts does not flood its store, and a process that ends has little to wait for.
@@ -89,7 +89,7 @@ class ThreadPrefetcher:
             self._unfinished.append(self._built[step])
         for step in range(first, first + _ON_DEVICES) if graph.placement.sharding else ():
             if step in self._built and step not in self._placed:
-                self._placed[step] = placer.submit(_place, graph, self._built[step])
+                self._placed[step] = _place_when_built(graph, self._built[step], placer)
 
     def _discard(self) -> None:
         futures = [*self._placed.values(), *self._built.values()]
@@ -119,5 +119,20 @@ def _is_ready(future: Future[Element]) -> bool:
     return future.done() and not future.cancelled() and not future.exception()
 
 
-def _place(graph: Graph, built: Future[Element]) -> Element:
-    return graph.place(built.result())
+def _place_when_built(graph: Graph, built: Future[Element], placer: ThreadPoolExecutor) -> Future[Element]:
+    """An unfinished batch is placed by its builder, since one more thread would slow all down for the GIL."""
+    if built.done():
+        return placer.submit(lambda: graph.place(built.result()))
+    placed = Future[Element]()
+
+    def place(finished: Future[Element]) -> None:
+        if finished.cancelled():
+            placed.cancel()
+        if placed.set_running_or_notify_cancel():
+            try:
+                placed.set_result(graph.place(finished.result()))
+            except BaseException as error:
+                placed.set_exception(error)
+
+    built.add_done_callback(place)
+    return placed
