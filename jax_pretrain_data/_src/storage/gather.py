@@ -65,8 +65,10 @@ class Gather:
         return buffer, starts
 
     def read_joined(self, files: np.ndarray, offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """The ranges' bytes end to end, which costs one more copy."""
+        """The ranges' bytes end to end, which costs a copy unless they were read that way."""
         buffer, starts = self.read(files, offsets, sizes)
+        if ((starts == sizes.cumsum() - sizes) | (sizes == 0)).all():
+            return buffer
         joined = buffers.empty((int(sizes.sum()),), np.uint8)
         ranges.copy_ranges(buffer, starts, sizes, joined)
         return joined
