@@ -113,7 +113,33 @@ def test_batches_wait_on_the_host_within_a_bound_and_two_on_the_devices(limits, 
         prefetcher = batches._prefetcher
         concurrent.futures.wait([*prefetcher._built.values(), *prefetcher._placed.values()])
     assert batches.metrics()["queue_depth"] == depth
-    assert sorted(built) == list(range(50 + depth)) and placed == list(range(50 + 2))
+    assert sorted(built) == list(range(50 + depth)) and sorted(placed) == list(range(50 + 2))
+
+
+@pytest.mark.parametrize("failing", [None, "build", "place"])
+def test_a_batch_that_is_waited_for_is_placed_by_its_builder_or_gives_its_error(failing):
+    loader = jpd.Loader(sources={"data": numbered_rows(8)}, batch_size=2, sharding=two_devices(), threads=1)
+    graph, may_build, threads = loader._graph, threading.Event(), {}
+
+    def noting(name, function):
+        def call(argument):
+            assert may_build.wait(10)
+            threads.setdefault(name, threading.current_thread())
+            if name == failing:
+                raise SystemExit(name)
+            return function(argument)
+
+        return call
+
+    graph.build, graph.place = noting("build", graph.build), noting("place", graph.place)
+    batches = iter(loader)
+    batches.start_prefetch()
+    may_build.set()
+    if failing:
+        with pytest.raises(SystemExit, match=failing):
+            next(batches)
+    else:
+        assert isinstance(next(batches)["id"], jax.Array) and threads["place"] is threads["build"]
 
 
 @pytest.mark.parametrize("is_started", [False, True])

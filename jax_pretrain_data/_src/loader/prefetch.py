@@ -120,7 +120,7 @@ def _is_ready(future: Future[Element]) -> bool:
 
 
 def _place_when_built(graph: Graph, built: Future[Element], placer: ThreadPoolExecutor) -> Future[Element]:
-    """An unfinished batch is placed by its builder, since one more thread would slow all down for the GIL."""
+    """An unfinished batch is placed by its builder, since another thread would compete for the GIL."""
     if built.done():
         return placer.submit(lambda: graph.place(built.result()))
     placed = Future[Element]()
