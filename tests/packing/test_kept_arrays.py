@@ -83,6 +83,15 @@ def test_each_token_keeps_its_values_under_every_layout(tmp_path, limits, form, 
         assert loader.warmup_batch()["top"].shape == loader.spec()["top"].shape == (4, 8, K)
 
 
+@pytest.mark.parametrize("transforms", [[], ["next_token"]])
+@pytest.mark.parametrize("rows", [0, 3])
+def test_rows_built_a_few_at_a_time_are_the_same(tmp_path, limits, transforms, rows):
+    source = write(tmp_path, "arrow", numbered_documents([5, 13, 2, 7] * 5))
+    expected = joined(loader_of(source, 8, "concat", transforms=transforms, shuffle=True))
+    limits(array_bytes_at_once=rows * 8 * K * 4)
+    assert_same_batch(joined(loader_of(source, 8, "concat", transforms=transforms, shuffle=True)), expected)
+
+
 def test_16_bits_stay_16_bits_unless_another_file_has_32(tmp_path, cache_dir):
     documents = numbered_documents([40] * 10)
     half = write(tmp_path, "arrow", documents, np.float16)

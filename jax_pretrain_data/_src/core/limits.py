@@ -57,6 +57,8 @@ class Limits:
     # Packing
     # What an epoch permutes at once under `shuffle_documents`. It decides the order, so it can never change.
     documents_per_group: int = 128
+    # Of kept arrays, read and then written into rows while they are still in the CPU's cache.
+    array_bytes_at_once: int = 4 << 20
 
     # Preparing
     pieces_per_part: int = 1 << 23  # of a plan's table. The parts' keys hold it.

@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import ConfigError
+from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.core.random import fold_each
 from jax_pretrain_data._src.core.spec import (
     FOLLOWING,
@@ -75,12 +76,24 @@ class Writer(Reader):
         # A short cut for `method: none`: some documents can write whole records straight into a batch.
         is_whole = isinstance(plan, Unpacked) and not attachments
         self._write_rows = getattr(documents, "write_rows", None) if is_whole else None
+        arrays = [dtype for dtype in documents.spec.token_fields.values() if dtype.shape]
+        self._array_bytes_per_row = plan.length * sum(dtype.itemsize for dtype in arrays)
 
     @property
     def spec(self) -> Spec:
         return self._spec
 
     def read(self, picks: Picks, out: Batch) -> int | None:
+        if self._array_bytes_per_row * len(picks.rows) <= LIMITS.array_bytes_at_once:
+            return self._read(picks, out)
+        count = max(1, LIMITS.array_bytes_at_once // self._array_bytes_per_row)
+        shares = [
+            Picks(*(values[at : at + count] for values in picks)) for at in range(0, len(picks.rows), count)
+        ]
+        largest: list[Any] = self.plan.context.files.map(lambda share: self._read(share, out), shares)
+        return None if None in largest else max(largest)
+
+    def _read(self, picks: Picks, out: Batch) -> int | None:
         if self._write_rows and self._write_whole_records(picks, out):
             return None
         segments, tokens = self.plan.read(picks)
