@@ -12,14 +12,20 @@ Requests are counted by the server, for 10,000 files in 100 folders: Megatron co
 text files of 100 lines under the `bytes` tokenizer. Those of a start or resume are all that come before its
 first batch, less one for each 1,000 keys listed. Those of a row are all the rest, over the first 16 steps, or
 64 with a `shuffle_window` of 10,000. The rates of mixtures are under [gpt](#gpt).
+
+A fresh install is a copy of the package with no compiled kernels. Its cost is the CPU time of a whole process
+up to its first batch of 8 rows, from 400 JSON records under the `bytes` tokenizer, with an empty cache. A
+later process uses the kernels that it left, and also has an empty cache.
 """
 
+import compileall
 import contextlib
 import dataclasses
 import itertools
 import json
 import math
 import os
+import shutil
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator
@@ -41,6 +47,7 @@ DOCUMENTS_IN_A_FILE, FILES, SOURCES, WINDOW = 10**6, 10_000, 2000, 10_000
 FILE_COUNTS = {"concat": (10, 1000), "best_fit": (10, 100)}
 _PACKINGS = {"concat": {}, "best_fit": {"overlong": "split"}}
 _ALLOW = ["duplicate_files"]  # The files of every corpus are links to one.
+_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
 def tasks(data: Path, size: Size) -> list[Task]:
@@ -54,6 +61,8 @@ def figures(data: Path, size: Size) -> Iterator[Figure]:
         yield from _requests(data, size, format_name)
     yield from _many_files(data, size)
     yield from _mount(data, size)
+    yield from _fresh_install(data, size, "text", "concat")
+    yield from _fresh_install(data, size, "chat", "best_fit")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -238,3 +247,33 @@ def _mount(data: Path, size: Size) -> Iterator[Figure]:
     yield Figure(
         "The mount's rate over the server's", rates["the mount"] / rates["the server"], "x", at_least=0.5
     )
+
+
+def _fresh_install(data: Path, size: Size, kind: str, method: str) -> Iterator[Figure]:
+    def record(text: str) -> dict[str, Any]:
+        messages = [{"role": role, "content": text} for role in ("user", "assistant")]
+        return {"text": text} if kind == "text" else {"messages": messages}
+
+    def fresh_and_later() -> dict[str, float]:
+        with tempfile.TemporaryDirectory(dir=data) as folder:
+            package, path = Path(jpd.__file__).parent, Path(folder, "records.jsonl")
+            shutil.copytree(package, Path(folder, package.name), ignore=shutil.ignore_patterns("__pycache__"))
+            compileall.compile_dir(folder, quiet=1)  # as pip does
+            path.write_text("".join(json.dumps(record("word " * (n % 90 + 1))) + "\n" for n in range(400)))
+            config = causal_config(
+                [],
+                sources={kind: {"format": "json", "path": path}},
+                tokenizer={"path": "bytes", "chat_template": _TEMPLATE},
+                packing={"method": method, "length": LENGTH},
+                batch_size=8,
+            )
+            costs = {}
+            for when in ("fresh", "later"):
+                with Worker(package=Path(folder), XDG_CACHE_HOME=folder, NUMBA_CACHE_DIR=folder) as worker:
+                    costs[when] = worker.call("starts.cpu_seconds_to_first_batch", config=config)
+            return costs
+
+    cost = lowest([fresh_and_later() for _ in range(min(2, size.rounds))])
+    yield Figure(f"CPU time to a first batch of {kind}, {method}, on a fresh install", cost["fresh"], "s")
+    yield Figure("That of a later process", cost["later"], "s")
+    yield Figure("The first over the later", cost["fresh"] / cost["later"], "x", at_most=2.5)

@@ -7,7 +7,7 @@ import jax
 
 import jax_pretrain_data as jpd
 from benchmarks.loaders import one_device
-from benchmarks.timing import measure
+from benchmarks.timing import cpu_seconds, measure
 
 Config = dict[str, Any]
 
@@ -27,6 +27,13 @@ def first_batch(config: Config, state: dict[str, Any] | None = None) -> dict[str
     cost = measure(start)
     opened[0].close()
     return cost
+
+
+def cpu_seconds_to_first_batch(config: Config) -> float:
+    """All that this process has used by then, its imports included."""
+    with contextlib.closing(iter(jpd.Loader(**config, sharding=one_device()))) as batches:
+        jax.block_until_ready(next(batches))
+        return cpu_seconds()
 
 
 def state_at(config: Config, step: int) -> dict[str, Any]:
