@@ -1,4 +1,4 @@
-"""The tutorial's commands print what it shows."""
+"""The tutorial's commands print what it shows, in an empty folder."""
 
 import os
 import re
@@ -7,29 +7,27 @@ import subprocess
 import sys
 from pathlib import Path
 
-import train
+import portpicker
+
 from jax_pretrain_data._src.cli.main import main
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs/tutorial.md").read_text()
-TRAINS = bool(os.environ.get("JPD_TUTORIAL_TRAINS"))  # Six trainers take over a minute.
 
 
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+def files():
+    return re.findall(r"Save\s+this\s+as\s+`(.*?)`.*?^```\w+\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
 
 
 def commands():
     """Each with the output that the page shows."""
-    for command, shown in re.findall(
-        r"^\$ (.*\n(?:> .*\n)*)((?:[^$].*\n|\n)*?)(?=\$ |\Z)", "".join(blocks("console")), re.M
-    ):
-        yield command.replace("\n> ", "\n"), shown
+    consoles = "".join(re.findall(r"^```console\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
+    return re.findall(r"^\$ (.*)\n((?:[^$].*\n|\n)*?)(?=\$ |\Z)", consoles, re.MULTILINE)
 
 
 def pattern(shown):
     """A loss need agree only in its first digits, since CPUs round differently."""
-    loose = re.sub(r"(loss \d\.\d)\d+ +token_accuracy \S+", r"\1...", shown)
+    loose = re.sub(r"(loss \d\.\d)\d+", r"\1...", shown)
     return ".*".join(re.escape(" ".join(part.split())) for part in loose.split("..."))
 
 
@@ -45,13 +43,9 @@ def output_of(command, capsys):
 
 def test_the_tutorial(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    Path("scripts").symlink_to(ROOT / "scripts")
-    Path("run.yaml").write_text(*blocks("yaml"))
-    assert len(list(commands())) == PAGE.count("\n$ ")
+    for name, text in files():
+        Path(name).write_text(text.replace(":9876", f":{portpicker.pick_unused_port()}"))
+    assert len(commands()) == PAGE.count("\n$ ")
     for command, shown in commands():
-        if "train.py" in command and not TRAINS:
-            assert all(flag in train.FLAGS for flag in re.findall(r"--(\w+)", command)), command
-        else:
-            printed = output_of(command, capsys)
-            assert re.match(pattern(shown), " ".join(printed.split())), command + printed
-    exec(*blocks("python"), {})
+        printed = output_of(command, capsys)
+        assert re.match(pattern(shown), " ".join(printed.split())), command + printed
