@@ -91,9 +91,6 @@ class Settings(RowKeys):
             name overrides a pattern.
         accumulation_steps: With A, every field is `[A, batch_size / A, ...]`, sharded on its second axis.
         stages: Changes during the run, in order.
-        tokenizer: How text becomes tokens. A bare name stands for `{path: name}`.
-        image_tokens: What an image in a conversation becomes.
-        packing: How records become rows. Without it, a record's numeric columns are its row.
         transforms: What is done to each row, in order.
         micro_batch: Balancing, and fields for kernels that skip padding.
         holdout: The share of records kept for `loader.validation()`, chosen by a hash of their content.
@@ -105,7 +102,7 @@ class Settings(RowKeys):
             raise.
         storage: Endpoints, credentials and retries.
         threads: Batches built at once: by default one per core, up to 8; with a bucket, 8. It also limits the
-            threads that decode images. 0 uses the caller's thread.
+            threads that share a batch's decoding. 0 uses the caller's thread.
         prefetch: Batches built ahead, in host memory. By default what fits in 2 GiB, from 2 to 100.
         cache_dir: Where tokens and indexes are cached. By default `JPD_CACHE_DIR`, or else the user's cache
             folder.

@@ -94,7 +94,13 @@ class PackedSource(Source):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowKeys(Options):
-    """The top-level keys that turn records into rows of tokens. `Settings` describes them."""
+    """The top-level keys that turn records into rows of tokens.
+
+    Attributes:
+        tokenizer: How text becomes tokens. A bare name stands for `{path: name}`.
+        image_tokens: What an image in a conversation becomes.
+        packing: How records become rows. Without it, a record's numeric columns are its row.
+    """
 
     tokenizer: Tokenizer | None = None
     image_tokens: ImageTokens | None = None
