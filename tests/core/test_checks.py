@@ -75,9 +75,8 @@ def test_a_misspelt_name_is_refused():
 
 
 def test_every_name_is_used_and_in_the_manual():
-    listed = re.findall(
-        r"^\| `(\w+)` \|", (ROOT / "docs/running/troubleshooting.md").read_text(), re.MULTILINE
-    )
+    page = (ROOT / "docs/running/troubleshooting.md").read_text()
+    listed = re.findall(r"^\| `(\w+)` \|", page.partition("## Checks")[2].partition("\n## ")[0], re.M)
     assert sorted(listed) == sorted(NAMES)
     code = "".join(path.read_text() for path in ROOT.glob("jax_pretrain_data/**/*.py"))
     assert [name for name in NAMES if code.count(f'"{name}"') < 2] == []
