@@ -9,11 +9,14 @@ mypy
 lint-imports --no-logo
 mkdocs build --strict
 parallel=(--numprocesses=auto --maxprocesses=4 --dist=loadgroup)
-if [ $# = 0 ]; then
-  # Kernels do not check their indices, so a wrong one can pass a test. These tests reach nearly every kernel.
-  NUMBA_BOUNDSCHECK=1 pytest "${parallel[@]}" --ignore=tests/core/test_compiling.py \
-    tests/{core,order,packing,transforms} tests/formats/{bert_hdf5,megatron,test_lmdb.py} \
-    tests/loader/test_dropping.py \
-    tests/corpus/test_paging.py tests/corpus/selecting/test_oracle.py
-fi
-pytest "${parallel[@]}" "$@"
+if [ $# != 0 ]; then exec pytest "${parallel[@]}" "$@"; fi
+
+# Kernels do not check their indices, so a wrong one can pass a test. These tests reach nearly every kernel.
+shopt -s extglob
+checked=(
+  tests/core/test_!(compiling).py tests/{order,packing,transforms}
+  tests/formats/{bert_hdf5,megatron,test_lmdb.py} tests/loader/test_dropping.py
+  tests/corpus/{test_paging.py,selecting/test_oracle.py}
+)
+NUMBA_BOUNDSCHECK=1 pytest "${parallel[@]}" "${checked[@]}"
+pytest "${parallel[@]}" "${checked[@]/#/--ignore=}"

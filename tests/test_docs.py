@@ -1,6 +1,5 @@
 """The docs' examples run, and their references match the code."""
 
-import ast
 import re
 import sys
 import types
@@ -94,15 +93,11 @@ def test_every_recipe_sample_and_page_is_listed():
 
 
 def test_the_messages_that_troubleshooting_quotes_are_in_the_code():
-    texts = [
-        node.value
-        for file in ROOT.glob("jax_pretrain_data/**/*.py")
-        for node in ast.walk(ast.parse(file.read_text()))
-        if isinstance(node, ast.Constant) and isinstance(node.value, str)
-    ]
+    code = "".join(map(read, ROOT.glob("jax_pretrain_data/**/*.py")))
+    code = re.sub(r'"\n +f?"', "", code)  # A message may span lines.
     table = read("docs/running/troubleshooting.md").partition("## Checks")[0]
     messages = [row[0].strip("`") for row in table_rows(table)[2:]]
-    assert messages and [message for message in messages if message not in " ".join(texts)] == []
+    assert messages and [message for message in messages if message not in code] == []
 
 
 def test_the_pages_that_code_and_recipes_name_exist():

@@ -87,7 +87,7 @@ def _serve() -> None:
         module, _, name = function.rpartition(".")
         run = getattr(importlib.import_module(f"benchmarks.{module}"), name)
         ours = sys.modules.get("jax_pretrain_data")
-        for public in ours.__all__ if ours else ():  # They are imported on first use, which is not measured.
+        for public in getattr(ours, "__all__", ()):  # Their first use imports them, which is not measured.
             getattr(ours, public)
         result = run(**arguments)
         print(json.dumps(result), file=answers, flush=True)
