@@ -28,7 +28,7 @@ python scripts/benchmark.py all --beside=HEAD~1  # our rates over those of a com
 Run them in the `.venv` that `scripts/test.sh` makes, on an idle machine. `sft`, `prepare`, `chat`, `bert`,
 `image` and `formats` need [real files](../CONTRIBUTING.md#real-files), and `scale` needs `fuse3`. Data takes
 up to 11 GB of disk. The peers are pinned in `scripts/benchmarks/venvs.py`. They go in `.venv-peers`, or where
-`JPD_PEERS` says, and take about 20 GB.
+`JPD_PEERS` says, and take about 16 GB.
 Levanter needs `python3.12` on the `PATH`. It and LitData need `unshare`, since they run with no network.
 
 `--publish` replaces the sections that it ran in [benchmarks.json](benchmarks.json), from which every figure

@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -43,7 +44,7 @@ PEERS = {
     "h5py": [[_H5PY, _TORCH, _NUMPY]],
     "opencv": [["opencv-python-headless==5.1.0.95", _NUMPY]],
     "torchvision": [
-        ["torchvision==0.29.1", "pillow==13.0.0", "timm==1.0.32", "torch==2.14.1", _NUMPY],
+        ["torchvision==0.28.0", "pillow==13.0.0", "timm==1.0.32", _TORCH, _NUMPY],
         ["webdataset==1.0.2", "transformers==5.27.1", *_MOSAIC_NEEDS],
         ["--no-deps", "mosaicml-streaming==0.13.0"],  # It would bring every cloud's client, and an old NumPy.
     ],
@@ -73,8 +74,30 @@ def python(peer: str) -> Path:
         subprocess.run([_base_python(peer), "-m", "venv", venv], check=True)
         for arguments in PEERS[peer]:
             subprocess.run([venv / "bin/python", "-m", "pip", "install", "--quiet", *arguments], check=True)
+        _let_torchvision_load(_packages(peer))
         installed.write_text(wanted)
     return venv / "bin/python"
+
+
+def _packages(peer: str) -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": folder() / peer}))
+
+
+def _let_torchvision_load(packages: Path) -> None:
+    """Gives torchvision placeholders for the CUDA libraries that a CPU build of torch lacks.
+
+    PyPI's torchvision links to them, though its decoders for the CPU call nothing in them.
+    """
+    extensions = list(packages.glob("torchvision/*.so"))
+    if not extensions or (packages / "torch/lib/libtorch_cuda.so").exists():
+        return
+    needed = subprocess.check_output(["nm", "--dynamic", "--undefined-only", "-j", *extensions], text=True)
+    source = "".join(f"void *{name};" for name in set(re.findall(r"_ZNK?(?:3c10|2at)4cuda\w+", needed)))
+    libraries = [str(packages / name) for name in ("libc10_cuda.so", "libtorch_cuda.so")]
+    for library in libraries:
+        compiler = ["gcc", "-shared", "-xc", "-", f"-Wl,-soname,{Path(library).name}", "-o", library]
+        subprocess.run(compiler, input=source, text=True, check=True)
+    (packages / "cuda_placeholders.pth").write_text(f"import ctypes; list(map(ctypes.CDLL, {libraries}))\n")
 
 
 def install_our_wheel(peer: str) -> None:
@@ -102,10 +125,9 @@ def command(peer: str) -> list[str | Path]:
 
 def with_tokenizers_of(peer: str, data: Path) -> Path:
     """A folder in `data` for `Rate.package`, from which our package runs on a peer's own `tokenizers`."""
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder() / peer}))
     names = ("tokenizers", _OLD_TOKENIZERS.replace("==", "-") + ".dist-info")
     (links := data / f"tokenizers_of_{peer}").mkdir(exist_ok=True)
-    for target in (ROOT / "jax_pretrain_data", *(packages / name for name in names)):
+    for target in (ROOT / "jax_pretrain_data", *(_packages(peer) / name for name in names)):
         (links / target.name).unlink(missing_ok=True)
         (links / target.name).symlink_to(target)  # The peer may be installed later.
     return links
