@@ -42,11 +42,12 @@ def tasks(data: Path, size: Size) -> list[Task]:
             "batch_size": BATCH,
             "threads": CORES,
         }
-        return Rate("loaders.steady_rate", {"config": config, "per_batch": BATCH})
+        arguments = {"config": config, "per_batch": BATCH}
+        return Rate("loaders.steady_rate", arguments, gives="crops and captions' ids")
 
     def peer(function: str, name: str, target: float | None = None, **more: Any) -> Rate:
         arguments = {"folder": folder, "batch_size": BATCH, "side": SIDE, **more}
-        return Rate(f"image_peers.{function}", arguments, name, "torchvision", WORKER_COUNTS, target)
+        return Rate(f"image_peers.{function}", arguments, name, "torchvision", WORKER_COUNTS, target, "crops")
 
     return [
         Task(

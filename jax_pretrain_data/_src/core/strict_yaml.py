@@ -67,15 +67,15 @@ class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         # A large config repeats a few values.
-        self.resolve = functools.cache(self.resolve)  # type: ignore[method-assign]
+        self.resolve = functools.cache(self.resolve)  # type: ignore[method-assign, assignment]
         self._scalars: dict[tuple[str, str], Any] = {}
         self._seen: set[yaml.Node] = set()
         self._depth = self._aliased_values = self._characters = 0
 
     # The parser calls these two around each node. Without a limit, libyaml would overflow the stack.
 
-    def descend_resolver(self, parent: yaml.Node, index: Any) -> None:
-        if self._depth > _MAX_DEPTH:
+    def descend_resolver(self, parent: yaml.Node | None, index: Any) -> None:
+        if parent and self._depth > _MAX_DEPTH:
             raise _invalid(parent, _TOO_DEEP)
         self._depth += 1
 
