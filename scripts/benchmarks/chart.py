@@ -5,7 +5,7 @@ import math
 
 from benchmarks import tables
 
-_LABELS, _WIDTH, _MARGIN, _ROW = 420, 900, 60, 40  # pixels
+_LABELS, _WIDTH, _MARGIN, _ROW = 560, 1000, 60, 40  # pixels
 _FASTER, _SLOWER = "#4a86e8", "#e69138"
 
 
@@ -33,7 +33,7 @@ def chart(tasks: list[tables.Result]) -> str:
         y, (left, right) = _ROW * (number + 1), sorted([x(1), x(ratio)])
         label, colour = f'x="{_LABELS - 10}" text-anchor="end"', _FASTER if ratio >= 1 else _SLOWER
         parts += [
-            f'<text {label} y="{y + 12}">{html.escape(task["name"])}</text>',
+            f'<text {label} y="{y + 12}">{html.escape(task["name"].replace("`", ""))}</text>',
             f'<text {label} y="{y + 27}" font-size="11" fill="#666">{html.escape(peer["name"])}</text>',
             f'<rect x="{left}" y="{y + 5}" width="{right - left}" height="18" fill="{colour}"/>',
             f'<text x="{right + 6}" y="{y + 19}">{tables.times(ratio)}</text>',
