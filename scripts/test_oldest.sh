@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs tests on the oldest version of each dependency that pyproject.toml allows, beside transformers 4.
-# Arguments go to pytest. It leaves out torch, which is several gigabytes.
+# Arguments go to pytest. torch has the version of the other tests, since most builds take several gigabytes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 unset PYTHONDONTWRITEBYTECODE
@@ -8,7 +8,7 @@ venv=${VENV:-.venv-oldest}
 export PATH="$(realpath "$venv")/bin:$PATH"
 if ! cmp -s pyproject.toml "$venv/installed"; then
   "${PYTHON:-python3.11}" -m venv "$venv"
-  pip install --quiet uv
+  pip install --quiet uv torch==2.13.0
   uv=(uv --quiet --system-certs pip)
   "${uv[@]}" compile pyproject.toml --resolution=lowest-direct \
     --extra={image,lmdb,ray,remote,sentencepiece,train} >"$venv/oldest.txt"
@@ -18,4 +18,4 @@ if ! cmp -s pyproject.toml "$venv/installed"; then
 fi
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "${@:-tests}" \
   --deselect="tests/test_docs.py::test_examples_run[docs/guides/trainers.md]" \
-  --ignore=tests/{integrations/torch,packing/test_foreign.py,test_golden.py,test_reference.py}
+  --ignore=tests/{packing/test_foreign.py,test_golden.py,test_reference.py}

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import ray  # noqa: F401  (Imported under `capsys`, Ray 2.40 would close pytest's stderr.)
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
