@@ -13,9 +13,11 @@ if ! cmp -s pyproject.toml "$venv/installed"; then
   "${uv[@]}" compile pyproject.toml --resolution=lowest-direct \
     --extra={image,lmdb,ray,remote,sentencepiece,train} >"$venv/oldest.txt"
   "${uv[@]}" install --python="$venv" --requirements="$venv/oldest.txt" --editable . "transformers<5" \
-    azure-storage-blob flask flask-cors hypothesis "moto[s3]" pytest pytest-xdist tifffile
+    azure-storage-blob flask flask-cors hypothesis mfusepy "moto[s3]" pytest pytest-xdist tifffile
   cp pyproject.toml "$venv/installed"
 fi
+# An old Pillow refuses grey TIFFs that are multiplied by their alpha.
 pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup "${@:-tests}" \
   --deselect="tests/test_docs.py::test_examples_run[docs/guides/trainers.md]" \
+  --deselect=tests/transforms/image/test_headers.py::test_grey_that_is_multiplied_by_its_alpha \
   --ignore=tests/{packing/test_foreign.py,test_golden.py,test_reference.py}

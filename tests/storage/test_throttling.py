@@ -45,7 +45,12 @@ def test_pauses_are_spread_from_none_up_and_last_minutes(s3, proxy, monkeypatch,
     file, pauses = filesystem(s3.storage(proxy.port)).file(s3.put("a", b"a")), []
     limits(first_retry_pause=0.1)
     monkeypatch.setattr(retry, "_jitter", random.Random(0))
-    clock = types.SimpleNamespace(sleep=pauses.append, monotonic=lambda: time.monotonic() + sum(pauses))
+    reader = threading.current_thread()
+
+    def sleep(seconds):  # The watchdog of stalls sleeps on this clock too.
+        (pauses.append if threading.current_thread() is reader else time.sleep)(seconds)
+
+    clock = types.SimpleNamespace(sleep=sleep, monotonic=lambda: time.monotonic() + sum(pauses))
     monkeypatch.setattr(retry, "time", clock)
     proxy.fault = lambda request: SLOW_DOWN
     with pytest.raises(OSError, match=r"503 .* SlowDown, after \d+ retries"):
