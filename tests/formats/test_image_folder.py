@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+import time
 
 import grain
 import pyarrow.csv
@@ -480,3 +481,12 @@ def test_holdout_goes_by_the_path_within_the_source(tmp_path):
     kept = trained(tmp_path / "first", names)
     assert 30 < len(kept) < 70 and len({name[2:] for name in kept}) > len(kept) / 2
     assert trained(tmp_path / "second", [*names[1:], "0/new.png"]) - {"0/new.png"} == kept - {names[0]}
+
+
+def test_opening_outlasts_the_tick_of_its_listing(tmp_path):
+    """Files get their times from a coarse clock, so a change in that tick would seem to be older."""
+    source, coarse_clock = ImageFolder(path=write(tmp_path, "a/1.png", "b/1.png")), 5
+    for _ in range(20):
+        before = time.time_ns()
+        assert all(shard.files for shard in source.shards(jpd.ext.FileSystem()))
+        assert time.clock_gettime_ns(coarse_clock) > before

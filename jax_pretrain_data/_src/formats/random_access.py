@@ -20,7 +20,7 @@ from jax_pretrain_data._src.core.limits import LIMITS
 from jax_pretrain_data._src.corpus.content_hash import ContentRule, hash_of_texts
 from jax_pretrain_data._src.corpus.shards import Location, NumberedRecords, Scanned, Shard, split_bytes
 from jax_pretrain_data._src.derived import Entry, EntryWriter
-from jax_pretrain_data._src.storage.file import File, MemoryFile, digest
+from jax_pretrain_data._src.storage.file import File, MemoryFile, digest, wait_for_tick_after
 from jax_pretrain_data._src.storage.file_kinds import refuse_pointer
 from jax_pretrain_data._src.storage.filesystem import FileSystem
 from jax_pretrain_data._src.text.columns import Record
@@ -153,6 +153,8 @@ class FolderShard(NumberedShard):
 
     @property
     def files(self) -> Sequence[File]:
+        # Every start asks for these, once all shards are listed. Any change after it must seem to be later.
+        wait_for_tick_after(self._listed_at)
         return self.file, self._sample, *filter(None, [self._stamp])
 
     @property

@@ -10,6 +10,7 @@ import errno
 import hashlib
 import io
 import json
+import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,6 +24,7 @@ _SAMPLES = 4
 _SAMPLE_BYTES = 4096
 _HASHED_WHOLE = 1 << 16
 _STREAM_BUFFER = 1 << 16
+_TICK = 0.011  # seconds. Linux's clock for files moves at least a hundred times a second.
 
 Fill = Callable[[int, memoryview], None]  # reads exactly enough at an offset to fill the buffer
 
@@ -30,6 +32,12 @@ Fill = Callable[[int, memoryview], None]  # reads exactly enough at an offset to
 def digest(*parts: Any) -> str:
     """A stable hash of JSON values."""
     return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+def wait_for_tick_after(nanoseconds: int) -> None:
+    """Returns once a write would give a file a later time than this one."""
+    if 0 <= (age := time.time() - nanoseconds / 1e9) < _TICK:
+        time.sleep(_TICK - age)
 
 
 class Traffic:

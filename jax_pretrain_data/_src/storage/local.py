@@ -9,7 +9,6 @@ import errno
 import functools
 import os
 import stat
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
@@ -19,14 +18,22 @@ import numpy as np
 from jax_pretrain_data._src.core import checks
 from jax_pretrain_data._src.core.counting import running_total
 from jax_pretrain_data._src.core.errors import DataError, quoted
-from jax_pretrain_data._src.storage.file import Children, File, FileChanged, Native, Stamp, Traffic, Volume
+from jax_pretrain_data._src.storage.file import (
+    Children,
+    File,
+    FileChanged,
+    Native,
+    Stamp,
+    Traffic,
+    Volume,
+    wait_for_tick_after,
+)
 from jax_pretrain_data._src.storage.overlap import call_helpers, map_overlapping
 from jax_pretrain_data._src.storage.retry import retrying
 from jax_pretrain_data._src.storage.settings import Storage
 from jax_pretrain_data._src.storage.writing import write_atomically
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_TICK = 0.011  # seconds. Linux's clock for files moves at least a hundred times a second.
 
 _NETWORK_TYPES = (
     *("fuse", "nfs", "cifs", "smb", "9p", "virtiofs", "afs", "dvs"),
@@ -202,9 +209,7 @@ class LocalFile(File):
         self._known = stamp, _access(status)
 
     def _samples(self) -> bytes:
-        # A write within the same tick as the last would leave the stamp as it is, so wait for the next.
-        if 0 <= (age := time.time() - self.touched / 1e9) < _TICK:
-            time.sleep(_TICK - age)
+        wait_for_tick_after(self.touched)  # A write within the same tick would leave the stamp as it is.
         return super()._samples()
 
     def _native(self) -> Native:
