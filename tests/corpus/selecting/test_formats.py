@@ -79,9 +79,10 @@ def test_a_slice_of_tfds_keeps_its_numbers(prepared):
     source = {"format": "tfds", "path": str(prepared[0] / "array_record/toy/1.0.0"), "split": "train[2:11]"}
     keys = {"method": "none", "packing": {"method": "none", "length": 16}}
     check(source, {"where": {"label": 1}}, lambda record: record["label"] == 1, **keys)
-    whole = places(one_epoch(source | {"split": "train", "sample": [0, 0.5]}, **keys))
+    sample = {"sample": [0, 0.75]}  # TFDS writes other bytes each time, and a half may keep none of nine.
+    whole = places(one_epoch(source | {"split": "train"} | sample, **keys))
     sliced = places(one_epoch(source, **keys))
-    assert places(one_epoch(source | {"sample": [0, 0.5]}, **keys)) == [one for one in whole if one in sliced]
+    assert places(one_epoch(source | sample, **keys)) == [one for one in whole if one in sliced]
 
 
 def test_an_image_folder(tmp_path):
