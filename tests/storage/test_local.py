@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jax_pretrain_data as jpd
+from jax_pretrain_data._src.storage import file as storage_file
 from jax_pretrain_data._src.storage import local, native_reads, overlap
 from jax_pretrain_data._src.storage.gather import Gather
 from tests.formats.columns import spare_descriptors
@@ -281,7 +282,6 @@ def test_so_is_a_change_to_any_image_of_a_folder(tmp_path, change):
         (tmp_path / name).write_bytes(name.encode() + DATA)
     source = jpd.sources.ImageFolder(path=tmp_path)
     assert source[1]["image"] == b"cat/1.png" + DATA
-    time.sleep(local._TICK)
     CHANGES[change](tmp_path / "cat/1.png")
     with pytest.raises(jpd.DataError, match="cat/1.png: the file changed"):
         source[1]
@@ -313,7 +313,7 @@ def test_on_a_network_mount_the_samples_decide_what_a_new_change_time_means(path
     assert file.identity
     os.chmod(path, os.stat(path).st_mode)
     assert file.read(50_000, 4) == DATA[50_000:50_004]
-    time.sleep(local._TICK)
+    storage_file.wait_for_tick_after(time.time_ns())
     edit(Path(path), at=0)
     with pytest.raises(jpd.DataError, match="the file changed"):
         file.read(50_000, 4)
@@ -323,7 +323,7 @@ def test_a_fresh_file_is_sampled_only_after_the_tick_in_which_it_was_written(pat
     """Where the clock for files is coarse, a second write within that tick leaves all times as they are."""
     file, pauses = filesystem({}).file(path), []
     monkeypatch.setattr(
-        local, "time", types.SimpleNamespace(time=lambda: file.touched / 1e9, sleep=pauses.append)
+        storage_file, "time", types.SimpleNamespace(time=lambda: file.touched / 1e9, sleep=pauses.append)
     )
     assert file.identity and sum(pauses) > 0.01
 
