@@ -3,12 +3,13 @@ import json
 import pickle
 import shutil
 import socket
+from unittest import mock
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-import ray  # noqa: F401  (Imported under `capsys`, Ray 2.40 would close pytest's stderr.)
+import ray  # Imported under `capsys`, Ray 2.40 would close pytest's stderr.
 
 import jax_pretrain_data as jpd
 from jax_pretrain_data._src.cli.main import main
@@ -155,6 +156,15 @@ def test_an_unreachable_cluster_is_refused_and_none_is_started(tmp_path, capsys)
         for address in (f"127.0.0.1:{closed.getsockname()[1]}", "local", ""):
             assert main(["prepare", config, f"--ray={address}"]) == 1
             assert "--ray: cannot reach a cluster" in capsys.readouterr().err
+
+
+def test_a_cluster_that_never_starts_a_server_for_its_client_is_given_up(tmp_path, monkeypatch, capsys):
+    init = mock.Mock(side_effect=ConnectionAbortedError("See its log."))  # A real cluster takes 40 s a time.
+    monkeypatch.setattr(ray, "init", init)
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        assert main(["prepare", write_run(tmp_path), f"--ray=ray://127.0.0.1:{head.getsockname()[1]}"]) == 1
+    assert init.call_count == 4
+    assert "4 times to start a server for this client (See its log.). Start its" in capsys.readouterr().err
 
 
 def test_processes_and_shards_give_the_same_entries_though_one_dies(tmp_path, monkeypatch, caplog):

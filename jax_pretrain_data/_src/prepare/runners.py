@@ -15,12 +15,14 @@ import urllib.parse
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from types import ModuleType
 
-from jax_pretrain_data._src.core.errors import import_extra, quoted, run_error
+from jax_pretrain_data._src.core.errors import import_extra, logger, quoted, run_error
 from jax_pretrain_data._src.prepare.tasks import Runner, Task, run_task, use_one_core
 from jax_pretrain_data._src.prepare.version import version
 
 _SECONDS_TO_CONNECT = 5
+_ATTEMPTS_TO_JOIN = 4
 _WHERE = "Run the command on one of the cluster's nodes, or connect from outside with --ray=ray://HEAD:10001."
 
 
@@ -96,10 +98,7 @@ class RayCluster(Runner):
             _check_reachable(address)
         if address.startswith("ray://"):
             import_extra("grpc", "ray")
-        try:
-            ray.init(address, logging_level=logging.ERROR)
-        except (ConnectionError, ray.exceptions.RayError) as error:
-            raise run_error(f"--ray: cannot join {quoted(address)} ({error}). {_WHERE}") from None
+        _join(ray, address)
         self.workers = max(1, int(ray.cluster_resources().get("CPU", 1)))
         errors = ray.exceptions
         self.deaths = errors.WorkerCrashedError, errors.NodeDiedError, errors.OutOfMemoryError
@@ -111,6 +110,24 @@ class RayCluster(Runner):
 
     def close(self) -> None:
         self._ray.shutdown()  # It only leaves the cluster, which then cancels what is left of our tasks.
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    """Connects to a cluster. A few in 100 of the servers that its head forks for clients die (Ray #63202)."""
+    for attempts_left in reversed(range(_ATTEMPTS_TO_JOIN)):
+        try:
+            ray.init(address, logging_level=logging.ERROR)
+            return
+        except ConnectionAbortedError as error:
+            if not attempts_left:
+                raise run_error(
+                    f"--ray: {quoted(address)} failed {_ATTEMPTS_TO_JOIN} times to start a server for this "
+                    f"client ({error}). Start its head with GRPC_ENABLE_FORK_SUPPORT=0, or run the command "
+                    "on one of its nodes with --ray=auto."
+                ) from None
+            logger.warning("Ray failed to start a server for this client. Connecting again.")
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise run_error(f"--ray: cannot join {quoted(address)} ({error}). {_WHERE}") from None
 
 
 def _check_reachable(address: str) -> None:

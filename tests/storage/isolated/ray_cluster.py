@@ -23,6 +23,19 @@ ENVIRONMENT = {
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+# The head's proxy forks a server for each client. The next one dies as it starts if there is a file `crash`.
+SITECUSTOMIZE = """
+import os, pathlib, signal, sys
+
+def crash():
+    flag = pathlib.Path(__file__).with_name("crash")
+    if flag.exists():
+        flag.unlink()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+if "--mode=proxy" in sys.orig_argv:
+    os.register_at_fork(after_in_child=crash)
+"""
 
 
 def start_node(*flags, **environment):
@@ -36,7 +49,10 @@ def start_node(*flags, **environment):
 def cluster(only_loopback):
     """The folder of its sockets, whose paths must be short."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        start_node(*HEAD, f"--temp-dir={folder}", "--ray-client-server-port=10001")
+        Path(folder, "sitecustomize.py").write_text(SITECUSTOMIZE)
+        flags = [f"--temp-dir={folder}", "--ray-client-server-port=10001"]
+        # gRPC's fork handlers would crash or hang a few more of those servers, at random.
+        start_node(*HEAD, *flags, PYTHONPATH=f"{ROOT}:{folder}", GRPC_ENABLE_FORK_SUPPORT="0")
         start_node(f"--address={ADDRESS}")
         yield folder
 
@@ -71,12 +87,14 @@ def test_entries_equal_a_local_runs_though_a_worker_and_the_driver_are_killed(cl
     assert failed.returncode == 1 and f"DataError: {tmp_path}/web/9.jsonl line 2: it is not" in failed.stderr
 
 
-def test_another_machine_is_told_to_use_the_client_which_works(cluster, tmp_path):
+def test_another_machine_is_told_to_use_the_client_which_works_though_its_server_crashes(cluster, tmp_path):
     config = write_run(tmp_path)
     refused = prepare(config, f"--ray={ADDRESS}", hiding=cluster)
     assert refused.returncode == 1 and "--ray=ray://HEAD:10001" in refused.stderr, refused.stderr
     assert main(["prepare", config, "--workers=1", f"--set=cache_dir={tmp_path}/alone"]) == 0
     (tmp_path / "die").touch()
+    Path(cluster, "crash").touch()
     done = prepare(config, "--ray=ray://127.0.0.1:10001", f"--set=cache_dir={tmp_path}/ray", hiding=cluster)
     assert done.returncode == 0 and done.stderr.count("which starts again") == 1, done.stderr
+    assert "Connecting again" in done.stderr
     assert comparable(entries_in(tmp_path / "ray")) == comparable(entries_in(tmp_path / "alone"))
