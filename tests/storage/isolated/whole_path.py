@@ -17,7 +17,7 @@ import pytest
 import jax_pretrain_data as jpd
 from samples.text import paragraphs
 from tests.multihost.launcher import launch
-from tests.storage.isolated.ray_cluster import ADDRESS, ENVIRONMENT, cluster
+from tests.storage.isolated.ray_cluster import ADDRESS, ENVIRONMENT, cluster  # noqa: F401  (A fixture.)
 from tests.storage.support import filesystem
 from tests.support import ROOT
 from tests.training.support import TINY, read_metrics
@@ -88,14 +88,14 @@ def assert_only_the_record_is_blank(before, after, file, record):
     return places
 
 
-def test_the_whole_path(only_loopback, s3, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("cluster")
+def test_the_whole_path(s3, tmp_path, monkeypatch):
     write_raw(tmp_path / "raw")
     storage, export = s3.storage(), f"{s3.url}/export"
     keys = keys_for(s3.upload(tmp_path / "raw", "raw")) | {"storage": storage, "cache_dir": f"{s3.url}/cache"}
     (tmp_path / "run.yaml").write_text(json.dumps(keys))
-    with cluster():
-        command("prepare", f"--config={tmp_path}/run.yaml", f"--ray={ADDRESS}")
-        command("prepare", f"--config={tmp_path}/run.yaml", f"--ray={ADDRESS}", f"--export={export}")
+    command("prepare", f"--config={tmp_path}/run.yaml", f"--ray={ADDRESS}")
+    command("prepare", f"--config={tmp_path}/run.yaml", f"--ray={ADDRESS}", f"--export={export}")
     for file in filesystem(storage).under(s3.url):
         if not file.path.startswith(export):
             s3.delete(file.path.removeprefix(f"{s3.url}/"))
@@ -115,7 +115,8 @@ def test_the_whole_path(only_loopback, s3, tmp_path, monkeypatch):
     takedowns = s3.put("takedowns.jsonl", json.dumps(found["exclude"]).encode())
     overrides = ["cache=require", LONGER, f"sources.web.exclude={takedowns}"]
     before, after = (jpd.Loader.from_config(config, own) for own in (overrides[:2], overrides))
-    assert assert_only_the_record_is_blank(before, after, **found["exclude"]) == found["places"]
+    places = assert_only_the_record_is_blank(before, after, suspect["file"], suspect["record"])
+    assert places == found["places"]
     assert found["places"][0]["step"] >= SAVED  # or the run below would differ from the start
     second = train(tmp_path / "four", 4, config, overrides, steps=STEPS, checkpoint_dir=checkpoints)
 
