@@ -268,6 +268,7 @@ def test_an_interrupt_at_any_line_of_next_loses_no_step(threads, sharding):
 
     interrupts = 0
     for line in range(120):
+        gc.disable()  # Or the interrupt could land in the `__del__` of an earlier test's iterator.
         sys.settrace(interrupt_at(line))
         try:
             seen.append(step_of(next(batches)))
@@ -275,6 +276,7 @@ def test_an_interrupt_at_any_line_of_next_loses_no_step(threads, sharding):
             interrupts += 1
         finally:
             sys.settrace(None)
+            gc.enable()
         assert batches.get_state()["step"] == len(seen)
         seen.append(step_of(next(batches)))
     assert interrupts > 10
